@@ -1,0 +1,26 @@
+/* Reading files by mapping them. */
+#ifndef FERRULE_SUPPORT_FILE_H
+#define FERRULE_SUPPORT_FILE_H
+
+#include <ferrule/base.h>
+#include <stdbool.h>
+
+typedef struct mapped_file {
+    const char *data;
+    size_t size;
+} mapped_file;
+
+/* FR_NOT_FOUND if there is no such file; FR_BAD_FILE if it is empty or cannot be read. */
+fr_status file_map(const char *path, mapped_file *file, fr_error *error);
+void file_unmap(mapped_file *file);
+
+/* Lets the system drop the pages that lie wholly in this range; they are read again if touched. */
+void file_drop_pages(const char *data, size_t size);
+
+bool file_exists(const char *path);
+bool folder_exists(const char *path);
+
+/* "folder/name", from malloc; NULL if memory ran out. */
+char *path_join(const char *folder, const char *name);
+
+#endif

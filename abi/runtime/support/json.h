@@ -1,0 +1,27 @@
+/* Reading JSON documents. JSON's null is the null pointer, as in json-c. */
+#ifndef FERRULE_SUPPORT_JSON_H
+#define FERRULE_SUPPORT_JSON_H
+
+#include <ferrule/base.h>
+#include <json-c/json.h>
+#include <stdbool.h>
+
+/* Parses one object, after an optional byte-order mark. `origin` names it in an FR_BAD_FILE. The
+ * caller releases the result with json_object_put. */
+fr_status json_parse_object(const char *text, size_t size, const char *origin, json_object **object,
+                            fr_error *error);
+fr_status json_read_object(const char *path, json_object **object, fr_error *error);
+
+/* Follows a dotted path of keys and list indices, as in "rope_scaling.long_factor.3". NULL if
+ * anything on the way is absent or null. */
+json_object *json_find(json_object *root, const char *path);
+
+/* These accept a number however it is spelled: 2.0 or 1e6 for an integer, and transformers'
+ * {"__float__": "Infinity"}. */
+bool json_as_real(json_object *value, double *real);
+bool json_as_integer(json_object *value, int64_t *integer);
+
+/* The value as JSON text, for a message. It lives as long as the value. */
+const char *json_text(json_object *value);
+
+#endif

@@ -1,0 +1,202 @@
+/* The one interface between the runtime and a device. It is internal: the runtime loads only a
+ * backend from its own build. The runtime has validated everything that it passes, and calls a
+ * device from one thread at a time. */
+#ifndef FERRULE_KERNELS_BACKEND_H
+#define FERRULE_KERNELS_BACKEND_H
+
+#include "ops.h"
+#include "scalar.h"
+
+#include <ferrule/host/sampling.h>
+
+/* A step lives in one of this many slots, which own its logits and its sampling arrays. */
+#define FRK_SLOTS 2
+
+#define FRK_MAX_HEAD_SIZE 512
+#define FRK_MAX_HEADS_PER_TASK 8
+#define FRK_SPLIT_MULTIPLE 16
+
+/* Attention layers of one geometry, which share block ids. */
+typedef struct frk_cache_group {
+    char *pages; /* block 0 */
+    size_t page_bytes;
+    int32_t block_size; /* any positive number */
+    fr_dtype type;
+    int32_t heads;
+    int32_t kv_heads;
+    int32_t head_size;
+    int32_t window; /* a query sees this many positions, its own included; 0 is all */
+    /* The schedule. Keys are cut at the multiples of split_tokens, a multiple of
+     * FRK_SPLIT_MULTIPLE, and the pieces' results are merged in order. One task serves
+     * heads_per_task query heads of one key head; it divides heads / kv_heads. */
+    int32_t split_tokens;
+    int32_t heads_per_task;
+    bool split_is_fixed; /* otherwise a backend that promises no equal bits may cut less often */
+} frk_cache_group;
+
+/* A page is [layer][keys, values][kv head][token in block][head_size]. Returns the offset in it,
+ * in bytes, of one head's first token. */
+FRK_INLINE size_t frk_head_offset(const frk_cache_group *group, int32_t layer, bool values,
+                                  int32_t kv_head) {
+    size_t head =
+        ((size_t)layer * 2 + (values ? 1 : 0)) * (size_t)group->kv_heads + (size_t)kv_head;
+    return head * (size_t)group->block_size * (size_t)group->head_size * frk_type_size(group->type);
+}
+
+FRK_INLINE int32_t frk_first_visible(int32_t window, int32_t position) {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+}
+
+/* Lives, with its arrays, until the device is closed or prepares another. */
+typedef struct frk_program {
+    const frk_op *ops;
+    int32_t op_count;
+    const frk_cache_group *groups;
+    int32_t group_count;
+    frk_view logits; /* on the output rows; dense */
+    int32_t max_rows[FRK_ROW_SET_COUNT];
+    int32_t max_sequences;
+    int32_t max_context;
+    size_t max_blocks; /* entries in frk_step.blocks */
+} frk_program;
+
+typedef struct frk_row {
+    int32_t sequence;
+    int32_t position;
+    int32_t source; /* its index among all rows */
+} frk_row;
+
+/* In host memory, borrowed for the call. In each set, the rows of a sequence are adjacent and their
+ * positions consecutive. */
+typedef struct frk_step {
+    int32_t slot;
+    int32_t previous_slot;
+    /* For each of all rows: an id, or FR_PREVIOUS_TOKEN(r) for the token last sampled at output row
+     * r in previous_slot, which may be this slot. If that is FR_NO_TOKEN, token 0 stands in. */
+    const int32_t *tokens;
+    const frk_row *rows[FRK_ROW_SET_COUNT];
+    int32_t row_counts[FRK_ROW_SET_COUNT];
+    int32_t sequence_count;
+    /* Position p of sequence s in group g is in block
+     * blocks[table_starts[g * sequence_count + s] + p / block_size]. Only the blocks that the step
+     * needs are listed, so a start can be negative. */
+    const int32_t *table_starts;
+    const int32_t *blocks;
+    size_t block_count;
+    bool may_capture; /* every layer allows this batch to replay a captured graph */
+} frk_step;
+
+/* Changes one logit x: x += bias; x = x > 0 ? x / repetition : x * repetition; x -= penalty. */
+typedef struct frk_adjustment {
+    int32_t token; /* unique within a row */
+    float bias;
+    float repetition;
+    float penalty;
+} frk_adjustment;
+
+/* fr_sampling defines the meaning, and sampling.h the noise. */
+typedef struct frk_sample_row {
+    uint64_t seed;
+    int32_t position;
+    int32_t given_token; /* FR_NO_TOKEN to choose one */
+    float temperature;   /* 0 is greedy */
+    int32_t top_k;       /* 0 keeps all; below the vocabulary */
+    float top_p;         /* 1 keeps all */
+    float min_p;
+    int32_t first_adjustment;
+    int32_t adjustment_count;
+    int32_t top_logprobs; /* -1 reports no log-probability; may exceed the vocabulary */
+    bool masked;
+} frk_sample_row;
+
+/* Every array comes from allocate_shared and, adjustments aside, is indexed by output row.
+ * fr_step_result defines the results. Top entries past the vocabulary are FR_NO_TOKEN, -INFINITY.
+ */
+typedef struct frk_sampling {
+    int32_t slot;
+    int32_t first_row;
+    int32_t row_count;
+    const frk_sample_row *rows;
+    const frk_adjustment *adjustments;
+    const uint32_t *masks; /* (vocabulary + 31) / 32 words a row */
+    int32_t *tokens;
+    float *logprobs;
+    int32_t *ranks;
+    int32_t *top_tokens;
+    float *top_logprobs;
+} frk_sampling;
+
+typedef struct frk_settings {
+    int32_t ordinal;
+    int32_t threads;     /* 0 takes the cores that the process may use */
+    const char *cpu_isa; /* "auto", "portable", "avx2" or "avx512" */
+    fr_dtype compute;    /* bfloat16 allows, but does not require, rounding a product's inputs */
+    bool exact; /* a row's bits must not depend on the rest of the step; always so on CPU */
+} frk_settings;
+
+typedef struct frk_device_info {
+    char name[128];
+    char kernels[32]; /* the instruction set in use */
+    int32_t threads;
+    uint64_t total_bytes;
+    uint64_t free_bytes;
+} frk_device_info;
+
+typedef struct frk_device frk_device;
+
+typedef struct frk_backend {
+    const char *name;
+    const char *build; /* FERRULE_VERSION */
+    /* Device memory is host memory, so mapped weights are used where they lie, in their stored
+     * type. Otherwise, when computing in bfloat16, matrices are converted to it. */
+    bool uses_host_memory;
+    /* When computing in bfloat16, it takes bfloat16 views: as the output of a linear other than
+     * FRK_RESIDUAL or of attention, and as the input of a linear without a norm or of attention. */
+    bool narrows_activations;
+
+    fr_status (*open)(const frk_settings *settings, frk_device **device, fr_error *error);
+    void (*close)(frk_device *device);
+    fr_status (*describe)(frk_device *device, frk_device_info *info, fr_error *error);
+    fr_status (*measure_bandwidth)(frk_device *device, double *bytes_per_second, fr_error *error);
+
+    /* Reserves addresses, aligned to 4096, and backs them with memory of unknown content. */
+    fr_status (*allocate)(frk_device *device, size_t bytes, void **address, fr_error *error);
+    /* Waits for the device first. */
+    void (*release)(frk_device *device, void *address, size_t bytes);
+    /* Host memory that the device can also read and write. */
+    fr_status (*allocate_shared)(frk_device *device, size_t bytes, void **address, fr_error *error);
+    void (*release_shared)(frk_device *device, void *address, size_t bytes);
+
+    /* These two are finished with the host's memory when they return. */
+    fr_status (*upload)(frk_device *device, void *to, const void *from, size_t bytes,
+                        fr_error *error);
+    fr_status (*download)(frk_device *device, void *to, const void *from, size_t bytes,
+                          fr_error *error);
+    /* Within the device. A NULL source writes zeroes. */
+    fr_status (*copy)(frk_device *device, void *to, const void *from, size_t bytes,
+                      fr_error *error);
+    /* Element i becomes centre + spread * frk_random_weight(seed, i). */
+    fr_status (*fill_random)(frk_device *device, void *to, fr_dtype type, size_t count,
+                             uint64_t seed, float centre, float spread, fr_error *error);
+
+    /* The device memory that prepare needs. The groups' pages need not be set yet. */
+    size_t (*workspace_bytes)(frk_device *device, const frk_program *program);
+    fr_status (*prepare)(frk_device *device, const frk_program *program, void *workspace,
+                         fr_error *error);
+    /* Does what first steps would do on demand; captures graphs only if may_capture. */
+    fr_status (*warm_up)(frk_device *device, bool may_capture, fr_error *error);
+
+    /* These two may return before the work is done, and allocate nothing. */
+    fr_status (*forward)(frk_device *device, const frk_step *step, bool *replayed_graph,
+                         fr_error *error);
+    fr_status (*sample)(frk_device *device, const frk_sampling *sampling, fr_error *error);
+    /* Returns once all work submitted for the slot is done. */
+    fr_status (*wait)(frk_device *device, int32_t slot, fr_error *error);
+} frk_backend;
+
+const frk_backend *frk_cpu_backend(void);
+
+/* The one export of libferrule-cuda.so. */
+FR_API const frk_backend *frk_cuda_backend(void);
+
+#endif

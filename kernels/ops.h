@@ -1,0 +1,195 @@
+/* The operations that a backend runs: what a model's graph is compiled to.
+ *
+ * Every backend runs every operation, at every size. Pointers here are device addresses. No
+ * operation's output overlaps its inputs. Sums, norms and epilogues are computed in float32. */
+#ifndef FERRULE_KERNELS_OPS_H
+#define FERRULE_KERNELS_OPS_H
+
+#include <ferrule/base.h>
+#include <ferrule/plugin/functions.h>
+#include <stdbool.h>
+
+/* An operation runs on one set of a step's rows. */
+typedef enum frk_row_set {
+    FRK_ALL_ROWS,
+    FRK_OUTPUT_ROWS, /* those whose logits are wanted */
+    FRK_ROW_SET_COUNT,
+} frk_row_set;
+
+/* One vector for each row. Row r starts at data + slot * slot_stride + r * stride. */
+typedef struct frk_view {
+    char *data;
+    size_t slot_stride; /* bytes; not 0 for a value that its step keeps, such as the logits */
+    size_t stride;      /* bytes; 0 gives every row the same vector */
+    int32_t width;
+    fr_dtype type; /* float32, except as frk_backend.narrows_activations allows */
+    bool gathered; /* an input that holds all rows, read by an operation on fewer: r is
+                      frk_row.source */
+} frk_view;
+
+/* Dense and row-major, aligned to its element. */
+typedef struct frk_matrix {
+    const void *data;
+    int32_t rows;
+    int32_t columns;
+    fr_dtype type;
+} frk_matrix;
+
+/* Scales each run of `size` elements to unit mean square, then applies gain and bias. */
+typedef struct frk_norm {
+    int32_t size; /* 0 leaves the values as they are */
+    float epsilon;
+    bool centred;      /* subtract the mean first */
+    int32_t period;    /* length of gain and bias, which repeat: size, or the whole width */
+    const float *gain; /* may be NULL */
+    const float *bias; /* may be NULL */
+} frk_norm;
+
+/* Turns pair j of each head by the float32 product position * frequencies[j]. The pair is elements
+ * (j, j + pairs), or (2j, 2j + 1) if interleaved; the head's other elements pass unchanged. */
+typedef struct frk_rope {
+    int32_t pairs; /* 0 leaves the values as they are */
+    bool interleaved;
+    float magnitude; /* multiplies the sine and the cosine */
+    const float *frequencies;
+} frk_rope;
+
+typedef struct frk_embed {
+    frk_matrix table;
+    bool by_position; /* instead of by token */
+    frk_view out;
+} frk_embed;
+
+typedef enum frk_destination { FRK_TO_VIEW, FRK_TO_KEYS, FRK_TO_VALUES } frk_destination;
+
+/* One layer's share of a cache group. */
+typedef struct frk_cache_layer {
+    int32_t group;
+    int32_t layer;
+} frk_cache_layer;
+
+/* What happens to each head of a projection: norm, then rotation, then its destination. */
+typedef struct frk_head_steps {
+    int32_t head_size;
+    frk_norm norm; /* size and period are head_size; not centred, and no bias */
+    frk_rope rope;
+    frk_destination destination;
+    frk_cache_layer cache; /* for keys and values */
+} frk_head_steps;
+
+typedef struct frk_segment {
+    frk_matrix weight;    /* [outputs, inputs] */
+    const float *bias;    /* may be NULL */
+    frk_head_steps heads; /* with FRK_HEADS */
+    frk_view out;
+} frk_segment;
+
+/* With y[i] = segments[i].weight * norm(in) + segments[i].bias: */
+typedef enum frk_epilogue {
+    FRK_PLAIN,    /* one segment:  out = activation(y[0]) */
+    FRK_GATED,    /* two segments: segments[0].out = activation(y[0]) * y[1] */
+    FRK_RESIDUAL, /* one segment:  out = residual + scale * y[0] */
+    FRK_HEADS,    /* each y[i] goes through segments[i].heads; they share one head_size */
+} frk_epilogue;
+
+#define FRK_MAX_SEGMENTS 3
+
+typedef struct frk_linear {
+    frk_view in;
+    frk_norm norm; /* over the whole width; not centred, and no bias */
+    frk_epilogue epilogue;
+    fr_unary_function activation; /* one that takes no parameter */
+    frk_view residual;
+    float scale;
+    int32_t segment_count;
+    frk_segment segments[FRK_MAX_SEGMENTS];
+} frk_linear;
+
+/* FRK_HEADS without a product, for values that did not come straight from one. */
+typedef struct frk_heads {
+    frk_view in;
+    frk_head_steps steps;
+    frk_view out;
+} frk_heads;
+
+/* Causal attention over the cache, which already holds this step's keys and values. The group gives
+ * the geometry, the window and the schedule. */
+typedef struct frk_attention {
+    frk_view queries;
+    frk_cache_layer cache;
+    float scale;
+    float soft_cap; /* scores become soft_cap * tanh(score / soft_cap); 0 is none */
+    frk_view out;
+} frk_attention;
+
+typedef struct frk_normalise {
+    frk_view in;
+    frk_norm norm;
+    frk_view out;
+} frk_normalise;
+
+typedef struct frk_unary {
+    frk_view in;
+    fr_unary_function function;
+    float parameter;
+    frk_view out;
+} frk_unary;
+
+/* An input of width 1 is repeated across the row. */
+typedef struct frk_binary {
+    frk_view left;
+    frk_view right;
+    fr_binary_function function;
+    frk_view out;
+} frk_binary;
+
+/* Each of out.width equal runs of the input gives one element. */
+typedef struct frk_reduce {
+    frk_view in;
+    fr_reduce_function function;
+    frk_view out;
+} frk_reduce;
+
+/* What a backend tells foreign code about the rows that it is to process. */
+typedef struct frk_call_site {
+    int32_t slot;
+    int32_t rows;             /* padding included */
+    const int32_t *positions; /* on the device, one for each row; -1 for padding */
+    void *stream;
+} frk_call_site;
+
+/* A plugin's layer. Called on the submitting thread, in order with the other operations. */
+typedef struct frk_call {
+    fr_status (*function)(void *context, const frk_call_site *site, fr_error *error);
+    void *context;
+} frk_call;
+
+typedef enum frk_op_kind {
+    FRK_OP_EMBED,
+    FRK_OP_LINEAR,
+    FRK_OP_HEADS,
+    FRK_OP_ATTENTION,
+    FRK_OP_NORMALISE,
+    FRK_OP_UNARY,
+    FRK_OP_BINARY,
+    FRK_OP_REDUCE,
+    FRK_OP_CALL,
+} frk_op_kind;
+
+typedef struct frk_op {
+    frk_op_kind kind;
+    frk_row_set rows; /* skipped in a step where this set is empty */
+    union {
+        frk_embed embed;
+        frk_linear linear;
+        frk_heads heads;
+        frk_attention attention;
+        frk_normalise normalise;
+        frk_unary unary;
+        frk_binary binary;
+        frk_reduce reduce;
+        frk_call call;
+    };
+} frk_op;
+
+#endif

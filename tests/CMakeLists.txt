@@ -1,0 +1,3 @@
+ferrule_find(cmocka libcmocka-dev cmocka.h cmocka)
+
+add_subdirectory(unit)

@@ -1,0 +1,15 @@
+# Each test_NAME.c is one cmocka program. Every other source here is a helper that they all get.
+file(GLOB programs CONFIGURE_DEPENDS test_*.c)
+file(GLOB helpers CONFIGURE_DEPENDS *.c *.h)
+list(REMOVE_ITEM helpers ${programs} "")
+
+add_library(unit_helpers STATIC ${helpers})
+set_target_properties(unit_helpers PROPERTIES LINKER_LANGUAGE C)
+target_link_libraries(unit_helpers PUBLIC ferrule_internal dependency::cmocka)
+
+foreach(program ${programs})
+    get_filename_component(name ${program} NAME_WE)
+    add_executable(${name} ${program})
+    target_link_libraries(${name} PRIVATE unit_helpers)
+    add_test(NAME ${name} COMMAND ${name})
+endforeach()
