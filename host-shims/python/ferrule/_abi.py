@@ -1,0 +1,165 @@
+"""The parts of <ferrule/host.h> that this package uses, under their C names."""
+
+import ctypes
+from ctypes import POINTER, c_char, c_char_p, c_float, c_int32, c_uint32, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+FR_ABI_VERSION = 0x0000_0001
+
+FR_ENCODE_BARE = 1 << 0
+FR_DECODE_KEEP_SPECIAL = 1 << 0
+
+FR_REQUEST_IGNORE_EOS = 1 << 0
+FR_REQUEST_NO_TEXT = 1 << 1
+FR_REQUEST_LOGPROBS = 1 << 2
+FR_REQUEST_PROMPT_LOGPROBS = 1 << 3
+FR_REQUEST_PROMPT_ONLY = 1 << 4
+FR_REQUEST_STREAM = 1 << 5
+
+FR_UNFINISHED = 0
+FR_FINISH_STOP = 1
+FR_FINISH_LENGTH = 2
+FR_FINISH_CANCELLED = 3
+FR_FINISH_ERROR = 4
+
+
+class Status(IntEnum):
+    """The values of fr_status that this package tests or raises itself."""
+
+    OK = 0
+    INVALID_ARGUMENT = 1
+    NOT_FOUND = 2
+    UNSUPPORTED = 4
+    OUT_OF_MEMORY = 5
+    WRONG_STATE = 7
+    TIMEOUT = 9
+
+
+class SizedStructure(ctypes.Structure):
+    """A struct that can grow, and so starts with its own size."""
+
+    def __init__(self, **fields: object) -> None:
+        super().__init__(struct_size=ctypes.sizeof(self), **fields)
+
+
+class fr_error(ctypes.Structure):
+    _fields_ = (("status", c_int32), ("message", c_char * 2044))
+
+
+class fr_buffer(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_uint64))
+
+
+class fr_sampling(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("temperature", c_float),
+        ("seed", c_uint64),
+        ("top_k", c_int32),
+        ("top_p", c_float),
+        ("min_p", c_float),
+        ("repetition_penalty", c_float),
+        ("frequency_penalty", c_float),
+        ("presence_penalty", c_float),
+        ("reserved", c_int32),
+        ("bias_count", c_int32),
+        ("bias_tokens", POINTER(c_int32)),
+        ("bias_values", POINTER(c_float)),
+    )
+
+
+class fr_request(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("flags", c_uint32),
+        ("text", c_char_p),
+        ("text_size", c_uint64),
+        ("tokens", POINTER(c_int32)),
+        ("token_count", c_int32),
+        ("max_tokens", c_int32),
+        ("sampling", POINTER(fr_sampling)),
+        ("stop_tokens", POINTER(c_int32)),
+        ("stop_strings", POINTER(c_char_p)),
+        ("stop_token_count", c_int32),
+        ("stop_string_count", c_int32),
+        ("top_logprobs", c_int32),
+        ("prompt_top_logprobs", c_int32),
+        ("logits", POINTER(c_float)),
+        ("logits_start", c_int32),
+        ("logits_rows", c_int32),
+    )
+
+
+class fr_logprobs(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("count", c_int32),
+        ("tokens", POINTER(c_int32)),
+        ("logprobs", POINTER(c_float)),
+        ("ranks", POINTER(c_int32)),
+        ("top_tokens", POINTER(c_int32)),
+        ("top_logprobs", POINTER(c_float)),
+        ("top_count", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+class fr_event(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("finish_reason", c_int32),
+        ("request", c_uint64),
+        ("tokens", POINTER(c_int32)),
+        ("text", c_void_p),
+        ("text_size", c_uint64),
+        ("logprobs", POINTER(fr_logprobs)),
+        ("prompt_logprobs", POINTER(fr_logprobs)),
+        ("error", POINTER(fr_error)),
+        ("token_count", c_int32),
+        ("prompt_tokens", c_int32),
+        ("cached_tokens", c_int32),
+        ("preemptions", c_int32),
+    )
+
+
+_handle = c_void_p
+_handle_out = POINTER(c_void_p)
+_buffer = POINTER(fr_buffer)
+_ids = POINTER(c_int32)
+_text_out = (POINTER(c_void_p), POINTER(c_uint64))
+
+# Each of these also takes an fr_error pointer last, and returns an fr_status.
+FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "fr_msgpack_from_json": (c_char_p, _buffer),
+    "fr_msgpack_to_json": (_buffer, _buffer),
+    "fr_runtime_create": (c_uint32, _buffer, _handle_out),
+    "fr_model_open": (_handle, c_char_p, _buffer, _handle_out),
+    "fr_model_describe": (_handle, _buffer),
+    "fr_model_statistics": (_handle, _buffer),
+    "fr_model_default_sampling": (_handle, POINTER(fr_sampling)),
+    "fr_model_tokenizer": (_handle, _handle_out),
+    "fr_tokenizer_open": (c_char_p, _handle_out),
+    "fr_tokenizer_encode": (_handle, c_char_p, c_uint64, c_uint32, _buffer),
+    "fr_tokenizer_decode": (_handle, _ids, c_uint64, c_uint32, _buffer),
+    "fr_detokenizer_create": (_handle, _ids, c_uint64, c_uint32, _handle_out),
+    "fr_detokenizer_push": (_handle, c_int32, *_text_out),
+    "fr_detokenizer_finish": (_handle, *_text_out),
+    "fr_engine_create": (_handle, _buffer, _handle_out),
+    "fr_engine_submit": (_handle, POINTER(POINTER(fr_request)), c_int32, POINTER(c_uint64)),
+    "fr_engine_poll": (_handle, c_uint64, c_int32, POINTER(POINTER(fr_event))),
+    "fr_engine_cancel": (_handle, c_uint64),
+    "fr_engine_reset_prefix_cache": (_handle,),
+    "fr_engine_statistics": (_handle, _buffer),
+}
+
+# Each of these takes one pointer and returns nothing.
+DESTRUCTORS = (
+    "fr_buffer_free",
+    "fr_runtime_destroy",
+    "fr_model_close",
+    "fr_tokenizer_close",
+    "fr_detokenizer_destroy",
+    "fr_event_free",
+    "fr_engine_destroy",
+)

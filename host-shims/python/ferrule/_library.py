@@ -1,0 +1,120 @@
+"""Finding libferrule, and calling it."""
+
+import ctypes
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ferrule import _abi
+from ferrule._abi import Status, fr_buffer, fr_error
+from ferrule._errors import Error
+
+
+@functools.cache
+def library_path() -> Path:
+    chosen = os.environ.get("FERRULE_LIBRARY")
+    return Path(chosen or Path(__file__).parent / "lib" / "libferrule.so").resolve()
+
+
+def program_path() -> Path:
+    """The `ferrule` command that was built with the library."""
+    return library_path().parent.parent / "bin" / "ferrule"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library_path()))
+    except OSError as error:
+        raise Error(
+            f"cannot load the library: {error}. "
+            "Install the package with pip, or set FERRULE_LIBRARY to a built libferrule.so",
+            Status.NOT_FOUND,
+        ) from None
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    try:
+        function = _library()[name]
+    except AttributeError:
+        raise Error(f"{library_path()} has no function {name}", Status.UNSUPPORTED) from None
+    if name in _abi.DESTRUCTORS:
+        function.argtypes, function.restype = (ctypes.c_void_p,), None
+    else:
+        function.argtypes = (*_abi.FALLIBLE_FUNCTIONS[name], ctypes.POINTER(fr_error))
+        function.restype = ctypes.c_int32
+    return function
+
+
+def to_exception(error: fr_error) -> Error:
+    return Error(error.message.decode(errors="replace"), error.status)
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls a function that can fail. Other Python threads run meanwhile."""
+    error = fr_error()
+    if _function(name)(*arguments, error) != Status.OK:
+        raise to_exception(error)
+
+
+def destroy(name: str, pointer: object) -> None:
+    if pointer:
+        _function(name)(pointer)
+
+
+@contextmanager
+def _returned_buffer(name: str, *arguments: object) -> Iterator[fr_buffer]:
+    buffer = fr_buffer()
+    try:
+        call(name, *arguments, buffer)
+        yield buffer
+    finally:
+        if buffer.data:
+            destroy("fr_buffer_free", ctypes.byref(buffer))
+
+
+def call_for_bytes(name: str, *arguments: object) -> bytes:
+    """Calls a function whose last argument receives a buffer."""
+    with _returned_buffer(name, *arguments) as buffer:
+        return ctypes.string_at(buffer.data, buffer.size)
+
+
+def call_for_map(name: str, *arguments: object) -> dict[str, Any]:
+    """Calls a function whose last argument receives a msgpack map."""
+    with _returned_buffer(name, *arguments) as msgpack:
+        text = call_for_bytes("fr_msgpack_to_json", msgpack)
+    result: dict[str, Any] = json.loads(text.decode(errors="replace"))
+    return result
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError
+
+
+def _option_as_json(key: str, value: object) -> str:
+    try:
+        text = json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise Error(f'the option "{key}" cannot be {value!r}') from None
+    return f"{json.dumps(key)}: {text}"
+
+
+@contextmanager
+def packed(options: Mapping[str, object]) -> Iterator[fr_buffer]:
+    """The options as a msgpack map."""
+    text = "{" + ", ".join(_option_as_json(key, value) for key, value in options.items()) + "}"
+    with _returned_buffer("fr_msgpack_from_json", text.encode(errors="surrogatepass")) as msgpack:
+        yield msgpack

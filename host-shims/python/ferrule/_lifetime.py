@@ -1,0 +1,56 @@
+"""Closing C objects that other threads may be using."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ferrule._abi import Status
+from ferrule._errors import Error
+
+
+class Lifetime:
+    """Runs `destroy` once, after close() and when no call is using the objects any more."""
+
+    def __init__(self, subject: str, destroy: Callable[[], None]) -> None:
+        self._subject = subject
+        self._destroy = destroy
+        self._process = os.getpid()
+        self._changed = threading.Condition()  # reentrant: a finaliser can run at any point
+        self._users: list[int] = []
+        self._destroyed = False
+        self.closed = False
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Error(f"the {self._subject} is closed", Status.WRONG_STATE)
+
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._changed:
+            self._users.append(thread)
+        try:
+            self.check_open()
+            yield
+        finally:
+            with self._changed:
+                self._users.remove(thread)
+                self._destroy_if_unused()
+
+    def close(self) -> None:
+        """Waits for other threads' calls, unless this thread is itself in the middle of one."""
+        self.closed = True
+        if os.getpid() != self._process:
+            return  # the threads to wait for were not forked
+        with self._changed:
+            self._destroy_if_unused()
+            if threading.get_ident() not in self._users:
+                self._changed.wait_for(lambda: self._destroyed)
+
+    def _destroy_if_unused(self) -> None:
+        if self.closed and not self._users and not self._destroyed:
+            self._destroyed = True
+            self._changed.notify_all()  # they wake when the lock is released, after the next line
+            if os.getpid() == self._process:
+                self._destroy()

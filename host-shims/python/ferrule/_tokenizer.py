@@ -1,0 +1,93 @@
+"""Text to token ids and back."""
+
+import ctypes
+import os
+import threading
+import weakref
+from ctypes import c_uint64, c_void_p
+
+from ferrule import _abi, _arguments
+from ferrule._arguments import Ids, PathName
+from ferrule._library import call, call_for_bytes, destroy
+
+
+def _decode_flags(skip_special_tokens: bool) -> int:
+    return 0 if skip_special_tokens else _abi.FR_DECODE_KEEP_SPECIAL
+
+
+def _free_when_collected(owner: object, destructor: str, pointer: c_void_p) -> None:
+    # Not at exit, when a daemon thread may still be using it.
+    weakref.finalize(owner, destroy, destructor, pointer).atexit = False
+
+
+def tokenizer_file(folder: bytes) -> bytes:
+    return os.path.join(folder, b"tokenizer.json")
+
+
+class BorrowedTokenizer:
+    """An fr_tokenizer that something else keeps alive."""
+
+    def __init__(self, pointer: c_void_p) -> None:
+        self._pointer = pointer
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of the text, with the start and end tokens that the tokenizer adds."""
+        encoded = _arguments.utf8("the text", text)
+        flags = 0 if add_special_tokens else _abi.FR_ENCODE_BARE
+        ids = call_for_bytes("fr_tokenizer_encode", self._pointer, encoded, len(encoded), flags)
+        return memoryview(ids).cast("i").tolist()
+
+    def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
+        """The text of the ids, with U+FFFD for bytes that form no character."""
+        array = _arguments.token_ids("ids", ids)
+        flags = _decode_flags(skip_special_tokens)
+        text = call_for_bytes("fr_tokenizer_decode", self._pointer, array, len(array), flags)
+        return text.decode()
+
+    def stream_decoder(
+        self, context: Ids = (), skip_special_tokens: bool = True
+    ) -> "StreamDecoder":
+        """Decodes one token at a time. `context` holds the ids before, such as a prompt."""
+        array = _arguments.token_ids("context", context)
+        flags = _decode_flags(skip_special_tokens)
+        pointer = c_void_p()
+        call("fr_detokenizer_create", self._pointer, array, len(array), flags, pointer)
+        return StreamDecoder(pointer, self)
+
+
+class Tokenizer(BorrowedTokenizer):
+    """A tokenizer.json file, given by its path or its folder, for use without a model."""
+
+    def __init__(self, path: PathName) -> None:
+        file = _arguments.file_path("the tokenizer's path", path)
+        super().__init__(c_void_p())
+        _free_when_collected(self, "fr_tokenizer_close", self._pointer)
+        call(
+            "fr_tokenizer_open",
+            tokenizer_file(file) if os.path.isdir(file) else file,
+            self._pointer,
+        )
+
+
+class StreamDecoder:
+    """Turns tokens into text as they come, and holds back what is not yet a whole character."""
+
+    def __init__(self, pointer: c_void_p, tokenizer: BorrowedTokenizer) -> None:
+        self._pointer = pointer
+        self._tokenizer = tokenizer  # must outlive the pointer
+        self._lock = threading.Lock()
+        _free_when_collected(self, "fr_detokenizer_destroy", pointer)
+
+    def push(self, token: int) -> str:
+        """Adds a token, and returns the text that is now certain."""
+        return self._text_of("fr_detokenizer_push", _arguments.integer("token id", token))
+
+    def finish(self) -> str:
+        """Returns the text that was held back."""
+        return self._text_of("fr_detokenizer_finish")
+
+    def _text_of(self, function: str, *arguments: int) -> str:
+        text, size = c_void_p(), c_uint64()
+        with self._lock:
+            call(function, self._pointer, *arguments, text, size)
+            return ctypes.string_at(text, size.value).decode()

@@ -1,0 +1,61 @@
+"""Points the tests at a build: FERRULE_BUILD_DIR, or else build/dev."""
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD_DIR = Path(os.environ.get("FERRULE_BUILD_DIR", ROOT / "build" / "dev")).resolve()
+PACKAGE_PARENT = str(ROOT / "host-shims" / "python")
+
+# Through the environment too, for the programs that tests start.
+sys.path.insert(0, PACKAGE_PARENT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PACKAGE_PARENT, os.getenv("PYTHONPATH")]))
+os.environ["FERRULE_LIBRARY"] = str(BUILD_DIR / "lib" / "libferrule.so")
+os.environ.pop("FERRULE_PLUGIN_PATH", None)
+
+
+@functools.cache
+def why_no_cuda():
+    """Asks the driver and not Ferrule, so that a broken backend fails instead of skipping."""
+    if not (BUILD_DIR / "lib" / "libferrule-cuda.so").exists():
+        return "the CUDA backend was not built"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "no CUDA driver"
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return "no CUDA device" if failed or count.value == 0 else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and why_no_cuda():
+        pytest.skip(why_no_cuda())
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    return BUILD_DIR
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a small published model, downloaded if need be."""
+    import huggingface_hub
+
+    return Path(
+        huggingface_hub.snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            allow_patterns=["config.json", "generation_config.json", "tokenizer*", "*.safetensors"],
+        )
+    )
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
