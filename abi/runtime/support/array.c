@@ -24,3 +24,10 @@ bool array_grow(void *items_address, size_t *capacity, size_t count, size_t extr
     *capacity = wanted;
     return true;
 }
+
+void array_copy_in(void *items, size_t *count, const void *source, size_t extra, size_t item_size) {
+    if (extra > 0) {
+        memcpy((char *)items + *count * item_size, source, extra * item_size);
+        *count += extra;
+    }
+}

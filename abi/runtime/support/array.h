@@ -22,9 +22,16 @@
 #define ARRAY_PUSH(array, ...)                                                                     \
     (ARRAY_RESERVE(array, 1) ? ((array)->items[(array)->count++] = (__VA_ARGS__), true) : false)
 
+/* Copies `extra` items to the end; source may be NULL if there are none. */
+#define ARRAY_APPEND(array, source, extra)                                                         \
+    (ARRAY_RESERVE(array, extra) &&                                                                \
+     (array_copy_in((array)->items, &(array)->count, (source), (extra), sizeof *(array)->items),   \
+      true))
+
 #define COUNT_OF(fixed_array) (sizeof(fixed_array) / sizeof((fixed_array)[0]))
 
 bool array_grow(void *items_address, size_t *capacity, size_t count, size_t extra,
                 size_t item_size);
+void array_copy_in(void *items, size_t *count, const void *source, size_t extra, size_t item_size);
 
 #endif
