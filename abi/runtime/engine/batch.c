@@ -1,0 +1,112 @@
+#include "engine/batch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool batch_init(engine_batch *batch, const engine_settings *settings) {
+    size_t sequences = (size_t)settings->max_sequences;
+    *batch = (engine_batch){
+        .entries = calloc(sequences, sizeof(batch_entry)),
+        .tokens = calloc((size_t)settings->max_batch_tokens, sizeof(int32_t)),
+        .starts = calloc(sequences, sizeof(int32_t)),
+        .counts = calloc(sequences, sizeof(int32_t)),
+        .outputs = calloc(sequences, sizeof(int32_t)),
+        .table_rows = calloc(sequences, sizeof(int32_t)),
+        .sample_rows = calloc((size_t)settings->max_outputs, sizeof(fr_sample_row)),
+    };
+    return batch->entries && batch->tokens && batch->starts && batch->counts && batch->outputs &&
+           batch->table_rows && batch->sample_rows;
+}
+
+void batch_free(engine_batch *batch) {
+    free(batch->entries);
+    free(batch->tokens);
+    free(batch->starts);
+    free(batch->counts);
+    free(batch->outputs);
+    free(batch->table_rows);
+    free(batch->sample_rows);
+}
+
+void batch_add(engine_batch *batch, batch_entry entry, const int32_t *tokens) {
+    int32_t index = batch->entry_count++;
+    int32_t count = entry.end - entry.start;
+    entry.request->references++;
+    entry.first_row = batch->output_count;
+    batch->entries[index] = entry;
+    batch->starts[index] = entry.start;
+    batch->counts[index] = count;
+    batch->outputs[index] = entry.end - entry.first_output;
+    batch->table_rows[index] = entry.request->progress.table_row;
+    memcpy(batch->tokens + batch->token_count, tokens, (size_t)count * sizeof *tokens);
+    batch->token_count += count;
+    batch->output_count += batch->outputs[index];
+}
+
+void batch_clear(engine_batch *batch) {
+    if (batch->step) {
+        fr_step_release(batch->step);
+        batch->step = NULL;
+    }
+    for (int32_t i = 0; i < batch->entry_count; i++) {
+        request_release(batch->entries[i].request);
+    }
+    batch->entry_count = batch->token_count = batch->output_count = 0;
+    batch->error.status = FR_OK;
+}
+
+fr_batch batch_describe(const engine_batch *batch, const block_tables *tables) {
+    return (fr_batch){
+        FR_SIZED(fr_batch),
+        .sequence_count = batch->entry_count,
+        .tokens = batch->tokens,
+        .starts = batch->starts,
+        .counts = batch->counts,
+        .outputs = batch->outputs,
+        .block_tables = tables->matrices,
+        .table_widths = tables->widths,
+        .table_rows = batch->table_rows,
+    };
+}
+
+static fr_sample_row scoring_row(const engine_request *request, int32_t position) {
+    return (fr_sample_row){
+        .flags = FR_ROW_SCORE | FR_ROW_LOGPROBS,
+        .token = request->tokens.items[position + 1],
+        .top_logprobs = request->reply.prompt_logprobs.top_count,
+    };
+}
+
+static fr_sample_row sampling_row(const engine_request *request) {
+    bool logprobs = request->flags & FR_REQUEST_LOGPROBS;
+    return (fr_sample_row){
+        .sampling = &request->sampling,
+        .history = request->tokens.items,
+        .history_length = request_length(request),
+        .prompt_length = request->prompt_length,
+        .flags = logprobs ? FR_ROW_LOGPROBS : 0,
+        .top_logprobs = logprobs ? request->reply.logprobs.top_count : 0,
+    };
+}
+
+bool batch_prepare_sampling(engine_batch *batch) {
+    memset(batch->sample_rows, 0, (size_t)batch->output_count * sizeof *batch->sample_rows);
+    bool needed = false;
+    for (int32_t i = 0; i < batch->entry_count; i++) {
+        const batch_entry *entry = &batch->entries[i];
+        if (request_finished(entry->request)) {
+            continue;
+        }
+        fr_sample_row *row = batch->sample_rows + entry->first_row;
+        for (int32_t position = entry->first_output; position < entry->end; position++, row++) {
+            if (request_scores(entry->request, position)) {
+                *row = scoring_row(entry->request, position);
+                needed = true;
+            } else if (entry->samples && position == entry->end - 1) {
+                *row = sampling_row(entry->request);
+                needed = true;
+            }
+        }
+    }
+    return needed;
+}

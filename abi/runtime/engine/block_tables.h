@@ -1,0 +1,57 @@
+/* Each running sequence's blocks, in every cache group. A sequence keeps one row of the tables
+ * while it runs, so a step writes only the ids that are new. */
+#ifndef FERRULE_ENGINE_BLOCK_TABLES_H
+#define FERRULE_ENGINE_BLOCK_TABLES_H
+
+#include "engine/block_pool.h"
+#include "engine/settings.h"
+
+typedef struct table_group {
+    block_pool pool;
+    int32_t *table;
+    struct table_row *rows;
+} table_group;
+
+typedef struct block_tables {
+    table_group *groups;
+    const int32_t **matrices; /* with widths, as fr_batch takes them */
+    int32_t *widths;
+    int32_t *free_rows;
+    int32_t free_row_count;
+    int32_t group_count;
+    prefix_key root; /* the parent of every first block */
+} block_tables;
+
+typedef struct block_counts {
+    int64_t total;
+    int64_t held;
+    int64_t cached;
+} block_counts;
+
+/* False if memory ran out. Either way, block_tables_free releases it. */
+bool block_tables_init(block_tables *tables, const engine_settings *settings, prefix_key root);
+void block_tables_free(block_tables *tables);
+
+/* Takes an empty row. One must be free. */
+int32_t block_tables_open(block_tables *tables);
+
+/* Gives back the row and its blocks. The ids stay readable until the row is opened again. */
+void block_tables_close(block_tables *tables, int32_t row);
+
+/* Fills an empty row with the longest prefix of the tokens that every group has published, and
+ * returns its length. */
+int32_t block_tables_reuse(block_tables *tables, int32_t row, const int32_t *tokens, int32_t count);
+
+/* Makes the row cover this many positions. False, with nothing taken, if blocks are lacking. */
+bool block_tables_reserve(block_tables *tables, int32_t row, int32_t positions);
+
+/* Publishes the blocks that these tokens, the row's first, will have filled once `step` has run. */
+void block_tables_publish(block_tables *tables, int32_t row, const int32_t *tokens, int32_t count,
+                          uint64_t step);
+
+/* Withdraws what was published for this step and later ones. */
+void block_tables_withdraw(block_tables *tables, uint64_t first_step);
+
+block_counts block_tables_count(const block_tables *tables);
+
+#endif

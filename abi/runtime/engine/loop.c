@@ -1,0 +1,188 @@
+#include "engine/loop.h"
+
+#include "engine/reply.h"
+
+#include <ferrule/kit/error.h>
+#include <signal.h>
+
+static bool is_empty(const engine_batch *batch) { return batch->entry_count == 0; }
+static bool has_failed(const engine_batch *batch) { return batch->error.status != FR_OK; }
+
+bool engine_settle(fr_engine *engine, engine_request *request) {
+    if (request_finished(request)) {
+        scheduler_remove(&engine->scheduler, request);
+    } else {
+        scheduler_publish(&engine->scheduler, request);
+    }
+    return mailbox_post(&engine->mailbox, request);
+}
+
+static void submit_forward(fr_engine *engine, engine_batch *batch) {
+    fr_batch description = batch_describe(batch, &engine->scheduler.tables);
+    pthread_mutex_unlock(&engine->lock);
+    fr_step *step;
+    if (fr_step_forward(engine->model, &description, &step, &batch->error) == FR_OK) {
+        batch->step = step;
+    }
+    pthread_mutex_lock(&engine->lock);
+}
+
+static void submit_sampling(fr_engine *engine, engine_batch *batch) {
+    if (!has_failed(batch) && batch_prepare_sampling(batch)) {
+        pthread_mutex_unlock(&engine->lock);
+        fr_step_sample(batch->step, batch->sample_rows, sizeof(fr_sample_row), &batch->error);
+        pthread_mutex_lock(&engine->lock);
+    }
+}
+
+static void copy_logits(fr_engine *engine, engine_batch *batch, const batch_entry *entry) {
+    const engine_request *request = entry->request;
+    int32_t first =
+        entry->first_output > request->logits_start ? entry->first_output : request->logits_start;
+    int32_t end = entry->end < request->logits_end ? entry->end : request->logits_end;
+    if (first >= end || request_finished(request)) {
+        return;
+    }
+    size_t skipped = (size_t)(first - request->logits_start) * (size_t)engine->settings.vocabulary;
+    engine->copying_logits = request;
+    pthread_mutex_unlock(&engine->lock);
+    fr_step_read_logits(batch->step, entry->first_row + first - entry->first_output, end - first,
+                        request->logits + skipped, &batch->error);
+    pthread_mutex_lock(&engine->lock);
+    engine->copying_logits = NULL;
+    pthread_cond_broadcast(&engine->news);
+}
+
+static void await_results(fr_engine *engine, engine_batch *batch, fr_step_result *result) {
+    pthread_mutex_unlock(&engine->lock);
+    fr_step_wait(batch->step, result, &batch->error);
+    pthread_mutex_lock(&engine->lock);
+    for (int32_t i = 0; i < batch->entry_count && !has_failed(batch); i++) {
+        copy_logits(engine, batch, &batch->entries[i]);
+    }
+}
+
+static void take_results(fr_engine *engine, const batch_entry *entry,
+                         const fr_step_result *result) {
+    engine_request *request = entry->request;
+    int32_t length = request_length(request);
+    int32_t row = entry->first_row;
+    for (int32_t position = entry->first_output;
+         position < entry->end && !request_finished(request); position++, row++) {
+        if (request_scores(request, position)) {
+            reply_add_score(request, result, row);
+        } else if (entry->samples && position == entry->end - 1) {
+            reply_add_token(request, result, row);
+        }
+    }
+    if (entry->end > request->progress.reported) {
+        request->progress.reported = entry->end;
+    }
+    if (entry->end == request->max_length && !request_finished(request)) {
+        reply_finish(request, FR_FINISH_LENGTH); /* it had no room for a token, or wanted none */
+    }
+    engine->scheduler.counts.generated_tokens += request_length(request) - length;
+}
+
+/* Hands a step's results, or its failure, to its requests, and empties the batch. A request that
+ * has finished since the step was planned gets nothing. False if the step failed. */
+static bool complete(fr_engine *engine, engine_batch *batch) {
+    fr_step_result result = {FR_SIZED(fr_step_result)};
+    if (!has_failed(batch)) {
+        await_results(engine, batch, &result);
+    }
+    bool failed = has_failed(batch);
+    bool news = false;
+    for (int32_t i = 0; i < batch->entry_count; i++) {
+        engine_request *request = batch->entries[i].request;
+        if (request_finished(request)) {
+            continue;
+        }
+        if (failed) {
+            reply_fail(request, &batch->error);
+        } else {
+            take_results(engine, &batch->entries[i], &result);
+        }
+        news |= engine_settle(engine, request);
+    }
+    if (failed) {
+        scheduler_withdraw(&engine->scheduler, batch->number);
+    }
+    batch_clear(batch);
+    if (news) {
+        pthread_cond_broadcast(&engine->news);
+    }
+    return !failed;
+}
+
+/* Starts the next step and completes the one in flight, if any. The next one's sampling is
+ * submitted after that, while its forward pass runs, because penalties need the token before. */
+static void advance(fr_engine *engine, engine_batch *in_flight, engine_batch *next) {
+    scheduler_plan(&engine->scheduler, next);
+    if (!is_empty(next)) {
+        submit_forward(engine, next);
+    }
+    if (!is_empty(in_flight) && !complete(engine, in_flight) && !is_empty(next)) {
+        /* The next step may have read blocks that the failed one was to fill. */
+        scheduler_preempt_all(&engine->scheduler);
+        batch_clear(next);
+    }
+    if (!is_empty(next)) {
+        submit_sampling(engine, next);
+        if (has_failed(next) || !engine->settings.overlap) {
+            complete(engine, next);
+        }
+    }
+}
+
+static void *run(void *argument) {
+    fr_engine *engine = argument;
+    engine_batch *in_flight = &engine->batches[0];
+    engine_batch *next = &engine->batches[1];
+    const scheduler_counts *counts = &engine->scheduler.counts;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping) {
+        if (is_empty(in_flight) && counts->waiting + counts->running == 0) {
+            pthread_cond_wait(&engine->work, &engine->lock);
+            continue;
+        }
+        advance(engine, in_flight, next);
+        engine_batch *emptied = in_flight;
+        in_flight = next;
+        next = emptied;
+    }
+    batch_clear(in_flight);
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+fr_status engine_loop_start(fr_engine *engine, fr_error *error) {
+    /* The host's signals go to the host's threads. Faults stay open for its crash handlers. */
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    sigset_t blocked;
+    sigset_t previous;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < COUNT_OF(faults); i++) {
+        sigdelset(&blocked, faults[i]);
+    }
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    int problem = pthread_create(&engine->thread, NULL, run, engine);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (problem != 0) {
+        return FR_FAIL(error, FR_OUT_OF_MEMORY, "the system refused a thread for the engine");
+    }
+    pthread_setname_np(engine->thread, "ferrule-engine");
+    return FR_OK;
+}
+
+void engine_loop_stop(fr_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    engine->stopping = true;
+    pthread_cond_signal(&engine->work);
+    pthread_cond_broadcast(&engine->news);
+    while (engine->pollers > 0) {
+        pthread_cond_wait(&engine->news, &engine->lock);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    pthread_join(engine->thread, NULL);
+}

@@ -1,0 +1,204 @@
+#include "engine/scheduler.h"
+
+#include "engine/entropy.h"
+
+static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
+static int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+
+bool scheduler_init(engine_scheduler *scheduler, const engine_settings *settings) {
+    *scheduler = (engine_scheduler){.settings = settings};
+    TAILQ_INIT(&scheduler->running);
+    TAILQ_INIT(&scheduler->waiting);
+    /* The hash is not cryptographic; a secret root keeps clients from choosing collisions. */
+    prefix_key root = {entropy_bits(), entropy_bits()};
+    return block_tables_init(&scheduler->tables, settings, root);
+}
+
+void scheduler_free(engine_scheduler *scheduler) { block_tables_free(&scheduler->tables); }
+
+void scheduler_add(engine_scheduler *scheduler, engine_request *request) {
+    TAILQ_INSERT_TAIL(&scheduler->waiting, request, progress.link);
+    scheduler->counts.waiting++;
+}
+
+static void leave_waiting(engine_scheduler *scheduler, engine_request *request) {
+    TAILQ_REMOVE(&scheduler->waiting, request, progress.link);
+    scheduler->counts.waiting--;
+}
+
+static void leave_running(engine_scheduler *scheduler, engine_request *request) {
+    TAILQ_REMOVE(&scheduler->running, request, progress.link);
+    scheduler->counts.running--;
+    block_tables_close(&scheduler->tables, request->progress.table_row);
+    request->progress.table_row = NO_TABLE_ROW;
+}
+
+void scheduler_remove(engine_scheduler *scheduler, engine_request *request) {
+    if (request->progress.table_row == NO_TABLE_ROW) {
+        leave_waiting(scheduler, request);
+    } else {
+        leave_running(scheduler, request);
+    }
+    scheduler->cache_full = false;
+}
+
+/* The results of a step that it is already in remain good, and are still taken. */
+static engine_request *preempt_youngest(engine_scheduler *scheduler) {
+    engine_request *request = TAILQ_LAST(&scheduler->running, request_queue);
+    scheduler_remove(scheduler, request);
+    TAILQ_INSERT_HEAD(&scheduler->waiting, request, progress.link);
+    scheduler->counts.waiting++;
+    scheduler->counts.preemptions++;
+    request->progress.preemptions++;
+    return request;
+}
+
+void scheduler_preempt_all(engine_scheduler *scheduler) {
+    while (scheduler->counts.running > 0) {
+        preempt_youngest(scheduler);
+    }
+}
+
+void scheduler_publish(engine_scheduler *scheduler, engine_request *request) {
+    const request_progress *progress = &request->progress;
+    if (progress->table_row != NO_TABLE_ROW && !progress->unshared) {
+        block_tables_publish(&scheduler->tables, progress->table_row, request->tokens.items,
+                             smaller(progress->scheduled, request_length(request)),
+                             (uint64_t)scheduler->counts.steps);
+    }
+}
+
+void scheduler_withdraw(engine_scheduler *scheduler, uint64_t first_step) {
+    block_tables_withdraw(&scheduler->tables, first_step);
+}
+
+void scheduler_reset_prefix_cache(engine_scheduler *scheduler) {
+    scheduler_withdraw(scheduler, 0);
+    engine_request *request;
+    TAILQ_FOREACH(request, &scheduler->running, progress.link) {
+        request->progress.unshared = true;
+    }
+    TAILQ_FOREACH(request, &scheduler->waiting, progress.link) {
+        request->progress.unshared |= request->progress.started;
+    }
+}
+
+/* The first position, from `start` on, whose logits are wanted. `length` counts the tokens that
+ * there are to compute, and is the answer if there is no such position. */
+static int32_t first_wanted(const engine_request *request, int32_t start, int32_t length) {
+    start = larger(start, request->progress.reported);
+    if (request_scores(request, start)) {
+        return start;
+    }
+    int32_t first = length < request->max_length ? length - 1 : length;
+    if (start < request->logits_end) {
+        first = smaller(first, larger(start, request->logits_start));
+    }
+    return first;
+}
+
+static bool has_room(const engine_scheduler *scheduler, const engine_batch *batch) {
+    return batch->token_count < scheduler->settings->max_batch_tokens &&
+           batch->output_count < scheduler->settings->max_outputs;
+}
+
+/* Adds as much of the request's first `length` positions as the batch has room for. */
+static void add_chunk(engine_scheduler *scheduler, engine_batch *batch, engine_request *request,
+                      int32_t length) {
+    request_progress *progress = &request->progress;
+    int32_t token_room = scheduler->settings->max_batch_tokens - batch->token_count;
+    int32_t output_room = scheduler->settings->max_outputs - batch->output_count;
+    int32_t start = progress->scheduled;
+    int32_t end = start + smaller(length - start, token_room);
+    int32_t first_output = smaller(first_wanted(request, start, length), end);
+    end = first_output + smaller(end - first_output, output_room);
+
+    if (batch->entry_count == 0) {
+        batch->number = (uint64_t)++scheduler->counts.steps;
+    }
+    batch_entry entry = {request, start, first_output, end,
+                         .samples = end == length && length < request->max_length};
+    int32_t unknown = FR_PREVIOUS_TOKEN(progress->sampled_row);
+    batch_add(batch, entry,
+              start < request_length(request) ? request->tokens.items + start : &unknown);
+    progress->sampled_row = batch->output_count - 1;
+    progress->scheduled = end;
+    scheduler_publish(scheduler, request);
+}
+
+/* False if the request was itself the youngest, and so was preempted. */
+static bool make_room(engine_scheduler *scheduler, engine_request *request, int32_t length) {
+    while (!block_tables_reserve(&scheduler->tables, request->progress.table_row, length)) {
+        if (preempt_youngest(scheduler) == request) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void plan_running(engine_scheduler *scheduler, engine_batch *batch) {
+    engine_request *request;
+    TAILQ_FOREACH(request, &scheduler->running, progress.link) {
+        int32_t length = request_length(request);
+        if (request->progress.scheduled == length) {
+            /* The latest step is sampling its next token. Run ahead, unless that is its last. */
+            if (length >= request->max_length - 1) {
+                continue;
+            }
+            length++;
+        }
+        if (!has_room(scheduler, batch) || !make_room(scheduler, request, length)) {
+            return;
+        }
+        add_chunk(scheduler, batch, request, length);
+    }
+}
+
+/* Takes the blocks for all of its tokens at once, so that no prefill is begun only to be preempted
+ * by its own next chunk. */
+static bool admit(engine_scheduler *scheduler, engine_request *request) {
+    request_progress *progress = &request->progress;
+    int32_t length = request_length(request);
+    int32_t reusable = smaller(first_wanted(request, 0, length), length - 1);
+    int32_t row = block_tables_open(&scheduler->tables);
+    int32_t reused = block_tables_reuse(&scheduler->tables, row, request->tokens.items,
+                                        progress->unshared ? 0 : reusable);
+    if (!block_tables_reserve(&scheduler->tables, row, length)) {
+        block_tables_close(&scheduler->tables, row);
+        return false;
+    }
+    leave_waiting(scheduler, request);
+    TAILQ_INSERT_TAIL(&scheduler->running, request, progress.link);
+    scheduler->counts.running++;
+    progress->table_row = row;
+    progress->scheduled = reused;
+    if (!progress->started) {
+        progress->started = true;
+        progress->cached_tokens = reused;
+        scheduler->counts.prompt_tokens += length;
+        scheduler->counts.cached_tokens += reused;
+    }
+    return true;
+}
+
+static void plan_waiting(engine_scheduler *scheduler, engine_batch *batch) {
+    while (scheduler->counts.waiting > 0 && !scheduler->cache_full &&
+           scheduler->counts.running < scheduler->settings->max_sequences &&
+           has_room(scheduler, batch)) {
+        engine_request *request = TAILQ_FIRST(&scheduler->waiting);
+        if (admit(scheduler, request)) {
+            add_chunk(scheduler, batch, request, request_length(request));
+        } else {
+            scheduler->cache_full = true;
+        }
+    }
+}
+
+void scheduler_plan(engine_scheduler *scheduler, engine_batch *batch) {
+    int64_t preemptions = scheduler->counts.preemptions;
+    plan_running(scheduler, batch);
+    /* A request that was just preempted may have results outstanding, so it cannot return yet. */
+    if (scheduler->counts.preemptions == preemptions) {
+        plan_waiting(scheduler, batch);
+    }
+}
