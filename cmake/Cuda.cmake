@@ -1,0 +1,25 @@
+# Enables the CUDA language as FERRULE_CUDA asks, and sets FERRULE_HAS_CUDA.
+
+set(FERRULE_HAS_CUDA OFF)
+set(oldest_cuda 12.0)
+
+if(FERRULE_CUDA STREQUAL "AUTO")
+    include(CheckLanguage)
+    check_language(CUDA)
+    if(CMAKE_CUDA_COMPILER)
+        find_package(CUDAToolkit ${oldest_cuda} QUIET)
+    endif()
+    if(CUDAToolkit_FOUND)
+        set(FERRULE_HAS_CUDA ON)
+    else()
+        message(STATUS "No CUDA backend: there is no working nvcc of version ${oldest_cuda} or later")
+    endif()
+elseif(FERRULE_CUDA)
+    set(FERRULE_HAS_CUDA ON)
+endif()
+
+if(FERRULE_HAS_CUDA)
+    set(CMAKE_CUDA_ARCHITECTURES ${FERRULE_CUDA_ARCHITECTURES})
+    enable_language(CUDA)
+    find_package(CUDAToolkit ${oldest_cuda} REQUIRED)
+endif()
