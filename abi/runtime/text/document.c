@@ -1,0 +1,254 @@
+#include "text/document.h"
+
+#include "text/json_events.h"
+#include "text/utf8.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+enum { MAX_DEPTH = 32 };
+
+typedef enum event_kind {
+    OPEN_OBJECT,
+    OPEN_LIST,
+    CLOSE,
+    STRING,
+    INTEGER,
+    REAL,
+    BOOL,
+    NIL
+} event_kind;
+
+typedef struct event {
+    event_kind kind;
+    span text;
+    int64_t integer;
+    double real;
+} event;
+
+typedef struct reader reader;
+typedef fr_status event_handler(reader *in, const event *next);
+
+struct reader {
+    tokenizer_document *document;
+    event_handler *handle;
+    json_object *open[MAX_DEPTH];
+    int depth;
+    text_buffer key; /* the latest one, with a NUL after it */
+    size_t merge_count;
+    fr_status status;
+    fr_error *error;
+};
+
+static event_handler handle_tree, handle_merge;
+
+static fr_status handle_vocabulary(reader *in, const event *next) {
+    if (next->kind == CLOSE) {
+        in->handle = handle_tree;
+        return FR_OK;
+    }
+    span text = buffer_span(&in->key);
+    if (next->kind != INTEGER) {
+        return FR_FAIL(in->error, FR_BAD_FILE, "model.vocab: the id of \"%.*s\" is not an integer",
+                       QUOTED(text));
+    }
+    return vocabulary_add(&in->document->tokens, text, next->integer, in->error);
+}
+
+static fr_status reject_merge(reader *in) {
+    return FR_FAIL(in->error, FR_BAD_FILE, "model.merges: entry %zu is not a pair of tokens",
+                   in->merge_count);
+}
+
+/* The spelling ["left", "right"]. */
+static fr_status handle_merge_pair(reader *in, const event *next) {
+    text_list *merges = &in->document->merges;
+    if (next->kind == STRING) {
+        return text_list_add(merges, next->text, in->error);
+    }
+    if (next->kind != CLOSE || merges->ends.count != 2 * (in->merge_count + 1)) {
+        return reject_merge(in);
+    }
+    in->merge_count++;
+    in->handle = handle_merge;
+    return FR_OK;
+}
+
+/* The spelling "left right". */
+static fr_status add_merge_line(reader *in, span line) {
+    if (span_starts_with(line, SPAN("#version"))) {
+        return FR_OK;
+    }
+    const char *space = memchr(line.data, ' ', line.size);
+    if (!space || space != memrchr(line.data, ' ', line.size)) {
+        return reject_merge(in);
+    }
+    size_t middle = (size_t)(space - line.data);
+    in->merge_count++;
+    FR_TRY(text_list_add(&in->document->merges, span_between(line, 0, middle), in->error));
+    return text_list_add(&in->document->merges, span_from(line, middle + 1), in->error);
+}
+
+static fr_status handle_merge(reader *in, const event *next) {
+    switch (next->kind) {
+    case STRING:
+        return add_merge_line(in, next->text);
+    case OPEN_LIST:
+        in->handle = handle_merge_pair;
+        return FR_OK;
+    case CLOSE:
+        in->handle = handle_tree;
+        return FR_OK;
+    default:
+        return reject_merge(in);
+    }
+}
+
+static json_object *new_value(const event *next) {
+    switch (next->kind) {
+    case OPEN_OBJECT:
+        return json_object_new_object();
+    case OPEN_LIST:
+        return json_object_new_array();
+    case STRING:
+        return json_object_new_string_len(next->text.data, (int)next->text.size);
+    case INTEGER:
+        return json_object_new_int64(next->integer);
+    case REAL:
+        return json_object_new_double(next->real);
+    case BOOL:
+        return json_object_new_boolean(next->integer != 0);
+    default:
+        return NULL;
+    }
+}
+
+static fr_status attach(reader *in, json_object *value) {
+    if (in->depth == 0) {
+        in->document->root = value;
+        return FR_OK;
+    }
+    json_object *parent = in->open[in->depth - 1];
+    if (json_object_is_type(parent, json_type_array)) {
+        return json_object_array_add(parent, value) ? FR_FAIL_MEMORY(in->error) : FR_OK;
+    }
+    const char *key = in->key.items;
+    if (strlen(key) != in->key.count) {
+        return FR_FAIL(in->error, FR_UNSUPPORTED, "the key that starts \"%.200s\" holds NUL", key);
+    }
+    if (json_object_object_get_ex(parent, key, NULL)) {
+        return FR_FAIL(in->error, FR_BAD_FILE, "the key \"%.200s\" appears twice", key);
+    }
+    return json_object_object_add(parent, key, value) ? FR_FAIL_MEMORY(in->error) : FR_OK;
+}
+
+static bool is_model_key(const reader *in, span key) {
+    return in->depth == 2 && in->open[1] == json_object_object_get(in->open[0], "model") &&
+           json_object_is_type(in->open[1], json_type_object) &&
+           span_equals(buffer_span(&in->key), key);
+}
+
+static fr_status descend(reader *in, json_object *container, event_kind kind) {
+    if (kind == OPEN_OBJECT && is_model_key(in, SPAN("vocab"))) {
+        in->handle = handle_vocabulary;
+    } else if (kind == OPEN_LIST && is_model_key(in, SPAN("merges"))) {
+        in->handle = handle_merge;
+    } else if (in->depth < MAX_DEPTH) {
+        in->open[in->depth++] = container;
+    } else {
+        return FR_FAIL(in->error, FR_BAD_FILE, "values are nested more than %d deep", MAX_DEPTH);
+    }
+    return FR_OK;
+}
+
+static fr_status handle_tree(reader *in, const event *next) {
+    if (next->kind == CLOSE) {
+        in->depth--;
+        return FR_OK;
+    }
+    json_object *value = new_value(next);
+    if (!value && next->kind != NIL) {
+        return FR_FAIL_MEMORY(in->error);
+    }
+    fr_status status = attach(in, value);
+    if (status != FR_OK) {
+        json_object_put(value);
+        return status;
+    }
+    bool opens = next->kind == OPEN_OBJECT || next->kind == OPEN_LIST;
+    return opens ? descend(in, value, next->kind) : FR_OK;
+}
+
+/* yajl's own check lets overlong forms and surrogates through. */
+static fr_status check_string(reader *in, span text) {
+    if (text.size > INT_MAX || utf8_valid_size(text) != text.size) {
+        return FR_FAIL(in->error, FR_BAD_FILE, "the string that starts \"%.*s\" is not UTF-8",
+                       QUOTED(text));
+    }
+    return FR_OK;
+}
+
+static fr_status keep_key(reader *in, span key) {
+    FR_TRY(check_string(in, key));
+    in->key.count = 0;
+    FR_TRY(buffer_append(&in->key, key, in->error));
+    FR_TRY(buffer_append(&in->key, SPAN("\0"), in->error));
+    in->key.count--;
+    return FR_OK;
+}
+
+static int deliver(void *context, event next) {
+    reader *in = context;
+    in->status = next.kind == STRING ? check_string(in, next.text) : FR_OK;
+    if (in->status == FR_OK) {
+        in->status = in->handle(in, &next);
+    }
+    return in->status == FR_OK;
+}
+
+static int on_key(void *context, const unsigned char *text, size_t size) {
+    reader *in = context;
+    in->status = keep_key(in, (span){(const char *)text, size});
+    return in->status == FR_OK;
+}
+
+static int on_string(void *in, const unsigned char *text, size_t size) {
+    return deliver(in, (event){STRING, .text = {(const char *)text, size}});
+}
+
+static int on_integer(void *in, long long value) {
+    return deliver(in, (event){INTEGER, .integer = value});
+}
+
+static int on_real(void *in, double value) { return deliver(in, (event){REAL, .real = value}); }
+static int on_bool(void *in, int value) { return deliver(in, (event){BOOL, .integer = value}); }
+static int on_null(void *in) { return deliver(in, (event){NIL}); }
+static int on_object(void *in) { return deliver(in, (event){OPEN_OBJECT}); }
+static int on_list(void *in) { return deliver(in, (event){OPEN_LIST}); }
+static int on_close(void *in) { return deliver(in, (event){CLOSE}); }
+
+fr_status document_parse(const mapped_file *file, tokenizer_document *document, fr_error *error) {
+    static const yajl_callbacks callbacks = {
+        .yajl_null = on_null,
+        .yajl_boolean = on_bool,
+        .yajl_integer = on_integer,
+        .yajl_double = on_real,
+        .yajl_string = on_string,
+        .yajl_start_map = on_object,
+        .yajl_map_key = on_key,
+        .yajl_end_map = on_close,
+        .yajl_start_array = on_list,
+        .yajl_end_array = on_close,
+    };
+    *document = (tokenizer_document){0};
+    reader in = {.document = document, .handle = handle_tree, .error = error};
+    fr_status status = json_events_parse(file, &callbacks, &in, error);
+    free(in.key.items);
+    return status != FR_OK ? status : in.status;
+}
+
+void document_release(tokenizer_document *document) {
+    json_object_put(document->root);
+    vocabulary_release(&document->tokens);
+    text_list_release(&document->merges);
+}

@@ -1,0 +1,20 @@
+/* A tokenizer.json file in memory. The two tables that make up nearly all of it are packed as they
+ * stream past; only the small remainder becomes a tree. */
+#ifndef FERRULE_TEXT_DOCUMENT_H
+#define FERRULE_TEXT_DOCUMENT_H
+
+#include "support/file.h"
+#include "support/json.h"
+#include "text/vocabulary.h"
+
+typedef struct tokenizer_document {
+    json_object *root; /* in which the next two are left empty */
+    vocabulary tokens; /* model.vocab, where that is an object */
+    text_list merges;  /* model.merges: left, right, left, right... */
+} tokenizer_document;
+
+/* Every string in the result is valid UTF-8. Release the document even after a failure. */
+fr_status document_parse(const mapped_file *file, tokenizer_document *document, fr_error *error);
+void document_release(tokenizer_document *document);
+
+#endif

@@ -1,0 +1,87 @@
+#include "text/json_events.h"
+
+#include "text/span.h"
+
+#include <setjmp.h>
+#include <stdlib.h>
+
+enum { CHUNK_BYTES = 1 << 20, MAX_BLOCKS = 16 };
+
+/* yajl never checks an allocation. So a failed one jumps out of it, and its few blocks are listed
+ * here to be freed without it. */
+typedef struct parser_memory {
+    void *blocks[MAX_BLOCKS];
+    jmp_buf exhausted;
+} parser_memory;
+
+static void **find_block(parser_memory *memory, const void *block) {
+    for (int i = 0; i < MAX_BLOCKS; i++) {
+        if (memory->blocks[i] == block) {
+            return &memory->blocks[i];
+        }
+    }
+    longjmp(memory->exhausted, 1);
+}
+
+static void *resize_block(void *context, void *block, size_t size) {
+    parser_memory *memory = context;
+    void **entry = find_block(memory, block);
+    void *resized = realloc(block, size);
+    if (!resized) {
+        longjmp(memory->exhausted, 1);
+    }
+    *entry = resized;
+    return resized;
+}
+
+static void *allocate_block(void *context, size_t size) {
+    return resize_block(context, NULL, size);
+}
+
+static void free_block(void *context, void *block) {
+    *find_block(context, block) = NULL;
+    free(block);
+}
+
+static fr_status fail_with_syntax(yajl_handle parser, size_t offset, fr_error *error) {
+    const char *reason = (const char *)yajl_get_error(parser, 0, NULL, 0);
+    return FR_FAIL(error, FR_BAD_FILE, "not valid JSON at byte %zu (%.*s)", offset,
+                   (int)strcspn(reason, "\n"), reason);
+}
+
+static fr_status feed(yajl_handle parser, const mapped_file *file, fr_error *error) {
+    span byte_order_mark = SPAN("\xEF\xBB\xBF");
+    bool marked = span_starts_with((span){file->data, file->size}, byte_order_mark);
+    size_t offset = marked ? byte_order_mark.size : 0;
+    yajl_status status = yajl_status_ok;
+    while (status == yajl_status_ok && offset < file->size) {
+        const char *chunk = file->data + offset;
+        size_t size = file->size - offset < CHUNK_BYTES ? file->size - offset : CHUNK_BYTES;
+        status = yajl_parse(parser, (const unsigned char *)chunk, size);
+        offset += status == yajl_status_ok ? size : yajl_get_bytes_consumed(parser);
+        file_drop_pages(chunk, size);
+    }
+    if (status == yajl_status_ok) {
+        status = yajl_complete_parse(parser);
+    }
+    return status == yajl_status_error ? fail_with_syntax(parser, offset, error) : FR_OK;
+}
+
+static fr_status parse_within(parser_memory *memory, const mapped_file *file,
+                              const yajl_callbacks *callbacks, void *context, fr_error *error) {
+    if (setjmp(memory->exhausted)) {
+        return FR_FAIL_MEMORY(error);
+    }
+    yajl_alloc_funcs allocator = {allocate_block, resize_block, free_block, memory};
+    return feed(yajl_alloc(callbacks, &allocator, context), file, error);
+}
+
+fr_status json_events_parse(const mapped_file *file, const yajl_callbacks *callbacks, void *context,
+                            fr_error *error) {
+    parser_memory memory = {0};
+    fr_status status = parse_within(&memory, file, callbacks, context, error);
+    for (int i = 0; i < MAX_BLOCKS; i++) {
+        free(memory.blocks[i]);
+    }
+    return status;
+}

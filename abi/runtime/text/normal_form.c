@@ -1,0 +1,162 @@
+/* The NFC, NFD, NFKC and NFKD normalizers. utf8proc decomposes and composes, but the marks are put
+ * in order here, because its own sort takes quadratic time over a long run of them. */
+#include "text/pipeline.h"
+#include "text/utf8.h"
+
+#include <stdlib.h>
+#include <utf8proc.h>
+
+enum { MAX_DECOMPOSITION = 18, SHORT_RUN = 16, COMBINING_CLASSES = 256 };
+
+typedef struct normalizing {
+    utf8proc_option_t form;
+    ARRAY(int32_t) characters; /* decomposed, and not yet written */
+    text_buffer *out;
+    fr_error *error;
+} normalizing;
+
+static int combining_class(int32_t character) {
+    return utf8proc_get_property(character)->combining_class;
+}
+
+static void sort_few_marks(int32_t *marks, size_t count) {
+    for (size_t i = 1; i < count; i++) {
+        int32_t mark = marks[i];
+        size_t place = i;
+        for (; place > 0 && combining_class(marks[place - 1]) > combining_class(mark); place--) {
+            marks[place] = marks[place - 1];
+        }
+        marks[place] = mark;
+    }
+}
+
+static fr_status sort_marks(int32_t *marks, size_t count, fr_error *error) {
+    if (count <= SHORT_RUN) {
+        sort_few_marks(marks, count);
+        return FR_OK;
+    }
+    int32_t *sorted = malloc(count * sizeof *sorted);
+    if (!sorted) {
+        return FR_FAIL_MEMORY(error);
+    }
+    size_t places[COMBINING_CLASSES + 1] = {0};
+    for (size_t i = 0; i < count; i++) {
+        places[combining_class(marks[i]) + 1]++;
+    }
+    for (int i = 1; i < COMBINING_CLASSES; i++) {
+        places[i] += places[i - 1];
+    }
+    for (size_t i = 0; i < count; i++) {
+        sorted[places[combining_class(marks[i])]++] = marks[i];
+    }
+    memcpy(marks, sorted, count * sizeof *sorted);
+    free(sorted);
+    return FR_OK;
+}
+
+static fr_status write_characters(normalizing *job) {
+    int32_t *characters = job->characters.items;
+    size_t count = job->characters.count;
+    if (count == 0) {
+        return FR_OK;
+    }
+    job->characters.count = 0;
+    for (size_t start = 0, end = 0; end <= count; end++) {
+        if (end == count || combining_class(characters[end]) == 0) {
+            FR_TRY(sort_marks(characters + start, end - start, job->error));
+            start = end + 1;
+        }
+    }
+    count = (size_t)utf8proc_normalize_utf32(characters, (utf8proc_ssize_t)count, job->form);
+    text_buffer *out = job->out;
+    if (!ARRAY_RESERVE(out, 4 * count)) {
+        return FR_FAIL_MEMORY(job->error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        out->count +=
+            (size_t)utf8proc_encode_char(characters[i], (uint8_t *)out->items + out->count);
+    }
+    return FR_OK;
+}
+
+static fr_status add_character(normalizing *job, int32_t character) {
+    if (!ARRAY_RESERVE(&job->characters, MAX_DECOMPOSITION)) {
+        return FR_FAIL_MEMORY(job->error);
+    }
+    int32_t *end = job->characters.items + job->characters.count;
+    utf8proc_ssize_t count =
+        utf8proc_decompose_char(character, end, MAX_DECOMPOSITION, job->form, NULL);
+    if (count < 0 || count > MAX_DECOMPOSITION) {
+        return FR_FAIL(job->error, FR_UNSUPPORTED, "cannot decompose U+%04X", (unsigned)character);
+    }
+    job->characters.count += (size_t)count;
+    return FR_OK;
+}
+
+/* Characters that stay as they are, and that nothing moves past or combines across. */
+static bool is_inert(int32_t character) {
+    /* utf8proc 2.8 takes this vowel for an empty final consonant, and drops it after a syllable. */
+    return character == 0x11A7;
+}
+
+/* An ASCII character can only combine with what follows it. */
+static size_t settled_ascii_end(span text, size_t start) {
+    size_t end = start;
+    while (end < text.size && (uint8_t)text.data[end] < 0x80) {
+        end++;
+    }
+    return end > start && end < text.size ? end - 1 : end;
+}
+
+static fr_status write_normalized(normalizing *job, span text) {
+    for (size_t start = 0, end; start < text.size; start = end) {
+        end = settled_ascii_end(text, start);
+        if (end == start) {
+            int32_t character = utf8_next(text, &end);
+            if (!is_inert(character)) {
+                FR_TRY(add_character(job, character));
+                continue;
+            }
+        }
+        FR_TRY(write_characters(job));
+        FR_TRY(buffer_append(job->out, span_between(text, start, end), job->error));
+    }
+    return write_characters(job);
+}
+
+static fr_status write_piece(normalizing *job, piece in, piece_buffer *out) {
+    FR_TRY(write_normalized(job, span_between(in.text, 0, in.lead)));
+    size_t lead = out->text.count;
+    out->text.count = 0;
+    FR_TRY(write_normalized(job, in.text));
+    /* The lead's last character may have changed size by combining with what follows. */
+    span text = buffer_span(&out->text);
+    while (out->lead < lead && out->lead < text.size) {
+        utf8_next(text, &out->lead);
+    }
+    return FR_OK;
+}
+
+static fr_status normalize(const void *settings, piece in, piece_buffer *out, match_memory *matches,
+                           fr_error *error) {
+    (void)matches;
+    normalizing job = {*(const utf8proc_option_t *)settings, .out = &out->text, .error = error};
+    fr_status status = write_piece(&job, in, out);
+    free(job.characters.items);
+    return status;
+}
+
+/* The step's name says it all: K for compatibility, and C for composed. */
+static void read_form(fields *in, void *settings) {
+    *(utf8proc_option_t *)settings =
+        UTF8PROC_STABLE | (strchr(in->type, 'K') ? UTF8PROC_COMPAT : 0) |
+        (strchr(in->type, 'C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE);
+}
+
+#define NORMAL_FORM(name)                                                                          \
+    { name, sizeof(utf8proc_option_t), read_form, .normalize = normalize }
+
+const text_step_type nfc_step = NORMAL_FORM("NFC");
+const text_step_type nfd_step = NORMAL_FORM("NFD");
+const text_step_type nfkc_step = NORMAL_FORM("NFKC");
+const text_step_type nfkd_step = NORMAL_FORM("NFKD");
