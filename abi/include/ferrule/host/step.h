@@ -95,7 +95,7 @@ FR_API fr_status fr_step_read_logits(fr_step *step, int32_t first, int32_t count
 
 /* [owner] Waits, then copies the value that the "taps" option lists at this index, one row for each
  * token of the batch. Errors: FR_INVALID_ARGUMENT for an index past that list. */
-FR_API fr_status fr_step_read_tap(fr_step *step, int32_t tap, float *values, fr_error *error);
+FR_API fr_status fr_step_read_tap(fr_step *step, int32_t tap_index, float *values, fr_error *error);
 
 /* [owner] Lets the model reuse the step, without waiting for it. Cannot fail. */
 FR_API void fr_step_release(fr_step *step);

@@ -1,0 +1,101 @@
+/* The attention and MLP blocks of a decoder, with Hugging Face's weight names. [build]; faults
+ * stick to the graph. */
+#ifndef FERRULE_KIT_BLOCKS_H
+#define FERRULE_KIT_BLOCKS_H
+
+#include <ferrule/plugin.h>
+#include <string.h>
+
+/* The activation that a config key names. */
+static inline fr_unary_function fr_kit_read_activation(fr_graph *g, const char *key,
+                                                       const char *fallback) {
+    static const struct {
+        const char *name;
+        fr_unary_function function;
+    } known[] = {
+        {"silu", FR_SILU},          {"swish", FR_SILU}, {"gelu", FR_GELU},
+        {"gelu_new", FR_GELU_TANH}, {"relu", FR_RELU},  {"gelu_pytorch_tanh", FR_GELU_TANH},
+        {"relu2", FR_RELU_SQUARED},
+    };
+    const char *name = fr_config_string_or(g, key, fallback);
+    for (size_t i = 0; i < sizeof known / sizeof known[0]; i++) {
+        if (strcmp(name, known[i].name) == 0) {
+            return known[i].function;
+        }
+    }
+    fr_refuse(g, FR_UNSUPPORTED, "config.json: the activation \"%s\" is not supported", name);
+    return FR_IDENTITY;
+}
+
+typedef struct fr_kit_attention {
+    fr_attention_desc desc;
+    fr_rope_desc rope; /* without frequencies, nothing is turned */
+    int32_t heads;
+    int32_t kv_heads;
+    int32_t joined;     /* one qkv_proj instead of q_proj, k_proj and v_proj */
+    int32_t input_bias; /* on those */
+    int32_t output_bias;
+    int32_t head_norms; /* q_norm and k_norm, before RoPE */
+    float epsilon;
+} fr_kit_attention;
+
+static inline fr_value fr_kit_self_attention(fr_graph *g, fr_value x, const char *name,
+                                             const fr_kit_attention *block) {
+    int32_t head_size = block->desc.head_size;
+    int64_t q_width = (int64_t)block->heads * head_size;
+    int64_t kv_width = (int64_t)block->kv_heads * head_size;
+    fr_value q;
+    fr_value k;
+    fr_value v;
+    fr_enter(g, "%s", name);
+    if (block->joined && q_width <= INT32_MAX && kv_width <= INT32_MAX) {
+        fr_value all = fr_linear(g, x, "qkv_proj", q_width + 2 * kv_width, block->input_bias);
+        q = fr_slice(g, all, 0, q_width);
+        k = fr_slice(g, all, q_width, kv_width);
+        v = fr_slice(g, all, q_width + kv_width, kv_width);
+    } else {
+        q = fr_linear(g, x, "q_proj", q_width, block->input_bias);
+        k = fr_linear(g, x, "k_proj", kv_width, block->input_bias);
+        v = fr_linear(g, x, "v_proj", kv_width, block->input_bias);
+    }
+    if (block->head_norms) {
+        q = fr_rms_norm(g, q, "q_norm", head_size, block->epsilon);
+        k = fr_rms_norm(g, k, "k_norm", head_size, block->epsilon);
+    }
+    if (block->rope.frequencies.id) {
+        q = fr_rope(g, q, block->rope);
+        k = fr_rope(g, k, block->rope);
+    }
+    fr_value mixed = fr_attention(g, q, k, v, block->desc);
+    fr_value y = fr_linear(g, mixed, "o_proj", fr_width(g, x), block->output_bias);
+    fr_leave(g);
+    return y;
+}
+
+typedef struct fr_kit_mlp {
+    int32_t width;
+    fr_unary_function activation;
+    int32_t joined; /* one gate_up_proj instead of gate_proj and up_proj */
+    int32_t bias;
+} fr_kit_mlp;
+
+static inline fr_value fr_kit_gated_mlp(fr_graph *g, fr_value x, const char *name,
+                                        const fr_kit_mlp *block) {
+    fr_value gate;
+    fr_value up;
+    fr_enter(g, "%s", name);
+    if (block->joined) {
+        fr_value both = fr_linear(g, x, "gate_up_proj", 2 * (int64_t)block->width, block->bias);
+        gate = fr_slice(g, both, 0, block->width);
+        up = fr_slice(g, both, block->width, block->width);
+    } else {
+        gate = fr_linear(g, x, "gate_proj", block->width, block->bias);
+        up = fr_linear(g, x, "up_proj", block->width, block->bias);
+    }
+    fr_value gated = fr_multiply(g, fr_unary(g, block->activation, gate, 0), up);
+    fr_value y = fr_linear(g, gated, "down_proj", fr_width(g, x), block->bias);
+    fr_leave(g);
+    return y;
+}
+
+#endif

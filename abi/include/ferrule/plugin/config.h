@@ -1,0 +1,62 @@
+/* Reading the model's config. Every call here is [build].
+ *
+ * A key is a dotted path of names and list indices, such as "rope_scaling.long_factor.3". A value
+ * that is missing, of the wrong type or out of range is a fault that sticks to the graph, and the
+ * call then returns something harmless. The _or forms give the fallback for an absent or null key.
+ */
+#ifndef FERRULE_PLUGIN_CONFIG_H
+#define FERRULE_PLUGIN_CONFIG_H
+
+#include <ferrule/plugin/graph_api.h>
+
+static inline fr_config_kind fr_config_kind_of(fr_graph *g, const char *key) {
+    return g->api->config_kind(g, key);
+}
+
+/* Present and not null. */
+static inline int32_t fr_config_has(fr_graph *g, const char *key) {
+    return fr_config_kind_of(g, key) > FR_CONFIG_NULL;
+}
+
+/* The length of a list. */
+static inline int32_t fr_config_length(fr_graph *g, const char *key) {
+    return g->api->config_length(g, key);
+}
+
+static inline int32_t fr_config_bool_or(fr_graph *g, const char *key, int32_t fallback) {
+    return fr_config_has(g, key) ? g->api->config_bool(g, key) : fallback;
+}
+
+/* An integer in [least, most]; `least` after a fault. */
+static inline int64_t fr_config_integer(fr_graph *g, const char *key, int64_t least, int64_t most) {
+    return g->api->config_integer(g, key, least, most);
+}
+
+/* A positive int32_t, which is safe to divide by. Multiply two of them as int64_t. */
+static inline int32_t fr_config_size(fr_graph *g, const char *key) {
+    return (int32_t)fr_config_integer(g, key, 1, INT32_MAX);
+}
+
+static inline int32_t fr_config_size_or(fr_graph *g, const char *key, int32_t fallback) {
+    return fr_config_has(g, key) ? fr_config_size(g, key) : fallback;
+}
+
+/* 1 after a fault. */
+static inline double fr_config_real(fr_graph *g, const char *key) {
+    return g->api->config_real(g, key);
+}
+
+static inline double fr_config_real_or(fr_graph *g, const char *key, double fallback) {
+    return fr_config_has(g, key) ? fr_config_real(g, key) : fallback;
+}
+
+/* Lives as long as the graph handle; empty after a fault. */
+static inline const char *fr_config_string(fr_graph *g, const char *key) {
+    return g->api->config_string(g, key);
+}
+
+static inline const char *fr_config_string_or(fr_graph *g, const char *key, const char *fallback) {
+    return fr_config_has(g, key) ? fr_config_string(g, key) : fallback;
+}
+
+#endif

@@ -1,0 +1,188 @@
+/* Describing a forward pass. The plugin does not run it: the runtime compiles it for each device.
+ *
+ * Every call here is [build], copies what it is given, and returns values that are valid in this
+ * graph alone. None returns an error. The first fault, such as widths that do not agree, sticks to
+ * the graph and fails fr_model_open; after it, calls do nothing and return no value. */
+#ifndef FERRULE_PLUGIN_GRAPH_H
+#define FERRULE_PLUGIN_GRAPH_H
+
+#include <ferrule/plugin/graph_api.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#define FR_MAX_NAME 256
+
+#define FR_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+/* Formats the enclosing function's variable arguments into a char array. */
+#define FR_FORMAT_ARGUMENTS(text, pattern)                                                         \
+    do {                                                                                           \
+        va_list arguments;                                                                         \
+        va_start(arguments, pattern);                                                              \
+        (void)vsnprintf(text, sizeof(text), pattern, arguments);                                   \
+        va_end(arguments);                                                                         \
+    } while (0)
+
+/* Refuses the model: FR_BAD_FILE for an inconsistent config, or FR_UNSUPPORTED. */
+FR_PRINTF(3) static inline void fr_refuse(fr_graph *g, fr_status status, const char *pattern, ...) {
+    char message[1024];
+    FR_FORMAT_ARGUMENTS(message, pattern);
+    g->api->fail(g, status, message);
+}
+
+/* False once a fault has stuck. Test it in loops whose length comes from the config. */
+static inline int32_t fr_ok(fr_graph *g) { return g->api->ok(g); }
+
+/* The host's "max_context", or 0 if it leaves the choice to the model. */
+static inline int32_t fr_requested_context(fr_graph *g) { return g->api->requested_context(g); }
+
+/* The longest sequence that this graph is right for. Every architecture must call it. */
+static inline void fr_set_context(fr_graph *g, int64_t tokens) { g->api->set_context(g, tokens); }
+
+/* Marks the result. Its width is the vocabulary. Every architecture must call it. */
+static inline void fr_set_logits(fr_graph *g, fr_value logits) { g->api->set_logits(g, logits); }
+
+/* Names */
+
+/* Until the matching fr_leave, the names of weights and values begin with this one and a dot. */
+FR_PRINTF(2) static inline void fr_enter(fr_graph *g, const char *pattern, ...) {
+    char name[FR_MAX_NAME + 1];
+    FR_FORMAT_ARGUMENTS(name, pattern);
+    g->api->enter(g, name);
+}
+
+static inline void fr_leave(fr_graph *g) { g->api->leave(g); }
+
+/* Names a value so that a host can tap it, and returns it. Costs nothing at run time. */
+static inline fr_value fr_name(fr_graph *g, fr_value value, const char *name) {
+    return g->api->name(g, value, name);
+}
+
+/* The value with this full name; no value, and no fault, if there is none. */
+FR_PRINTF(2) static inline fr_value fr_find(fr_graph *g, const char *pattern, ...) {
+    char name[FR_MAX_NAME + 1];
+    FR_FORMAT_ARGUMENTS(name, pattern);
+    return g->api->find(g, name);
+}
+
+/* A value's length, or a matrix's columns; 1 after a fault, so that dividing by it is safe. */
+static inline int32_t fr_width(fr_graph *g, fr_value value) { return g->api->width(g, value); }
+
+/* Weights. The checkpoint must hold each in this shape, dimensions of size 1 aside. Declaring one
+ * twice gives the same weight. */
+
+static inline fr_value fr_matrix(fr_graph *g, const char *name, int64_t rows, int64_t columns) {
+    return g->api->matrix(g, name, rows, columns);
+}
+
+/* A vector can stand wherever a value can, as the same vector for every token. */
+static inline fr_value fr_vector(fr_graph *g, const char *name, int64_t size) {
+    return g->api->vector(g, name, size);
+}
+
+/* A vector that the plugin computed from the config. */
+static inline fr_value fr_constant(fr_graph *g, const float *elements, int64_t size) {
+    return g->api->constant(g, elements, size);
+}
+
+/* Tensors whose full name matches this shell pattern may be in the checkpoint unused. Any other
+ * unused tensor is reported to the host. */
+static inline void fr_ignore(fr_graph *g, const char *pattern) { g->api->ignore(g, pattern); }
+
+/* Built-in layers */
+
+/* The table's row for each token's id, or for its position. */
+static inline fr_value fr_embed(fr_graph *g, fr_value table, fr_embed_index index) {
+    return g->api->embed(g, table, index);
+}
+
+/* matrix * x + bias, for a matrix of [outputs, inputs]. The bias is optional. */
+static inline fr_value fr_matmul(fr_graph *g, fr_value x, fr_value matrix, fr_value bias) {
+    return g->api->linear(g, x, matrix, bias);
+}
+
+/* fr_matmul with the weights NAME.weight and, if biased, NAME.bias. */
+static inline fr_value fr_linear(fr_graph *g, fr_value x, const char *name, int64_t outputs,
+                                 int32_t biased) {
+    fr_enter(g, "%s", name);
+    fr_value matrix = fr_matrix(g, "weight", outputs, fr_width(g, x));
+    fr_value bias = {0};
+    if (biased) {
+        bias = fr_vector(g, "bias", outputs);
+    }
+    fr_value y = fr_matmul(g, x, matrix, bias);
+    fr_leave(g);
+    return y;
+}
+
+static inline fr_value fr_norm(fr_graph *g, fr_value x, fr_norm_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->norm(g, x, &desc);
+}
+
+/* RMSNorm over each run of `size` elements, with the gain NAME.weight. */
+static inline fr_value fr_rms_norm(fr_graph *g, fr_value x, const char *name, int32_t size,
+                                   float epsilon) {
+    fr_enter(g, "%s", name);
+    fr_norm_desc desc = {0, size, epsilon, 0, fr_vector(g, "weight", size), {0}, 0};
+    fr_value y = fr_norm(g, x, desc);
+    fr_leave(g);
+    return y;
+}
+
+static inline fr_value fr_rope(fr_graph *g, fr_value x, fr_rope_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->rope(g, x, &desc);
+}
+
+/* Stores the keys and values in the cache, and attends over all that it holds for the sequence. */
+static inline fr_value fr_attention(fr_graph *g, fr_value queries, fr_value keys, fr_value values,
+                                    fr_attention_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->attention(g, queries, keys, values, &desc);
+}
+
+static inline fr_value fr_unary(fr_graph *g, fr_unary_function function, fr_value x,
+                                float parameter) {
+    return g->api->unary(g, function, x, parameter);
+}
+
+/* The widths are equal, or one is 1 and is repeated. */
+static inline fr_value fr_binary(fr_graph *g, fr_binary_function function, fr_value left,
+                                 fr_value right) {
+    return g->api->binary(g, function, left, right);
+}
+
+static inline fr_value fr_add(fr_graph *g, fr_value left, fr_value right) {
+    return fr_binary(g, FR_ADD, left, right);
+}
+
+static inline fr_value fr_multiply(fr_graph *g, fr_value left, fr_value right) {
+    return fr_binary(g, FR_MULTIPLY, left, right);
+}
+
+static inline fr_value fr_scale(fr_graph *g, fr_value x, float factor) {
+    return fr_unary(g, FR_SCALE, x, factor);
+}
+
+/* Cuts each vector into equal runs, and reduces each run to one element. */
+static inline fr_value fr_reduce(fr_graph *g, fr_reduce_function function, fr_value x,
+                                 int64_t runs) {
+    return g->api->reduce(g, function, x, runs);
+}
+
+static inline fr_value fr_slice(fr_graph *g, fr_value x, int64_t first, int64_t width) {
+    return g->api->slice(g, x, first, width);
+}
+
+static inline fr_value fr_concat(fr_graph *g, fr_value left, fr_value right) {
+    return g->api->concat(g, left, right);
+}
+
+/* Uses a layer that any plugin registered. */
+static inline fr_value fr_call_layer(fr_graph *g, const char *layer, fr_call call) {
+    call.struct_size = sizeof call;
+    return g->api->call(g, layer, &call);
+}
+
+#endif

@@ -1,0 +1,125 @@
+/* The table behind the calls in graph.h and config.h, which say what each slot does. */
+#ifndef FERRULE_PLUGIN_GRAPH_API_H
+#define FERRULE_PLUGIN_GRAPH_API_H
+
+#include <ferrule/base.h>
+#include <ferrule/plugin/functions.h>
+#include <ferrule/plugin/layer.h>
+
+typedef struct fr_graph fr_graph;
+
+/* A float32 vector for each token, or a weight. Zero is no value. Never grows. */
+typedef struct fr_value {
+    int32_t id;
+} fr_value;
+
+/* Scales each run of `size` elements to unit mean square, then applies the gain and the bias. */
+typedef struct fr_norm_desc {
+    uint32_t struct_size;
+    int32_t size; /* 0 is the whole width; a head's size gives a norm for each head */
+    float epsilon;
+    int32_t centred;   /* subtract the mean first, as LayerNorm does */
+    fr_value gain;     /* optional vector, as long as size or as the width */
+    fr_value bias;     /* likewise */
+    float gain_offset; /* added to the gain, in float32 */
+} fr_norm_desc;
+
+/* Turns pair j of each head by the float32 product position * frequencies[j]. With n frequencies,
+ * the pair is elements (j, j + n), or (2j, 2j + 1) if interleaved. Other elements pass unchanged.
+ */
+typedef struct fr_rope_desc {
+    uint32_t struct_size;
+    int32_t head_size;
+    fr_value frequencies;
+    int32_t interleaved;
+    float magnitude; /* multiplies the sine and the cosine; 0 is 1 */
+} fr_rope_desc;
+
+/* Causal attention over the paged cache. The head counts follow from the inputs' widths. */
+typedef struct fr_attention_desc {
+    uint32_t struct_size;
+    int32_t head_size; /* a multiple of 8, up to 512 */
+    int32_t window;    /* a query sees this many positions, its own included; 0 is all */
+    float scale;       /* 0 is head_size^-0.5 */
+    float soft_cap;    /* scores become soft_cap * tanh(score / soft_cap); 0 is none */
+    int32_t reserved;  /* zero */
+    /* Layers share a cache group if their geometry, window and label agree. A label lets
+     * ext/metadata.h single some of them out. May be NULL. */
+    const char *label;
+} fr_attention_desc;
+
+/* One use of a registered layer. */
+typedef struct fr_call {
+    uint32_t struct_size;
+    fr_value inputs[FR_MAX_LAYER_INPUTS]; /* up to the first that is no value */
+    int32_t integers[FR_MAX_LAYER_SETTINGS];
+    float reals[FR_MAX_LAYER_SETTINGS];
+} fr_call;
+
+typedef int32_t fr_config_kind;
+enum {
+    FR_CONFIG_ABSENT = 0,
+    FR_CONFIG_NULL = 1,
+    FR_CONFIG_BOOL = 2,
+    FR_CONFIG_NUMBER = 3,
+    FR_CONFIG_STRING = 4,
+    FR_CONFIG_LIST = 5,
+    FR_CONFIG_MAP = 6,
+};
+
+typedef int32_t fr_embed_index;
+enum {
+    FR_BY_TOKEN = 0,
+    FR_BY_POSITION = 1,
+};
+
+typedef struct fr_graph_api {
+    uint32_t struct_size;
+    uint32_t reserved;
+
+    void (*fail)(fr_graph *graph, fr_status status, const char *message);
+    int32_t (*ok)(fr_graph *graph);
+
+    fr_config_kind (*config_kind)(fr_graph *graph, const char *key);
+    int32_t (*config_length)(fr_graph *graph, const char *key);
+    int32_t (*config_bool)(fr_graph *graph, const char *key);
+    int64_t (*config_integer)(fr_graph *graph, const char *key, int64_t least, int64_t most);
+    double (*config_real)(fr_graph *graph, const char *key);
+    const char *(*config_string)(fr_graph *graph, const char *key);
+
+    int32_t (*requested_context)(fr_graph *graph);
+    void (*set_context)(fr_graph *graph, int64_t tokens);
+
+    void (*enter)(fr_graph *graph, const char *name);
+    void (*leave)(fr_graph *graph);
+    fr_value (*name)(fr_graph *graph, fr_value value, const char *name);
+    fr_value (*find)(fr_graph *graph, const char *full_name);
+    int32_t (*width)(fr_graph *graph, fr_value value);
+
+    fr_value (*matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
+    fr_value (*vector)(fr_graph *graph, const char *name, int64_t size);
+    fr_value (*constant)(fr_graph *graph, const float *elements, int64_t size);
+    void (*ignore)(fr_graph *graph, const char *pattern);
+
+    fr_value (*embed)(fr_graph *graph, fr_value table, fr_embed_index index);
+    fr_value (*linear)(fr_graph *graph, fr_value x, fr_value matrix, fr_value bias);
+    fr_value (*norm)(fr_graph *graph, fr_value x, const fr_norm_desc *desc);
+    fr_value (*rope)(fr_graph *graph, fr_value x, const fr_rope_desc *desc);
+    fr_value (*attention)(fr_graph *graph, fr_value queries, fr_value keys, fr_value values,
+                          const fr_attention_desc *desc);
+    fr_value (*unary)(fr_graph *graph, fr_unary_function function, fr_value x, float parameter);
+    fr_value (*binary)(fr_graph *graph, fr_binary_function function, fr_value left, fr_value right);
+    fr_value (*reduce)(fr_graph *graph, fr_reduce_function function, fr_value x, int64_t runs);
+    fr_value (*slice)(fr_graph *graph, fr_value x, int64_t first, int64_t width);
+    fr_value (*concat)(fr_graph *graph, fr_value left, fr_value right);
+    fr_value (*call)(fr_graph *graph, const char *layer, const fr_call *call);
+
+    void (*set_logits)(fr_graph *graph, fr_value logits);
+} fr_graph_api;
+
+/* The runtime's own state follows this member. */
+struct fr_graph {
+    const fr_graph_api *api;
+};
+
+#endif

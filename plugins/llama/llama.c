@@ -1,0 +1,148 @@
+/* Llama and the decoders that differ from it only in details: Mistral, Qwen2, Qwen3 and Phi-3. */
+#include <ferrule/ext/taps.h>
+#include <ferrule/kit/blocks.h>
+#include <ferrule/kit/rope.h>
+#include <ferrule/plugin.h>
+#include <stdbool.h>
+
+typedef enum window_rule { NO_WINDOW, WINDOW_IN_EVERY_LAYER, WINDOW_BY_LAYER } window_rule;
+
+/* What a family's config does not say. A family ignores the keys that only others read, as its
+ * reference does. Defaults of zero are derived from the other sizes. */
+typedef struct family {
+    const char *model_type;
+    const char *class_name;
+    bool reads_attention_bias;
+    bool reads_mlp_bias;
+    bool qkv_bias;
+    bool head_norms;
+    bool joined_projections;
+    window_rule windows;
+    int32_t default_window;
+    int32_t default_kv_heads;
+    int32_t default_head_size;
+    double default_epsilon;
+} family;
+
+static const family families[] = {
+    {"llama", "LlamaForCausalLM", .reads_attention_bias = true, .reads_mlp_bias = true,
+     .default_epsilon = 1e-6},
+    {"mistral", "MistralForCausalLM", .windows = WINDOW_IN_EVERY_LAYER, .default_window = 4096,
+     .default_kv_heads = 8, .default_epsilon = 1e-6},
+    {"qwen2", "Qwen2ForCausalLM", .qkv_bias = true, .windows = WINDOW_BY_LAYER,
+     .default_window = 4096, .default_kv_heads = 32, .default_epsilon = 1e-6},
+    {"qwen3", "Qwen3ForCausalLM", .reads_attention_bias = true, .head_norms = true,
+     .windows = WINDOW_BY_LAYER, .default_window = 4096, .default_kv_heads = 32,
+     .default_head_size = 128, .default_epsilon = 1e-6},
+    {"phi3", "Phi3ForCausalLM", .joined_projections = true, .windows = WINDOW_IN_EVERY_LAYER,
+     .default_epsilon = 1e-5},
+};
+
+/* For these keys, leaving one out gives the family's default, but null switches it off. */
+static int32_t nullable_size(fr_graph *g, const char *key, int32_t when_absent) {
+    return fr_config_kind_of(g, key) == FR_CONFIG_ABSENT ? when_absent
+                                                         : fr_config_size_or(g, key, 0);
+}
+
+static bool layer_slides(fr_graph *g, int32_t layer) {
+    if (!fr_config_has(g, "layer_types")) {
+        const char *key = "max_window_layers";
+        return fr_config_bool_or(g, "use_sliding_window", false) &&
+               layer >= (fr_config_has(g, key) ? fr_config_integer(g, key, 0, INT32_MAX) : 28);
+    }
+    char key[32];
+    (void)snprintf(key, sizeof key, "layer_types.%d", layer);
+    const char *type = fr_config_string(g, key);
+    if (strcmp(type, "full_attention") == 0) {
+        return false;
+    }
+    if (strcmp(type, "sliding_attention") != 0) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: the layer type \"%s\" is not supported", type);
+    } else if (!fr_config_bool_or(g, "use_sliding_window", false)) {
+        fr_refuse(g, FR_BAD_FILE, "config.json: layer %d slides, but use_sliding_window is off",
+                  layer);
+    }
+    return true;
+}
+
+static int32_t layer_window(fr_graph *g, const family *f, int32_t layer) {
+    bool slides = f->windows == WINDOW_BY_LAYER ? layer_slides(g, layer) : f->windows != NO_WINDOW;
+    return slides ? nullable_size(g, "sliding_window", f->default_window) : 0;
+}
+
+static fr_kit_attention read_attention(fr_graph *g, const family *f, int32_t hidden) {
+    int32_t heads = fr_config_size(g, "num_attention_heads");
+    int32_t kv_heads = nullable_size(g, "num_key_value_heads", f->default_kv_heads);
+    int32_t head_size = fr_config_size_or(
+        g, "head_dim", f->default_head_size ? f->default_head_size : hidden / heads);
+    bool biased = f->reads_attention_bias && fr_config_bool_or(g, "attention_bias", false);
+    fr_kit_rope rope = fr_kit_read_rope(g, head_size);
+    fr_set_context(g, rope.context);
+    return (fr_kit_attention){
+        .desc = {.head_size = head_size},
+        .rope = rope.desc,
+        .heads = heads,
+        .kv_heads = kv_heads ? kv_heads : heads,
+        .joined = f->joined_projections,
+        .input_bias = biased || f->qkv_bias,
+        .output_bias = biased,
+        .head_norms = f->head_norms,
+        .epsilon = (float)fr_config_real_or(g, "rms_norm_eps", f->default_epsilon),
+    };
+}
+
+static void build(fr_graph *g, const void *data) {
+    const family *f = data;
+    int32_t vocabulary = fr_config_size(g, "vocab_size");
+    int32_t hidden = fr_config_size(g, "hidden_size");
+    int32_t layers = fr_config_size(g, "num_hidden_layers");
+    fr_kit_attention attention = read_attention(g, f, hidden);
+    float epsilon = attention.epsilon;
+    fr_kit_mlp mlp = {
+        .width = fr_config_size(g, "intermediate_size"),
+        .activation = fr_kit_read_activation(g, "hidden_act", "silu"),
+        .joined = f->joined_projections,
+        .bias = f->reads_mlp_bias && fr_config_bool_or(g, "mlp_bias", false),
+    };
+
+    fr_value table = fr_matrix(g, "model.embed_tokens.weight", vocabulary, hidden);
+    fr_value x = fr_embed(g, table, FR_BY_TOKEN);
+    for (int32_t i = 0; i < layers && fr_ok(g); i++) {
+        fr_enter(g, "model.layers.%d", i);
+        fr_name(g, x, "input");
+        attention.desc.window = layer_window(g, f, i);
+        fr_value h = fr_rms_norm(g, x, "input_layernorm", hidden, epsilon);
+        x = fr_add(g, x, fr_kit_self_attention(g, h, "self_attn", &attention));
+        h = fr_rms_norm(g, x, "post_attention_layernorm", hidden, epsilon);
+        x = fr_add(g, x, fr_kit_gated_mlp(g, h, "mlp", &mlp));
+        fr_leave(g);
+    }
+    x = fr_rms_norm(g, fr_name(g, x, "model.norm.input"), "model.norm", hidden, epsilon);
+
+    if (fr_config_bool_or(g, "tie_word_embeddings", false)) {
+        fr_ignore(g, "lm_head.weight");
+        fr_set_logits(g, fr_name(g, fr_matmul(g, x, table, (fr_value){0}), "lm_head"));
+    } else {
+        fr_set_logits(g, fr_linear(g, x, "lm_head", vocabulary, false));
+    }
+    fr_ignore(g, "*.rotary_emb.inv_freq");
+}
+
+static fr_value layer_input(fr_graph *g, int32_t layer) {
+    return layer == fr_config_size(g, "num_hidden_layers")
+               ? fr_find(g, "model.norm.input")
+               : fr_find(g, "model.layers.%d.input", layer);
+}
+
+static void register_all(fr_registry *registry) {
+    for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
+        fr_add_architecture(registry, (fr_architecture){.model_type = families[i].model_type,
+                                                        .class_name = families[i].class_name,
+                                                        .build = build,
+                                                        .data = &families[i]});
+    }
+    static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = layer_input};
+    fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
+}
+
+FR_PLUGIN("llama", FERRULE_VERSION, register_all)
