@@ -1,0 +1,105 @@
+#include "checkpoint/checkpoint.h"
+
+#include "support/json.h"
+
+#include <ferrule/kit/error.h>
+#include <stdlib.h>
+#include <string.h>
+
+static fr_status read_shard(const char *folder, const char *name, checkpoint *into,
+                            fr_error *error) {
+    char *path = path_join(folder, name);
+    fr_status status = path ? safetensors_read(path, into, error) : FR_FAIL_MEMORY(error);
+    free(path);
+    return status;
+}
+
+/* `seen` is the set of the shards that have been read. */
+static fr_status read_listed_shards(const char *folder, const char *index_path, json_object *index,
+                                    json_object *seen, checkpoint *into, fr_error *error) {
+    json_object *weight_map = json_find(index, "weight_map");
+    if (!json_object_is_type(weight_map, json_type_object) ||
+        json_object_object_length(weight_map) == 0) {
+        return FR_FAIL(error, FR_BAD_FILE, "%s has no weight_map", index_path);
+    }
+    json_object_iter entry;
+    json_object_object_foreachC(weight_map, entry) {
+        const char *shard = json_object_get_string(entry.val);
+        if (!json_object_is_type(entry.val, json_type_string) || strchr(shard, '/')) {
+            return FR_FAIL(error, FR_BAD_FILE, "%s: %s is not the name of a file in that folder",
+                           index_path, json_text(entry.val));
+        }
+        if (!json_object_object_get_ex(seen, shard, NULL)) {
+            if (json_object_object_add(seen, shard, NULL) != 0) {
+                return FR_FAIL_MEMORY(error);
+            }
+            FR_TRY(read_shard(folder, shard, into, error));
+        }
+    }
+    return FR_OK;
+}
+
+static fr_status read_sharded(const char *folder, const char *index_path, checkpoint *into,
+                              fr_error *error) {
+    json_object *index;
+    FR_TRY(json_read_object(index_path, &index, error));
+    json_object *seen = json_object_new_object();
+    fr_status status = seen ? read_listed_shards(folder, index_path, index, seen, into, error)
+                            : FR_FAIL_MEMORY(error);
+    json_object_put(seen);
+    json_object_put(index);
+    return status;
+}
+
+static int by_name(const void *left, const void *right) {
+    return strcmp(((const stored_tensor *)left)->name, ((const stored_tensor *)right)->name);
+}
+
+static fr_status sort_tensors(checkpoint *opened, fr_error *error) {
+    stored_tensor *tensors = opened->tensors.items;
+    if (opened->tensors.count > 1) {
+        qsort(tensors, opened->tensors.count, sizeof *tensors, by_name);
+    }
+    for (size_t i = 1; i < opened->tensors.count; i++) {
+        if (by_name(&tensors[i - 1], &tensors[i]) == 0) {
+            return FR_FAIL(error, FR_BAD_FILE, "the tensor %s is in two shards", tensors[i].name);
+        }
+    }
+    return FR_OK;
+}
+
+fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error) {
+    *opened = (checkpoint){0};
+    char *single = path_join(folder, "model.safetensors");
+    char *index = path_join(folder, "model.safetensors.index.json");
+    fr_status status = FR_OK;
+    if (!single || !index) {
+        status = FR_FAIL_MEMORY(error);
+    } else if (file_exists(single)) {
+        status = safetensors_read(single, opened, error);
+    } else if (file_exists(index)) {
+        status = read_sharded(folder, index, opened, error);
+    }
+    free(single);
+    free(index);
+    return status == FR_OK ? sort_tensors(opened, error) : status;
+}
+
+void checkpoint_close(checkpoint *opened) {
+    for (size_t i = 0; i < opened->tensors.count; i++) {
+        free(opened->tensors.items[i].name);
+    }
+    for (size_t i = 0; i < opened->files.count; i++) {
+        file_unmap(&opened->files.items[i]);
+    }
+    free(opened->tensors.items);
+    free(opened->files.items);
+    *opened = (checkpoint){0};
+}
+
+const stored_tensor *checkpoint_find(const checkpoint *opened, const char *name) {
+    stored_tensor key = {.name = (char *)name};
+    return opened->tensors.count
+               ? bsearch(&key, opened->tensors.items, opened->tensors.count, sizeof key, by_name)
+               : NULL;
+}

@@ -1,0 +1,35 @@
+/* The tensors in a model's weight files, whatever their format and sharding. */
+#ifndef FERRULE_CHECKPOINT_CHECKPOINT_H
+#define FERRULE_CHECKPOINT_CHECKPOINT_H
+
+#include "support/array.h"
+#include "support/file.h"
+
+enum { MAX_TENSOR_RANK = 8 };
+
+typedef struct stored_tensor {
+    char *name;
+    const char *type_name; /* as the format spells it */
+    fr_dtype type;         /* FR_DTYPE_DEFAULT for one that cannot be loaded */
+    int32_t rank;
+    int64_t shape[MAX_TENSOR_RANK];
+    const char *data; /* in the mapped file; may be unaligned */
+    size_t bytes;
+} stored_tensor;
+
+typedef struct checkpoint {
+    ARRAY(mapped_file) files;
+    ARRAY(stored_tensor) tensors; /* sorted by name */
+} checkpoint;
+
+/* Maps the files and reads their headers. A folder without weights gives an empty checkpoint.
+ * Close it whether or not this succeeds. */
+fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error);
+void checkpoint_close(checkpoint *opened);
+
+const stored_tensor *checkpoint_find(const checkpoint *opened, const char *name);
+
+/* Appends one file and its tensors. */
+fr_status safetensors_read(const char *path, checkpoint *into, fr_error *error);
+
+#endif

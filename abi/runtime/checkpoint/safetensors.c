@@ -1,0 +1,153 @@
+/* The safetensors format: a little-endian length, a JSON header of that length, then the data. */
+#include "checkpoint/checkpoint.h"
+#include "support/json.h"
+
+#include <ferrule/kit/error.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct element_type {
+    const char *name;
+    fr_dtype type;
+    size_t size;
+} element_types[] = {
+    {"F32", FR_FLOAT32, 4}, {"F16", FR_FLOAT16, 2}, {"BF16", FR_BFLOAT16, 2},
+    {"F64", .size = 8},     {"I64", .size = 8},     {"I32", .size = 4},
+    {"I16", .size = 2},     {"I8", .size = 1},      {"U8", .size = 1},
+    {"BOOL", .size = 1},    {"F8_E4M3", .size = 1}, {"F8_E5M2", .size = 1},
+};
+
+/* An unknown type is a fault only if the model uses the tensor. */
+static const struct element_type unknown_type = {"an unknown type"};
+
+static const struct element_type *find_type(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(element_types); i++) {
+        if (strcmp(name, element_types[i].name) == 0) {
+            return &element_types[i];
+        }
+    }
+    return &unknown_type;
+}
+
+/* Reads a list of at most `most` non-negative integers, and returns its length or -1. */
+static int32_t read_counts(json_object *list, int64_t *counts, size_t most) {
+    if (!json_object_is_type(list, json_type_array) || json_object_array_length(list) > most) {
+        return -1;
+    }
+    size_t length = json_object_array_length(list);
+    for (size_t i = 0; i < length; i++) {
+        if (!json_as_integer(json_object_array_get_idx(list, i), &counts[i]) || counts[i] < 0) {
+            return -1;
+        }
+    }
+    return (int32_t)length;
+}
+
+static bool shape_fills(const stored_tensor *tensor, size_t element_size) {
+    size_t bytes = element_size;
+    for (int32_t i = 0; i < tensor->rank; i++) {
+        if (__builtin_mul_overflow(bytes, (size_t)tensor->shape[i], &bytes)) {
+            return false;
+        }
+    }
+    return bytes == tensor->bytes;
+}
+
+static fr_status read_entry(const char *path, const char *name, json_object *entry,
+                            mapped_file data, checkpoint *into, fr_error *error) {
+    stored_tensor tensor = {0};
+    int64_t span[2];
+    json_object *type_name = json_find(entry, "dtype");
+    tensor.rank = read_counts(json_find(entry, "shape"), tensor.shape, MAX_TENSOR_RANK);
+    if (!json_object_is_type(type_name, json_type_string) || tensor.rank < 0 ||
+        read_counts(json_find(entry, "data_offsets"), span, 2) != 2 || span[0] > span[1]) {
+        return FR_FAIL(error, FR_BAD_FILE, "%s: the entry for %s is malformed: %.200s", path, name,
+                       json_text(entry));
+    }
+    if ((uint64_t)span[1] > data.size) {
+        return FR_FAIL(error, FR_BAD_FILE,
+                       "%s is truncated: %s ends %" PRId64
+                       " bytes into the data, but there are %zu",
+                       path, name, span[1], data.size);
+    }
+    const struct element_type *type = find_type(json_object_get_string(type_name));
+    tensor.type_name = type->name;
+    tensor.type = type->type;
+    tensor.data = data.data + span[0];
+    tensor.bytes = (size_t)(span[1] - span[0]);
+    if (type->size && !shape_fills(&tensor, type->size)) {
+        return FR_FAIL(error, FR_BAD_FILE, "%s: the shape of %s does not match its %zu bytes", path,
+                       name, tensor.bytes);
+    }
+    tensor.name = strdup(name);
+    if (!tensor.name || !ARRAY_PUSH(&into->tensors, tensor)) {
+        free(tensor.name);
+        return FR_FAIL_MEMORY(error);
+    }
+    return FR_OK;
+}
+
+static int by_address(const void *left, const void *right) {
+    const stored_tensor *a = left;
+    const stored_tensor *b = right;
+    if (a->data != b->data) {
+        return a->data < b->data ? -1 : 1;
+    }
+    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+static fr_status check_disjoint(const char *path, stored_tensor *tensors, size_t count,
+                                fr_error *error) {
+    qsort(tensors, count, sizeof *tensors, by_address);
+    for (size_t i = 1; i < count; i++) {
+        if (tensors[i - 1].data + tensors[i - 1].bytes > tensors[i].data) {
+            return FR_FAIL(error, FR_BAD_FILE, "%s: the data of %s and %s overlap", path,
+                           tensors[i - 1].name, tensors[i].name);
+        }
+    }
+    return FR_OK;
+}
+
+static fr_status read_entries(const char *path, json_object *header, mapped_file data,
+                              checkpoint *into, fr_error *error) {
+    size_t first = into->tensors.count;
+    json_object_iter entry;
+    json_object_object_foreachC(header, entry) {
+        if (strcmp(entry.key, "__metadata__") != 0) {
+            FR_TRY(read_entry(path, entry.key, entry.val, data, into, error));
+        }
+    }
+    size_t count = into->tensors.count - first;
+    return count ? check_disjoint(path, into->tensors.items + first, count, error) : FR_OK;
+}
+
+fr_status safetensors_read(const char *path, checkpoint *into, fr_error *error) {
+    if (!ARRAY_RESERVE(&into->files, 1)) {
+        return FR_FAIL_MEMORY(error);
+    }
+    mapped_file file;
+    FR_TRY(file_map(path, &file, error));
+    into->files.items[into->files.count++] = file;
+
+    static const char lfs_pointer[] = "version https://git-lfs";
+    if (file.size >= sizeof lfs_pointer && !memcmp(file.data, lfs_pointer, strlen(lfs_pointer))) {
+        return FR_FAIL(error, FR_BAD_FILE, "%s is a Git LFS pointer; run `git lfs pull`", path);
+    }
+    uint64_t header_size = UINT64_MAX;
+    if (file.size >= sizeof header_size) {
+        memcpy(&header_size, file.data, sizeof header_size);
+    }
+    if (header_size == UINT64_MAX || header_size > file.size - sizeof header_size) {
+        return FR_FAIL(error, FR_BAD_FILE,
+                       "%s is truncated or is not safetensors: its %zu bytes hold no whole header",
+                       path, file.size);
+    }
+    const char *text = file.data + sizeof header_size;
+    json_object *header;
+    FR_TRY(json_parse_object(text, header_size, path, &header, error));
+    mapped_file data = {text + header_size, file.size - sizeof header_size - header_size};
+    fr_status status = read_entries(path, header, data, into, error);
+    json_object_put(header);
+    return status;
+}

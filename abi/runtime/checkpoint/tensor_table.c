@@ -1,0 +1,131 @@
+/* Matching the table with a checkpoint, and its regions. tensor_load.c fills them. */
+#include "checkpoint/tensor_table.h"
+
+#include <ferrule/kit/error.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+const char *dtype_name(fr_dtype type) {
+    static const char *const names[] = {"auto", "float32", "float16", "bfloat16"};
+    return names[type];
+}
+
+size_t tensor_elements(const tensor *each) {
+    return (size_t)(each->rows ? each->rows : 1) * (size_t)each->columns;
+}
+
+/* Writes "[2, 3]", with the dimensions of size 1 only if asked. */
+static name_list shape_text(const int64_t *shape, int32_t rank, bool with_ones) {
+    name_list text = {"[", 0};
+    for (int32_t i = 0; i < rank; i++) {
+        char number[24];
+        (void)snprintf(number, sizeof number, "%" PRId64, shape[i]);
+        if (with_ones || shape[i] != 1) {
+            name_list_add(&text, number);
+        }
+    }
+    text.count = 0;
+    name_list_add(&text, "]");
+    return text;
+}
+
+static fr_status check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error) {
+    const int64_t both[] = {wanted->rows, wanted->columns};
+    const int64_t *shape = wanted->rows ? both : both + 1;
+    int32_t rank = wanted->rows ? 2 : 1;
+    name_list ours = shape_text(shape, rank, false);
+    name_list theirs = shape_text(stored->shape, stored->rank, false);
+    if (strcmp(ours.text, theirs.text) != 0) {
+        ours = shape_text(shape, rank, true);
+        theirs = shape_text(stored->shape, stored->rank, true);
+        return FR_FAIL(error, FR_BAD_FILE, "the tensor %s has shape %s, but the config implies %s",
+                       wanted->name, theirs.text, ours.text);
+    }
+    if (stored->type == FR_DTYPE_DEFAULT) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "the tensor %s is stored as %s; F32, F16 and BF16 can be loaded",
+                       wanted->name, stored->type_name);
+    }
+    return FR_OK;
+}
+
+static fr_status match_weights(tensor_table *table, const checkpoint *files, bool *used,
+                               fr_error *error) {
+    name_list missing = {0};
+    for (size_t i = 0; i < table->tensors.count; i++) {
+        tensor *each = &table->tensors.items[i];
+        each->stored = each->name ? checkpoint_find(files, each->name) : NULL;
+        if (each->stored) {
+            FR_TRY(check_stored(each, each->stored, error));
+            each->stored_type = each->stored->type;
+            used[each->stored - files->tensors.items] = true;
+        } else if (each->kind == TENSOR_WEIGHT) {
+            name_list_add(&missing, each->name);
+        }
+    }
+    if (missing.count) {
+        return FR_FAIL(error, FR_BAD_FILE, "the checkpoint is missing %d tensor%s: %s",
+                       missing.count, missing.count == 1 ? "" : "s", missing.text);
+    }
+    return FR_OK;
+}
+
+static bool is_ignored(const tensor_table *table, const char *name) {
+    for (size_t i = 0; i < table->ignored_patterns.count; i++) {
+        if (fnmatch(table->ignored_patterns.items[i], name, 0) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+fr_status tensor_table_match(tensor_table *table, const checkpoint *files, name_list *unused,
+                             fr_error *error) {
+    bool *used = calloc(files->tensors.count + 1, sizeof *used);
+    if (!used) {
+        return FR_FAIL_MEMORY(error);
+    }
+    fr_status status = match_weights(table, files, used, error);
+    for (size_t i = 0; i < files->tensors.count; i++) {
+        if (!used[i] && !is_ignored(table, files->tensors.items[i].name)) {
+            name_list_add(unused, files->tensors.items[i].name);
+        }
+    }
+    free(used);
+    return status;
+}
+
+fr_status tensor_table_resize(tensor_table *table, device on, tensor_class kind, size_t bytes,
+                              fr_error *error) {
+    tensor_region *region = &table->regions[kind];
+    if (region->base) {
+        on.backend->release(on.handle, region->base, region->bytes);
+    }
+    *region = (tensor_region){0};
+    if (bytes > 0) {
+        void *base;
+        FR_TRY(on.backend->allocate(on.handle, bytes, &base, error));
+        *region = (tensor_region){base, bytes};
+    }
+    return FR_OK;
+}
+
+void tensor_table_unload(tensor_table *table, device on) {
+    for (int kind = 0; kind < TENSOR_CLASS_COUNT; kind++) {
+        tensor_table_resize(table, on, (tensor_class)kind, 0, NULL);
+    }
+    table->mapped_bytes = 0;
+}
+
+void tensor_table_release(tensor_table *table) {
+    for (size_t i = 0; i < table->tensors.count; i++) {
+        free(table->tensors.items[i].name);
+        free(table->tensors.items[i].elements);
+    }
+    for (size_t i = 0; i < table->ignored_patterns.count; i++) {
+        free(table->ignored_patterns.items[i]);
+    }
+    free(table->tensors.items);
+    free(table->ignored_patterns.items);
+}

@@ -1,0 +1,73 @@
+/* Every tensor that a model holds on its device, each with one owner and one class. A class is one
+ * region of addresses, so loading it or giving it back is one walk over this table. */
+#ifndef FERRULE_CHECKPOINT_TENSOR_TABLE_H
+#define FERRULE_CHECKPOINT_TENSOR_TABLE_H
+
+#include "backend.h"
+#include "checkpoint/checkpoint.h"
+#include "support/name_list.h"
+
+typedef enum tensor_class {
+    TENSOR_WEIGHT,   /* from the checkpoint */
+    TENSOR_CONSTANT, /* computed by the plugin from the config */
+    TENSOR_DERIVED,  /* computed from a weight as it arrives */
+    TENSOR_SCRATCH,
+    TENSOR_CACHE,
+    TENSOR_CLASS_COUNT,
+} tensor_class;
+
+typedef struct tensor {
+    char *name; /* of the weight that it is, or is derived from; NULL for a constant */
+    tensor_class kind;
+    int32_t rows; /* 0 for a vector */
+    int32_t columns;
+    bool needs_float32; /* as every vector does */
+    bool is_gain;       /* so its dummy values lie near 1 */
+    float offset;       /* what a derived tensor adds to its weight */
+    float *elements;    /* of a constant */
+
+    fr_dtype stored_type;
+    const stored_tensor *stored; /* NULL for dummy weights */
+    fr_dtype type;               /* on the device */
+    char *data;                  /* on the device */
+} tensor;
+
+typedef struct tensor_region {
+    char *base;
+    size_t bytes;
+} tensor_region;
+
+typedef struct tensor_table {
+    ARRAY(tensor) tensors;
+    ARRAY(char *) ignored_patterns;
+    tensor_region regions[TENSOR_CLASS_COUNT];
+    size_t mapped_bytes; /* of weights that are used where they lie in their file */
+} tensor_table;
+
+/* An open device, with the functions that drive it. */
+typedef struct device {
+    const frk_backend *backend;
+    frk_device *handle;
+} device;
+
+size_t tensor_elements(const tensor *each);
+
+/* Finds each weight in the checkpoint and checks its shape and type. `unused` lists the
+ * checkpoint's other tensors, except those that the plugin said to ignore. */
+fr_status tensor_table_match(tensor_table *table, const checkpoint *files, name_list *unused,
+                             fr_error *error);
+
+/* Allocates and fills the weights, constants and derived tensors. An unmatched weight is random. */
+fr_status tensor_table_load(tensor_table *table, device on, fr_dtype compute, fr_error *error);
+
+/* Replaces a class's region with one of this size, which may be 0. */
+fr_status tensor_table_resize(tensor_table *table, device on, tensor_class kind, size_t bytes,
+                              fr_error *error);
+
+/* Gives back every region. */
+void tensor_table_unload(tensor_table *table, device on);
+void tensor_table_release(tensor_table *table);
+
+const char *dtype_name(fr_dtype type);
+
+#endif

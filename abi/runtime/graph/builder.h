@@ -1,0 +1,48 @@
+/* What the files behind fr_graph_api share. Each adds its own slots to the table. */
+#ifndef FERRULE_GRAPH_BUILDER_H
+#define FERRULE_GRAPH_BUILDER_H
+
+#include "graph/graph.h"
+
+/* Wide enough for any model, and small enough that sums of widths stay in int32_t. */
+enum { MAX_WIDTH = 1 << 24 };
+
+static inline graph *graph_of(fr_graph *handle) { return (graph *)handle; }
+
+static inline bool builder_ok(const graph *g) { return g->fault.status == FR_OK; }
+
+/* Records a fault, with the current scope, unless one has stuck. Returns no value. */
+__attribute__((format(printf, 3, 4))) fr_value builder_fail(graph *g, fr_status status,
+                                                            const char *format, ...);
+fr_value builder_fail_memory(graph *g);
+
+/* Appends a node; no value if a fault has stuck. */
+fr_value builder_add(graph *g, node added);
+
+/* The width of a per-token value or a vector. For anything else it records a fault and returns 0.
+ */
+int32_t builder_operand(graph *g, fr_value value, const char *layer);
+
+/* A weight or constant, or NULL and a fault. */
+tensor *builder_tensor(graph *g, fr_value value, bool matrix, const char *role);
+
+/* The vector plus an offset, as a derived tensor. */
+fr_value builder_derive(graph *g, fr_value vector, float offset);
+
+fr_value builder_dense(graph *g, fr_value value);
+
+/* Names the value after the current scope, as a module's output is, if that name is free. */
+fr_value builder_name_after_scope(graph *g, fr_value value);
+
+/* The scope and the name joined by a dot; false and a fault if that is too long. */
+bool builder_full_name(graph *g, const char *name, char full[FR_MAX_NAME]);
+
+/* For the two maps from a full name to a value. Recalling an unknown name gives no value. */
+void builder_remember(graph *g, json_object *map, const char *full_name, fr_value value);
+fr_value builder_recall(json_object *map, const char *full_name);
+
+void add_config_slots(fr_graph_api *api);
+void add_weight_slots(fr_graph_api *api);
+void add_layer_slots(fr_graph_api *api);
+
+#endif

@@ -1,0 +1,102 @@
+/* The slots behind plugin/config.h. */
+#include "graph/builder.h"
+
+#include <inttypes.h>
+
+static json_object *lookup(fr_graph *handle, const char *key) {
+    return key ? json_find(graph_of(handle)->config, key) : NULL;
+}
+
+static void reject(fr_graph *handle, const char *key, const char *expected) {
+    json_object *value = lookup(handle, key);
+    if (value) {
+        builder_fail(graph_of(handle), FR_BAD_FILE, "config.json: %s must be %s, not %.200s", key,
+                     expected, json_text(value));
+    } else {
+        builder_fail(graph_of(handle), FR_BAD_FILE, "config.json has no %s", key ? key : "(null)");
+    }
+}
+
+static json_object *typed(fr_graph *handle, const char *key, json_type type, const char *expected) {
+    json_object *value = lookup(handle, key);
+    if (!json_object_is_type(value, type)) {
+        reject(handle, key, expected);
+        return NULL;
+    }
+    return value;
+}
+
+static bool is_explicit_null(fr_graph *handle, const char *key) {
+    json_object *parent = graph_of(handle)->config;
+    const char *last_dot = strrchr(key, '.');
+    if (last_dot) {
+        char parent_key[FR_MAX_NAME];
+        (void)snprintf(parent_key, sizeof parent_key, "%.*s", (int)(last_dot - key), key);
+        parent = json_find(parent, parent_key);
+    }
+    return json_object_object_get_ex(parent, last_dot ? last_dot + 1 : key, NULL);
+}
+
+static fr_config_kind config_kind(fr_graph *handle, const char *key) {
+    json_object *value = lookup(handle, key);
+    double number;
+    if (json_as_real(value, &number)) {
+        return FR_CONFIG_NUMBER;
+    }
+    switch (json_object_get_type(value)) {
+    case json_type_boolean:
+        return FR_CONFIG_BOOL;
+    case json_type_string:
+        return FR_CONFIG_STRING;
+    case json_type_array:
+        return FR_CONFIG_LIST;
+    case json_type_object:
+        return FR_CONFIG_MAP;
+    default:
+        return key && is_explicit_null(handle, key) ? FR_CONFIG_NULL : FR_CONFIG_ABSENT;
+    }
+}
+
+static int32_t config_length(fr_graph *handle, const char *key) {
+    json_object *list = typed(handle, key, json_type_array, "a list");
+    return list ? (int32_t)json_object_array_length(list) : 0;
+}
+
+static int32_t config_bool(fr_graph *handle, const char *key) {
+    return json_object_get_boolean(typed(handle, key, json_type_boolean, "true or false"));
+}
+
+static int64_t config_integer(fr_graph *handle, const char *key, int64_t least, int64_t most) {
+    int64_t value;
+    if (json_as_integer(lookup(handle, key), &value) && value >= least && value <= most) {
+        return value;
+    }
+    char expected[80];
+    (void)snprintf(expected, sizeof expected, "an integer from %" PRId64 " to %" PRId64, least,
+                   most);
+    reject(handle, key, expected);
+    return least;
+}
+
+static double config_real(fr_graph *handle, const char *key) {
+    double value;
+    if (json_as_real(lookup(handle, key), &value)) {
+        return value;
+    }
+    reject(handle, key, "a number");
+    return 1;
+}
+
+static const char *config_string(fr_graph *handle, const char *key) {
+    json_object *value = typed(handle, key, json_type_string, "a string");
+    return value ? json_object_get_string(value) : "";
+}
+
+void add_config_slots(fr_graph_api *api) {
+    api->config_kind = config_kind;
+    api->config_length = config_length;
+    api->config_bool = config_bool;
+    api->config_integer = config_integer;
+    api->config_real = config_real;
+    api->config_string = config_string;
+}

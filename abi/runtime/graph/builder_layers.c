@@ -1,0 +1,297 @@
+/* The slots that add layers. Each checks its shapes, so that no kernel has to. */
+#include "graph/builder.h"
+#include "support/boundary.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static const fr_value no_value = {0};
+
+static bool import_desc(graph *g, void *ours, size_t size, const void *theirs, const char *type) {
+    fr_error cause;
+    if (import_struct(ours, size, theirs, type, &cause) != FR_OK) {
+        builder_fail(g, FR_PLUGIN_ERROR, "%s", cause.message);
+    }
+    return builder_ok(g);
+}
+
+static bool is_non_negative(float value) { return value >= 0 && isfinite(value); }
+
+static fr_value embed(fr_graph *handle, fr_value table, fr_embed_index index) {
+    graph *g = graph_of(handle);
+    const tensor *rows = builder_tensor(g, table, true, "an embedding table");
+    if (!rows) {
+        return no_value;
+    }
+    if (index != FR_BY_TOKEN && index != FR_BY_POSITION) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "fr_embed has no index %d", index);
+    }
+    return builder_add(
+        g, (node){NODE_EMBED, rows->columns, .embed = {table.id, index == FR_BY_POSITION}});
+}
+
+static fr_value linear(fr_graph *handle, fr_value x, fr_value matrix, fr_value bias) {
+    graph *g = graph_of(handle);
+    int32_t width = builder_operand(g, x, "a product");
+    const tensor *weight = builder_tensor(g, matrix, true, "a product's matrix");
+    const tensor *offsets = bias.id ? builder_tensor(g, bias, false, "a bias") : NULL;
+    if (!weight || !builder_ok(g)) {
+        return no_value;
+    }
+    if (weight->columns != width || (offsets && offsets->columns != weight->rows)) {
+        return builder_fail(g, FR_PLUGIN_ERROR,
+                            "%s is [%d, %d], which does not fit an input of %d or its bias",
+                            weight->name, weight->rows, weight->columns, width);
+    }
+    node added = {NODE_LINEAR, weight->rows, 1, {x.id}, .linear = {matrix.id, bias.id}};
+    return builder_name_after_scope(g, builder_add(g, added));
+}
+
+/* The length of an optional gain or bias; 0 if there is none. */
+static int32_t norm_period(graph *g, fr_value vector, int32_t size, int32_t width) {
+    const tensor *given = vector.id ? builder_tensor(g, vector, false, "a gain or bias") : NULL;
+    if (given && given->columns != size && given->columns != width) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a norm over %d of %d elements has a vector of %d", size,
+                     width, given->columns);
+    }
+    return given ? given->columns : 0;
+}
+
+static fr_value norm(fr_graph *handle, fr_value x, const fr_norm_desc *theirs) {
+    graph *g = graph_of(handle);
+    fr_norm_desc desc;
+    int32_t width = builder_operand(g, x, "a norm");
+    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_norm_desc")) {
+        return no_value;
+    }
+    desc.size = desc.size ? desc.size : width;
+    if (desc.size < 1 || width % desc.size != 0 || !is_non_negative(desc.epsilon)) {
+        return builder_fail(g, FR_BAD_FILE,
+                            "cannot normalise %d elements in runs of %d, epsilon %g", width,
+                            desc.size, (double)desc.epsilon);
+    }
+    int32_t gain_period = norm_period(g, desc.gain, desc.size, width);
+    int32_t bias_period = norm_period(g, desc.bias, desc.size, width);
+    if ((gain_period && bias_period && gain_period != bias_period) ||
+        (!gain_period && desc.gain_offset != 0)) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a norm's gain does not fit its bias or gain_offset");
+    }
+    if (builder_ok(g) && desc.gain_offset != 0) {
+        desc.gain = builder_derive(g, desc.gain, desc.gain_offset);
+    }
+    if (builder_ok(g) && desc.gain.id) {
+        graph_tensor(g, desc.gain.id)->is_gain = true;
+    }
+    return builder_name_after_scope(
+        g, builder_add(g, (node){NODE_NORM, width, 1, {x.id}, .norm = desc}));
+}
+
+static bool check_heads(graph *g, int32_t head_size, int32_t width) {
+    if (head_size < 8 || head_size > FRK_MAX_HEAD_SIZE || head_size % 8 != 0) {
+        builder_fail(g, FR_UNSUPPORTED, "the head size is %d; it must be a multiple of 8, up to %d",
+                     head_size, FRK_MAX_HEAD_SIZE);
+    } else if (width % head_size != 0) {
+        builder_fail(g, FR_PLUGIN_ERROR, "%d elements are not whole heads of %d", width, head_size);
+    }
+    return builder_ok(g);
+}
+
+static fr_value rope(fr_graph *handle, fr_value x, const fr_rope_desc *theirs) {
+    graph *g = graph_of(handle);
+    fr_rope_desc desc;
+    int32_t width = builder_operand(g, x, "RoPE");
+    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_rope_desc") ||
+        !check_heads(g, desc.head_size, width)) {
+        return no_value;
+    }
+    const tensor *frequencies = builder_tensor(g, desc.frequencies, false, "RoPE's frequencies");
+    if (frequencies && 2 * frequencies->columns > desc.head_size) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "RoPE has %d pairs for a head of %d",
+                            frequencies->columns, desc.head_size);
+    }
+    desc.magnitude = desc.magnitude != 0 ? desc.magnitude : 1;
+    return builder_add(g, (node){NODE_ROPE, width, 1, {x.id}, .rope = desc});
+}
+
+static fr_value attention(fr_graph *handle, fr_value queries, fr_value keys, fr_value values,
+                          const fr_attention_desc *theirs) {
+    graph *g = graph_of(handle);
+    fr_attention_desc desc;
+    int32_t width = builder_operand(g, queries, "attention");
+    int32_t kv_width = builder_operand(g, keys, "attention");
+    int32_t value_width = builder_operand(g, values, "attention");
+    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_attention_desc") ||
+        !check_heads(g, desc.head_size, width) || !check_heads(g, desc.head_size, kv_width)) {
+        return no_value;
+    }
+    if (value_width != kv_width || width % kv_width != 0) {
+        return builder_fail(
+            g, FR_BAD_FILE, "%d query heads cannot share %d key heads and %d value heads",
+            width / desc.head_size, kv_width / desc.head_size, value_width / desc.head_size);
+    }
+    if (desc.window < 0 || !is_non_negative(desc.scale) || !is_non_negative(desc.soft_cap)) {
+        return builder_fail(g, FR_BAD_FILE, "attention's window, scale or soft cap is negative");
+    }
+    desc.scale = desc.scale != 0 ? desc.scale : (float)(1 / sqrt(desc.head_size));
+    node store = {NODE_STORE, kv_width, 1, {keys.id}, .store = {FRK_TO_KEYS, desc.head_size}};
+    fr_value stored_keys = builder_add(g, store);
+    store.inputs[0] = values.id;
+    store.store.destination = FRK_TO_VALUES;
+    fr_value stored_values = builder_add(g, store);
+
+    char *label = strdup(desc.label ? desc.label : "");
+    if (!label) {
+        return builder_fail_memory(g);
+    }
+    desc.label = label;
+    fr_value mixed = builder_add(g, (node){NODE_ATTENTION,
+                                           width,
+                                           3,
+                                           {queries.id, stored_keys.id, stored_values.id},
+                                           .attention = desc});
+    if (!mixed.id) {
+        free(label);
+    }
+    return mixed;
+}
+
+static fr_value unary(fr_graph *handle, fr_unary_function function, fr_value x, float parameter) {
+    graph *g = graph_of(handle);
+    if ((function < FR_IDENTITY || function > FR_RSQRT) &&
+        (function < FR_SCALE || function > FR_SOFT_CAP)) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "there is no unary function %d", function);
+    }
+    if (!isfinite(parameter) || (function == FR_SOFT_CAP && parameter <= 0)) {
+        return builder_fail(g, FR_BAD_FILE, "a unary function has the parameter %g",
+                            (double)parameter);
+    }
+    return builder_add(g, (node){NODE_UNARY,
+                                 builder_operand(g, x, "fr_unary"),
+                                 1,
+                                 {x.id},
+                                 .unary = {function, parameter}});
+}
+
+static fr_value binary(fr_graph *handle, fr_binary_function function, fr_value left,
+                       fr_value right) {
+    graph *g = graph_of(handle);
+    int32_t left_width = builder_operand(g, left, "fr_binary");
+    int32_t right_width = builder_operand(g, right, "fr_binary");
+    if (function < FR_ADD || function > FR_DIVIDE) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "there is no binary function %d", function);
+    }
+    if (left_width != right_width && left_width != 1 && right_width != 1) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "cannot combine widths %d and %d", left_width,
+                            right_width);
+    }
+    return builder_add(g, (node){NODE_BINARY,
+                                 left_width > 1 ? left_width : right_width,
+                                 2,
+                                 {left.id, right.id},
+                                 .binary = function});
+}
+
+static fr_value reduce(fr_graph *handle, fr_reduce_function function, fr_value x, int64_t runs) {
+    graph *g = graph_of(handle);
+    int32_t width = builder_operand(g, x, "fr_reduce");
+    if (function < FR_SUM || function > FR_MAX) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "there is no reducing function %d", function);
+    }
+    if (runs < 1 || width % runs != 0) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "cannot cut %d elements into %" PRId64 " runs",
+                            width, runs);
+    }
+    return builder_add(g, (node){NODE_REDUCE, (int32_t)runs, 1, {x.id}, .reduce = function});
+}
+
+static fr_value slice(fr_graph *handle, fr_value x, int64_t first, int64_t width) {
+    graph *g = graph_of(handle);
+    int32_t whole = builder_operand(g, x, "fr_slice");
+    if (first < 0 || width < 1 || width > whole - first) {
+        return builder_fail(g, FR_PLUGIN_ERROR,
+                            "cannot take %" PRId64 " elements from %" PRId64 " on, out of %d",
+                            width, first, whole);
+    }
+    return builder_add(
+        g, (node){NODE_SLICE, (int32_t)width, 1, {x.id}, .slice_first = (int32_t)first});
+}
+
+static fr_value concat(fr_graph *handle, fr_value left, fr_value right) {
+    graph *g = graph_of(handle);
+    int32_t width = builder_operand(g, left, "fr_concat") + builder_operand(g, right, "fr_concat");
+    if (width > MAX_WIDTH) {
+        return builder_fail(g, FR_UNSUPPORTED, "a value is wider than %d", MAX_WIDTH);
+    }
+    return builder_add(g, (node){NODE_CONCAT, width, 2, {left.id, right.id}});
+}
+
+static node_id layer_input(graph *g, fr_value input) {
+    if (input.id > 0 && (size_t)input.id < g->nodes.count &&
+        graph_node(g, input.id)->kind == NODE_TENSOR) {
+        graph_tensor(g, input.id)->needs_float32 = true;
+        return input.id;
+    }
+    return builder_operand(g, input, "a registered layer") ? builder_dense(g, input).id : 0;
+}
+
+static const char *shape_fault(const registered_layer *layer, fr_layer_shape *shape) {
+    for (int32_t i = 0; i < layer->layer.signature_length; i++) {
+        int32_t index = layer->signature[i] & 0xFF;
+        int32_t kind = layer->signature[i] - index;
+        if ((kind == FR_ARG_INPUT(0) || kind == FR_ARG_INPUT_WIDTH(0)) &&
+            index >= shape->input_count) {
+            return "its signature needs more inputs";
+        }
+    }
+    const char *fault = layer->layer.shape(shape);
+    if (!fault && (shape->output_width < 1 || shape->output_width > MAX_WIDTH ||
+                   shape->scratch_bytes_per_row < 0)) {
+        return "its shape rule gave a size out of range";
+    }
+    return fault;
+}
+
+static fr_value call(fr_graph *handle, const char *name, const fr_call *theirs) {
+    graph *g = graph_of(handle);
+    fr_call desc;
+    const registered_layer *layer = name ? runtime_find_layer(g->runtime, name) : NULL;
+    if (!layer) {
+        return builder_fail(g, FR_UNSUPPORTED, "no plugin has registered the layer %s",
+                            name ? name : "(null)");
+    }
+    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_call")) {
+        return no_value;
+    }
+    node added = {NODE_CALL, .call = {layer}};
+    memcpy(added.call.integers, desc.integers, sizeof desc.integers);
+    memcpy(added.call.reals, desc.reals, sizeof desc.reals);
+    int32_t widths[FR_MAX_LAYER_INPUTS];
+    for (int32_t i = 0; i < FR_MAX_LAYER_INPUTS && desc.inputs[i].id; i++) {
+        added.inputs[added.input_count++] = layer_input(g, desc.inputs[i]);
+        widths[i] = graph_node(g, added.inputs[i])->width;
+    }
+    fr_layer_shape shape = {sizeof shape, added.input_count, widths, desc.integers, desc.reals};
+    const char *fault = builder_ok(g) ? shape_fault(layer, &shape) : NULL;
+    if (fault) {
+        return builder_fail(g, FR_PLUGIN_ERROR, "the layer %s cannot be used here: %s", name,
+                            fault);
+    }
+    added.width = shape.output_width;
+    int32_t scratch_floats = shape.scratch_bytes_per_row / (int32_t)sizeof(float) + 1;
+    added.inputs[added.input_count++] = builder_add(g, (node){NODE_SCRATCH, scratch_floats}).id;
+    return builder_add(g, added);
+}
+
+void add_layer_slots(fr_graph_api *api) {
+    api->embed = embed;
+    api->linear = linear;
+    api->norm = norm;
+    api->rope = rope;
+    api->attention = attention;
+    api->unary = unary;
+    api->binary = binary;
+    api->reduce = reduce;
+    api->slice = slice;
+    api->concat = concat;
+    api->call = call;
+}

@@ -1,0 +1,104 @@
+/* The slots that declare tensors. */
+#include "graph/builder.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* Takes over the tensor's name and elements, of which it has at least one unless memory ran out. */
+static fr_value add_tensor(graph *g, tensor added) {
+    fr_value value = {0};
+    if ((!added.name && !added.elements) || !ARRAY_RESERVE(&g->table->tensors, 1)) {
+        builder_fail_memory(g);
+    } else {
+        value =
+            builder_add(g, (node){NODE_TENSOR, added.columns, .tensor = g->table->tensors.count});
+    }
+    if (value.id) {
+        added.needs_float32 = added.rows == 0;
+        g->table->tensors.items[g->table->tensors.count++] = added;
+    } else {
+        free(added.name);
+        free(added.elements);
+    }
+    return value;
+}
+
+static bool check_dimension(graph *g, const char *name, int64_t size) {
+    if (size < 1 || size > MAX_WIDTH) {
+        builder_fail(g, FR_BAD_FILE,
+                     "%s would have a dimension of %" PRId64 "; the range is 1 to %d", name, size,
+                     MAX_WIDTH);
+    }
+    return builder_ok(g);
+}
+
+static fr_value declare(graph *g, const char *name, bool is_matrix, int64_t rows, int64_t columns) {
+    char full[FR_MAX_NAME];
+    if (!builder_full_name(g, name, full) || (is_matrix && !check_dimension(g, full, rows)) ||
+        !check_dimension(g, full, columns)) {
+        return (fr_value){0};
+    }
+    fr_value value = builder_recall(g->weights_by_name, full);
+    if (value.id) {
+        const tensor *earlier = graph_tensor(g, value.id);
+        return earlier->rows == rows && earlier->columns == columns
+                   ? value
+                   : builder_fail(g, FR_PLUGIN_ERROR, "%s is declared in two shapes", full);
+    }
+    value = add_tensor(g, (tensor){strdup(full), TENSOR_WEIGHT, (int32_t)rows, (int32_t)columns});
+    if (value.id) {
+        builder_remember(g, g->weights_by_name, full, value);
+    }
+    return value;
+}
+
+static fr_value matrix(fr_graph *handle, const char *name, int64_t rows, int64_t columns) {
+    return declare(graph_of(handle), name, true, rows, columns);
+}
+
+static fr_value vector(fr_graph *handle, const char *name, int64_t size) {
+    return declare(graph_of(handle), name, false, 0, size);
+}
+
+static fr_value add_constant(graph *g, const float *elements, int32_t size, float offset) {
+    float *copy = malloc((size_t)size * sizeof *copy);
+    for (int32_t i = 0; copy && i < size; i++) {
+        copy[i] = elements[i] + offset;
+    }
+    return add_tensor(g, (tensor){NULL, TENSOR_CONSTANT, 0, size, .elements = copy});
+}
+
+static fr_value constant(fr_graph *handle, const float *elements, int64_t size) {
+    graph *g = graph_of(handle);
+    if (!elements) {
+        builder_fail(g, FR_PLUGIN_ERROR, "fr_constant was given no elements");
+    }
+    return elements && check_dimension(g, "a constant", size)
+               ? add_constant(g, elements, (int32_t)size, 0)
+               : (fr_value){0};
+}
+
+fr_value builder_derive(graph *g, fr_value vector_value, float offset) {
+    const tensor *source = graph_tensor(g, vector_value.id);
+    if (source->kind == TENSOR_CONSTANT) {
+        return add_constant(g, source->elements, source->columns, offset);
+    }
+    return add_tensor(g, (tensor){strdup(source->name), TENSOR_DERIVED, 0, source->columns,
+                                  .offset = source->offset + offset});
+}
+
+static void ignore(fr_graph *handle, const char *pattern) {
+    graph *g = graph_of(handle);
+    char *copy = strdup(pattern ? pattern : "");
+    if (!copy || !ARRAY_PUSH(&g->table->ignored_patterns, copy)) {
+        free(copy);
+        builder_fail_memory(g);
+    }
+}
+
+void add_weight_slots(fr_graph_api *api) {
+    api->matrix = matrix;
+    api->vector = vector;
+    api->constant = constant;
+    api->ignore = ignore;
+}

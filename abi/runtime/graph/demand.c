@@ -1,0 +1,46 @@
+/* Rows on demand: a node runs on the rows that something downstream needs, and no others. */
+#include "graph/graph.h"
+
+static void need(graph *g, node_id id, demand rows) {
+    node *n = graph_node(g, id);
+    n->uses++;
+    if (rows > n->demand) {
+        n->demand = rows;
+    }
+}
+
+/* Later tokens read what a store writes, and a layer that mixes rows must see them all. */
+static bool runs_on_every_row(const node *n) {
+    return n->kind == NODE_STORE ||
+           (n->kind == NODE_CALL && !(n->call.layer->layer.flags & FR_LAYER_ROWWISE));
+}
+
+void graph_find_demand(graph *g) {
+    need(g, g->logits, DEMAND_OUTPUT_ROWS);
+    for (size_t i = 0; i < g->taps.count; i++) {
+        need(g, g->taps.items[i].value, DEMAND_ALL_ROWS);
+    }
+    for (node_id id = (node_id)g->nodes.count - 1; id > 0; id--) {
+        node *n = graph_node(g, id);
+        if (n->demand == DEMAND_NONE) {
+            continue;
+        }
+        if (runs_on_every_row(n)) {
+            n->demand = DEMAND_ALL_ROWS;
+        }
+        for (int32_t i = 0; i < n->input_count; i++) {
+            need(g, n->inputs[i], n->demand);
+        }
+    }
+}
+
+const char *graph_missing_layer(const graph *g, bool on_cuda) {
+    for (size_t i = 0; i < g->nodes.count; i++) {
+        const node *n = &g->nodes.items[i];
+        if (n->kind == NODE_CALL && n->demand != DEMAND_NONE &&
+            !(on_cuda ? n->call.layer->layer.cuda : n->call.layer->layer.cpu)) {
+            return n->call.layer->name;
+        }
+    }
+    return NULL;
+}

@@ -1,0 +1,175 @@
+/* A model's forward pass as the plugin described it, and the passes that prepare it for a device:
+ *
+ *   graph_build -> graph_find_demand -> graph_assign_groups -> graph_fuse -> program.h */
+#ifndef FERRULE_GRAPH_GRAPH_H
+#define FERRULE_GRAPH_GRAPH_H
+
+#include "checkpoint/tensor_table.h"
+#include "registry/registry.h"
+
+#include <ferrule/plugin/graph.h>
+
+enum {
+    MAX_BLOCK_SIZE = 65536,
+    MAX_CONTEXT = 1 << 24, /* past this, float32 cannot tell one position from the next */
+};
+
+/* An index into the nodes. A node's inputs come before it, and 0 is none. */
+typedef int32_t node_id;
+
+typedef enum node_kind {
+    NODE_NONE,
+    NODE_TENSOR,
+    NODE_SCRATCH, /* a registered layer's, as its last input */
+    NODE_EMBED,
+    NODE_LINEAR,
+    NODE_NORM,
+    NODE_ROPE,
+    NODE_STORE,     /* puts its input in the cache */
+    NODE_ATTENTION, /* of queries, a store of keys and a store of values */
+    NODE_UNARY,
+    NODE_BINARY,
+    NODE_REDUCE,
+    NODE_SLICE,
+    NODE_CONCAT,
+    NODE_DENSE, /* its input, contiguous and on this node's rows: a copy only if need be */
+    NODE_CALL,
+} node_kind;
+
+/* The rows on which a value must be computed. */
+typedef enum demand { DEMAND_NONE, DEMAND_OUTPUT_ROWS, DEMAND_ALL_ROWS } demand;
+
+typedef struct node {
+    node_kind kind;
+    int32_t width;
+    int32_t input_count;
+    node_id inputs[FR_MAX_LAYER_INPUTS + 1]; /* the values; weights are in the settings below */
+    char *scope;
+    union {
+        size_t tensor; /* an index into the table */
+        struct {
+            node_id table;
+            bool by_position;
+        } embed;
+        struct {
+            node_id matrix, bias;
+            int32_t first_row; /* of both, when only a slice of the product is used */
+        } linear;
+        fr_norm_desc norm;
+        fr_rope_desc rope;
+        struct {
+            frk_destination destination;
+            int32_t head_size;
+            frk_cache_layer cache;
+        } store;
+        fr_attention_desc attention; /* its label is owned here, and never NULL */
+        struct {
+            fr_unary_function function;
+            float parameter;
+        } unary;
+        fr_binary_function binary;
+        fr_reduce_function reduce;
+        int32_t slice_first;
+        struct {
+            const registered_layer *layer;
+            int32_t integers[FR_MAX_LAYER_SETTINGS];
+            float reals[FR_MAX_LAYER_SETTINGS];
+        } call;
+    };
+
+    demand demand;
+    int32_t uses;   /* by nodes in demand */
+    bool absorbed;  /* a fusion computes it, or has no need of it */
+    int32_t fusion; /* 1 + the index of the fusion that runs in this node's place, or 0 */
+} node;
+
+/* One product of a fusion, with the nodes that its epilogue absorbs. */
+typedef struct fused_segment {
+    node_id linear, norm, rope, store;
+    node_id result; /* the value that it yields, unless it is stored */
+} fused_segment;
+
+typedef struct fusion {
+    node_id input;
+    node_id norm; /* absorbed, between the input and the products */
+    frk_epilogue epilogue;
+    fr_unary_function activation;
+    node_id residual;
+    float scale;
+    int32_t head_size;
+    int32_t segment_count;
+    fused_segment segments[FRK_MAX_SEGMENTS];
+} fusion;
+
+typedef struct cache_group {
+    const char *label;
+    int32_t layer_count;
+    frk_cache_group shape; /* with the preferred block size, and no pages */
+    fr_graph_capture graph_capture;
+    fr_group_override overrides;
+} cache_group;
+
+typedef struct tap {
+    char name[FR_MAX_NAME];
+    node_id value;
+} tap;
+
+typedef struct graph {
+    fr_graph handle;
+    fr_graph_api api;
+    fr_error fault; /* the first; its status is FR_OK until then */
+    bool sealed;    /* the build function has returned */
+
+    const fr_runtime *runtime;
+    json_object *config;
+    int32_t requested_context;
+    tensor_table *table;
+
+    char scope[FR_MAX_NAME];
+    ARRAY(size_t) scope_lengths;
+    json_object *values_by_name;
+    json_object *weights_by_name;
+
+    ARRAY(node) nodes;
+    int32_t context;
+    node_id logits;
+    ARRAY(tap) taps;
+
+    ARRAY(cache_group) groups;
+    fr_graph_capture graph_capture;
+    ARRAY(fusion) fusions;
+} graph;
+
+static inline node *graph_node(const graph *g, node_id id) { return &g->nodes.items[id]; }
+
+static inline tensor *graph_tensor(const graph *g, node_id id) {
+    return &g->table->tensors.items[graph_node(g, id)->tensor];
+}
+
+/* Has the architecture describe itself. The caller has set the four members from `runtime` on, and
+ * releases the graph whether or not this succeeds. */
+fr_status graph_build(graph *g, const architecture *builder, fr_error *error);
+void graph_release(graph *g);
+
+/* Hands on a fault that has stuck, as after calling a hook. */
+fr_status graph_status(const graph *g, fr_error *error);
+
+/* Keeps a value for the host: `which` is a layer's number or a value's name. */
+fr_status graph_add_tap(graph *g, const hook_set *hooks, json_object *which, fr_error *error);
+
+void graph_find_demand(graph *g);
+
+/* Derives the cache groups, lets the plugin override them, and sets graph_capture. With
+ * compute_is_named, the host asked for that type by name. */
+fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
+                              bool compute_is_named, fr_error *error);
+
+/* The name of a registered layer in use that has no function for the device, or NULL. */
+const char *graph_missing_layer(const graph *g, bool on_cuda);
+
+size_t cache_group_token_bytes(const cache_group *group);
+
+/* Gives every linear node a fusion; without `merge`, one that holds that node alone. */
+fr_status graph_fuse(graph *g, bool merge, fr_error *error);
+
+#endif

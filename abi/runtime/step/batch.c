@@ -1,0 +1,141 @@
+/* Checking a host's batch, and laying it out as rows and block lists. */
+#include "step/model.h"
+
+#include <ferrule/kit/error.h>
+
+static fr_status check_sequence(const fr_model *model, int32_t sequence, int32_t start,
+                                int32_t count, int32_t outputs, fr_error *error) {
+    if (start < 0 || count < 1 || outputs < 0 || outputs > count) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "sequence %d has start %d, %d tokens and %d outputs", sequence, start, count,
+                       outputs);
+    }
+    if (count > model->graph.context - start) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "sequence %d runs to %lld tokens, over the context of %d", sequence,
+                       (long long)start + count, model->graph.context);
+    }
+    return FR_OK;
+}
+
+/* Appends the last `count` rows of a sequence that ends before `end`. */
+static fr_status add_rows(fr_step *step, frk_step *out, frk_row_set set, frk_row end, int32_t count,
+                          fr_error *error) {
+    int32_t limit = step->model->max_rows[set];
+    if (count > limit - out->row_counts[set]) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT, "the batch is over %s, which is %d",
+                       set == FRK_ALL_ROWS ? "max_batch_tokens" : "max_outputs", limit);
+    }
+    for (int32_t back = count; back > 0; back--) {
+        step->rows[set][out->row_counts[set]++] =
+            (frk_row){end.sequence, end.position - back, end.source - back};
+    }
+    return FR_OK;
+}
+
+static fr_status lay_out_rows(fr_step *step, const fr_batch *batch, frk_step *out,
+                              fr_error *error) {
+    for (int32_t s = 0; s < batch->sequence_count; s++) {
+        int32_t count = batch->counts[s];
+        int32_t outputs = batch->outputs ? batch->outputs[s] : 1;
+        FR_TRY(check_sequence(step->model, s, batch->starts[s], count, outputs, error));
+        frk_row end = {s, batch->starts[s] + count, out->row_counts[FRK_ALL_ROWS] + count};
+        FR_TRY(add_rows(step, out, FRK_ALL_ROWS, end, count, error));
+        FR_TRY(add_rows(step, out, FRK_OUTPUT_ROWS, end, outputs, error));
+    }
+    return FR_OK;
+}
+
+static fr_status check_tokens(const fr_model *model, const frk_step *out, fr_error *error) {
+    const fr_step *previous = &model->steps[model->last_slot];
+    int32_t sampled_rows = previous->sampled ? previous->row_counts[FRK_OUTPUT_ROWS] : 0;
+    for (int32_t i = 0; i < out->row_counts[FRK_ALL_ROWS]; i++) {
+        int32_t token = out->tokens[i];
+        if (token >= model->vocabulary || token == FR_NO_TOKEN) {
+            return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                           "token id %d is out of range: the vocabulary has %d", token,
+                           model->vocabulary);
+        }
+        if (token <= FR_PREVIOUS_TOKEN(sampled_rows)) {
+            return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                           "token id %d is out of range: the previous step sampled %d rows", token,
+                           sampled_rows);
+        }
+    }
+    return FR_OK;
+}
+
+/* Lists the blocks that one sequence's new tokens write or can see in one group. */
+static fr_status list_blocks(fr_model *model, const fr_batch *batch, int32_t g, int32_t s,
+                             frk_step *out, fr_error *error) {
+    model_cache *cache = &model->cache;
+    const frk_cache_group *group = &cache->groups[g];
+    int32_t first = frk_first_visible(group->window, batch->starts[s]) / group->block_size;
+    int32_t last = (batch->starts[s] + batch->counts[s] - 1) / group->block_size;
+    int32_t row = batch->table_rows ? batch->table_rows[s] : s;
+    int32_t width = batch->table_widths[g];
+    if (!batch->block_tables[g] || row < 0 || last >= width) {
+        return FR_FAIL(
+            error, FR_INVALID_ARGUMENT,
+            "sequence %d needs %d columns in row %d of group %d's block table, which has "
+            "%d",
+            s, last + 1, row, g, batch->block_tables[g] ? width : 0);
+    }
+    if ((size_t)(last - first) >= cache->program.max_blocks - out->block_count) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT, "the batch uses more than %zu blocks",
+                       cache->program.max_blocks);
+    }
+    cache->table_starts[g * batch->sequence_count + s] = (int32_t)out->block_count - first;
+    const int32_t *table = batch->block_tables[g] + (size_t)row * (size_t)width;
+    int32_t limit = cache->arenas[cache->group_arenas[g]].block_count;
+    for (int32_t i = first; i <= last; i++) {
+        int32_t block = table[i];
+        if (block < 1 || block >= limit) {
+            return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                           "sequence %d has block id %d in column %d of group %d; the range is 1 "
+                           "to %d",
+                           s, block, i, g, limit - 1);
+        }
+        cache->blocks[out->block_count++] = block;
+    }
+    return FR_OK;
+}
+
+/* A batch is classed by its real query lengths, never by a padded size. */
+static bool may_capture(const fr_model *model, const frk_step *out) {
+    bool is_uniform_decode = out->row_counts[FRK_ALL_ROWS] == out->sequence_count;
+    fr_graph_capture allowed = model->graph.graph_capture;
+    return model->settings.graphs && (allowed == FR_CAPTURE_ALWAYS ||
+                                      (allowed == FR_CAPTURE_UNIFORM_DECODE && is_uniform_decode));
+}
+
+fr_status batch_lay_out(fr_step *step, const fr_batch *batch, frk_step *laid_out, fr_error *error) {
+    fr_model *model = step->model;
+    int32_t group_count = model->cache.program.group_count;
+    if (batch->sequence_count < 1 || batch->sequence_count > model->max_sequences) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "the batch has %d sequences; the range is 1 to max_sequences, which is %d",
+                       batch->sequence_count, model->max_sequences);
+    }
+    if (!batch->tokens || !batch->starts || !batch->counts ||
+        (group_count > 0 && (!batch->block_tables || !batch->table_widths))) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "the batch lacks its tokens, starts, counts or block tables");
+    }
+    *laid_out = (frk_step){.slot = (int32_t)(step - model->steps),
+                           .previous_slot = model->last_slot,
+                           .tokens = batch->tokens,
+                           .rows = {step->rows[FRK_ALL_ROWS], step->rows[FRK_OUTPUT_ROWS]},
+                           .sequence_count = batch->sequence_count,
+                           .table_starts = model->cache.table_starts,
+                           .blocks = model->cache.blocks};
+    FR_TRY(lay_out_rows(step, batch, laid_out, error));
+    FR_TRY(check_tokens(model, laid_out, error));
+    for (int32_t g = 0; g < group_count; g++) {
+        for (int32_t s = 0; s < batch->sequence_count; s++) {
+            FR_TRY(list_blocks(model, batch, g, s, laid_out, error));
+        }
+    }
+    laid_out->may_capture = may_capture(model, laid_out);
+    return FR_OK;
+}

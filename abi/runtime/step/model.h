@@ -1,0 +1,136 @@
+/* A model, as the files that implement host/model.h and host/step.h see it. */
+#ifndef FERRULE_STEP_MODEL_H
+#define FERRULE_STEP_MODEL_H
+
+#include "checkpoint/generation.h"
+#include "graph/program.h"
+
+#include <ferrule/host/step.h>
+#include <ferrule/host/text.h>
+#include <pthread.h>
+#include <sys/types.h>
+
+/* Block ids that one step can list, over all its sequences and groups. */
+enum { MAX_STEP_BLOCKS = 1 << 24 };
+
+typedef enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
+
+/* The host's options. A limit of 0 is left to the device's default. */
+typedef struct model_settings {
+    device_choice device;
+    frk_settings backend; /* its compute type is the resolved one */
+    fr_dtype named_dtype;
+    bool dummy_weights;
+    bool graphs;
+    bool fuse;
+    double memory_fraction;
+    int32_t max_context;
+    int32_t max_batch_tokens;
+    int32_t max_sequences;
+    int32_t max_outputs;
+    json_object *taps; /* a list, or NULL */
+} model_settings;
+
+struct fr_step {
+    fr_model *model;
+    bool held;
+    bool sampled;
+    int32_t row_counts[FRK_ROW_SET_COUNT];
+    frk_row *rows[FRK_ROW_SET_COUNT];
+
+    /* In one block of memory that the device shares. */
+    void *shared;
+    size_t shared_bytes;
+    frk_sample_row *sample_rows;
+    frk_adjustment *adjustments;
+    uint32_t *masks;
+    frk_sampling sampling;
+    bool shared_in_use; /* by work that has not been awaited */
+};
+
+typedef struct cache_arena {
+    char *pages;
+    size_t page_bytes;
+    int32_t block_count;
+} cache_arena;
+
+/* What exists from fr_model_allocate_cache on. */
+typedef struct model_cache {
+    bool ready;
+    int32_t arena_count;
+    cache_arena *arenas;
+    int32_t *group_arenas;
+    frk_cache_group *groups;
+    frk_program program;
+    /* The step that is being submitted. */
+    int32_t *table_starts;
+    int32_t *blocks;
+} model_cache;
+
+struct fr_model {
+    fr_runtime *runtime;
+    char *folder;
+    model_settings settings;
+    json_object *config;
+    const plugin *plugin;
+    const architecture *architecture;
+    checkpoint files;
+    tensor_table table;
+    graph graph;
+    program program;
+    generation_defaults generation;
+    name_list unused_tensors;
+    int32_t vocabulary;
+
+    pthread_mutex_t tokenizer_lock;
+    fr_tokenizer *tokenizer;
+
+    /* From fr_model_load on. */
+    device device;
+    frk_device_info device_info;
+    char device_warning[sizeof(fr_error)];
+    pid_t process;
+    int32_t max_rows[FRK_ROW_SET_COUNT];
+    int32_t max_sequences;
+    size_t activation_bytes; /* the backend's workspace follows them in the scratch region */
+    fr_step steps[FRK_SLOTS];
+    int32_t last_slot;
+    int32_t *adjustment_of_token; /* the sampler's index; all zero between rows */
+    model_cache cache;
+
+    atomic_int_fast64_t step_count;
+    atomic_int_fast64_t row_totals[FRK_ROW_SET_COUNT];
+    atomic_int_fast64_t graph_step_count;
+};
+
+fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_error *error);
+
+/* Opens the device that the settings choose. */
+fr_status model_open_device(fr_model *model, fr_error *error);
+
+/* FR_WRONG_STATE unless the model is loaded, and in this process. */
+fr_status model_check_loaded(const fr_model *model, fr_error *error);
+/* Likewise, and it has a cache. */
+fr_status model_check_ready(const fr_model *model, fr_error *error);
+
+/* Undoes as much of fr_model_load as has happened. */
+void model_unload(fr_model *model);
+void model_release_cache(fr_model *model);
+
+/* A slot's rows and sampling arrays. */
+fr_status step_allocate(fr_model *model, int32_t slot, fr_error *error);
+void step_free(fr_step *step);
+/* How many adjustments a slot has room for: at least the vocabulary. */
+size_t step_adjustment_capacity(const fr_model *model);
+fr_status step_await(fr_step *step, fr_error *error);
+/* FR_WRONG_STATE unless the host holds the step, in this process. */
+fr_status step_check_held(const fr_step *step, fr_error *error);
+
+/* Checks the batch and lays it out for the backend, in the step's and the cache's arrays. */
+fr_status batch_lay_out(fr_step *step, const fr_batch *batch, frk_step *laid_out, fr_error *error);
+
+static inline size_t mask_words(const fr_model *model) {
+    return ((size_t)model->vocabulary + 31) / 32;
+}
+
+#endif

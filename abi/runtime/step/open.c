@@ -1,0 +1,172 @@
+/* Opening a model: from a folder to a compiled program, with no device. */
+#include "step/model.h"
+#include "support/boundary.h"
+
+#include <stdlib.h>
+
+static fr_status read_config(fr_model *model, const char *folder, fr_error *error) {
+    if (!folder_exists(folder)) {
+        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder", folder);
+    }
+    /* Absolute, because the tokenizer is read later, when the host may have changed folder. */
+    model->folder = realpath(folder, NULL);
+    char *path = model->folder ? path_join(model->folder, "config.json") : NULL;
+    fr_status status = path ? json_read_object(path, &model->config, error) : FR_FAIL_MEMORY(error);
+    free(path);
+    FR_TRY(status);
+    json_object *quantisation = json_find(model->config, "quantization_config");
+    if (quantisation) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "config.json has a quantization_config (method %s), and quantised "
+                       "checkpoints are not supported",
+                       json_text(json_find(quantisation, "quant_method")));
+    }
+    return FR_OK;
+}
+
+static fr_dtype configured_type(json_object *config) {
+    json_object *named = json_find(config, "dtype");
+    const char *name = json_object_get_string(named ? named : json_find(config, "torch_dtype"));
+    for (fr_dtype type = FR_FLOAT32; name && type <= FR_BFLOAT16; type++) {
+        if (strcmp(name, dtype_name(type)) == 0) {
+            return type;
+        }
+    }
+    return FR_FLOAT32;
+}
+
+static fr_status find_weights(fr_model *model, fr_error *error) {
+    fr_dtype assumed = configured_type(model->config);
+    for (size_t i = 0; i < model->table.tensors.count; i++) {
+        model->table.tensors.items[i].stored_type = assumed;
+    }
+    if (model->settings.dummy_weights) {
+        return FR_OK;
+    }
+    FR_TRY(checkpoint_open(model->folder, &model->files, error));
+    return model->files.files.count == 0
+               ? FR_OK
+               : tensor_table_match(&model->table, &model->files, &model->unused_tensors, error);
+}
+
+static bool is_mostly_float32(const tensor_table *table) {
+    size_t elements[2] = {0};
+    for (size_t i = 0; i < table->tensors.count; i++) {
+        const tensor *each = &table->tensors.items[i];
+        elements[each->stored_type == FR_FLOAT32] += each->rows ? tensor_elements(each) : 0;
+    }
+    return elements[true] >= elements[false];
+}
+
+static bool plugin_allows(fr_model *model, fr_dtype type) {
+    const fr_dtypes_hook *hook = &model->architecture->hooks.dtypes;
+    return !hook->allows || hook->allows(&model->graph.handle, type);
+}
+
+static fr_status choose_dtype(fr_model *model, fr_error *error) {
+    fr_dtype type = model->settings.named_dtype;
+    if (type == FR_DTYPE_DEFAULT) {
+        type = is_mostly_float32(&model->table) ? FR_FLOAT32 : FR_BFLOAT16;
+        if (!plugin_allows(model, type)) {
+            type = type == FR_FLOAT32 ? FR_BFLOAT16 : FR_FLOAT32;
+        }
+    }
+    bool allowed = plugin_allows(model, type);
+    FR_TRY(graph_status(&model->graph, error));
+    if (!allowed) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "the plugin %s does not allow dtype %s for this model",
+                       model->plugin->entry.name, dtype_name(type));
+    }
+    model->settings.backend.compute = type;
+    return FR_OK;
+}
+
+static fr_status compile(fr_model *model, fr_error *error) {
+    const model_settings *settings = &model->settings;
+    const hook_set *hooks = &model->architecture->hooks;
+    graph *g = &model->graph;
+    for (size_t i = 0; settings->taps && i < json_object_array_length(settings->taps); i++) {
+        FR_TRY(graph_add_tap(g, hooks, json_object_array_get_idx(settings->taps, i), error));
+    }
+    graph_find_demand(g);
+    FR_TRY(graph_assign_groups(g, hooks, settings->backend.compute,
+                               settings->named_dtype != FR_DTYPE_DEFAULT, error));
+    FR_TRY(graph_fuse(g, settings->fuse, error));
+    return program_trace(&model->program, g, error);
+}
+
+static fr_status open_model(fr_model *model, const char *folder, const fr_buffer *options,
+                            fr_error *error) {
+    FR_TRY(settings_read(options, &model->settings, error));
+    FR_TRY(read_config(model, folder, error));
+    FR_TRY(runtime_find_architecture(model->runtime, model->config, &model->plugin,
+                                     &model->architecture, error));
+    model->graph = (graph){.runtime = model->runtime,
+                           .config = model->config,
+                           .requested_context = model->settings.max_context,
+                           .table = &model->table};
+    FR_TRY(graph_build(&model->graph, model->architecture, error));
+    model->vocabulary = graph_node(&model->graph, model->graph.logits)->width;
+    FR_TRY(generation_read(model->folder, model->config, model->vocabulary, &model->generation,
+                           error));
+    FR_TRY(find_weights(model, error));
+    FR_TRY(choose_dtype(model, error));
+    return compile(model, error);
+}
+
+fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer *options,
+                        fr_model **model, fr_error *error) {
+    REQUIRE_ARGUMENT(runtime, error);
+    REQUIRE_ARGUMENT(folder, error);
+    REQUIRE_ARGUMENT(model, error);
+    fr_model *opening = calloc(1, sizeof *opening);
+    if (!opening) {
+        return FR_FAIL_MEMORY(error);
+    }
+    opening->runtime = runtime_retain(runtime);
+    pthread_mutex_init(&opening->tokenizer_lock, NULL);
+    fr_status status = open_model(opening, folder, options, error);
+    if (status == FR_OK) {
+        *model = opening;
+    } else {
+        fr_model_close(opening);
+    }
+    return status;
+}
+
+fr_status fr_model_tokenizer(fr_model *model, const fr_tokenizer **tokenizer, fr_error *error) {
+    REQUIRE_ARGUMENT(model, error);
+    REQUIRE_ARGUMENT(tokenizer, error);
+    fr_status status = FR_OK;
+    pthread_mutex_lock(&model->tokenizer_lock);
+    if (!model->tokenizer) {
+        char *path = path_join(model->folder, "tokenizer.json");
+        status = path ? fr_tokenizer_open(path, &model->tokenizer, error) : FR_FAIL_MEMORY(error);
+        free(path);
+    }
+    if (status == FR_OK) {
+        *tokenizer = model->tokenizer;
+    }
+    pthread_mutex_unlock(&model->tokenizer_lock);
+    return status;
+}
+
+void fr_model_close(fr_model *model) {
+    if (!model) {
+        return;
+    }
+    model_unload(model);
+    fr_tokenizer_close(model->tokenizer);
+    pthread_mutex_destroy(&model->tokenizer_lock);
+    program_release(&model->program);
+    graph_release(&model->graph);
+    tensor_table_release(&model->table);
+    checkpoint_close(&model->files);
+    generation_release(&model->generation);
+    json_object_put(model->config);
+    json_object_put(model->settings.taps);
+    free(model->folder);
+    fr_runtime_destroy(model->runtime);
+    free(model);
+}
