@@ -21,10 +21,14 @@ FRK_INLINE uint64_t frk_noise_key(uint64_t seed, int32_t position) {
     return frk_mix(frk_mix(seed) ^ (uint64_t)position);
 }
 
-/* Gumbel noise. The uniform number is finest near 0, which is where rare tokens win. */
+/* In (0, 1]. It is finest near 0, which is where rare tokens win. */
+FRK_INLINE float frk_uniform(uint64_t key, int32_t token) {
+    return ((float)(uint32_t)(frk_mix(key + (uint64_t)token) >> 32) + 0.5F) * 0x1p-32F;
+}
+
+/* Gumbel noise. */
 FRK_INLINE float frk_noise(uint64_t key, int32_t token) {
-    float uniform = ((float)(uint32_t)(frk_mix(key + (uint64_t)token) >> 32) + 0.5F) * 0x1p-32F;
-    return -logf(-log1pf(-fminf(uniform, 0x1.fffffep-1F)));
+    return -logf(-log1pf(-fminf(frk_uniform(key, token), 0x1.fffffep-1F)));
 }
 
 #endif
