@@ -1,0 +1,113 @@
+/* The CPU device, and the operations that its forward pass is made of. */
+#ifndef FERRULE_CPU_DEVICE_H
+#define FERRULE_CPU_DEVICE_H
+
+#include "isa.h"
+#include "pool.h"
+
+/* One more than an operation can use at once. */
+#define CPU_ROPE_TABLES (FRK_MAX_SEGMENTS + 1)
+
+/* For each row of a step, the cosines and then the sines. Layers that rotate alike share one. */
+typedef struct cpu_rope_table {
+    frk_rope rope;
+    frk_row_set rows;
+    uint64_t last_use; /* 0 if it holds nothing of this step */
+    float *data;
+} cpu_rope_table;
+
+struct frk_device {
+    const cpu_isa *isa;
+    cpu_pool *pool;
+    int32_t threads;
+    const frk_program *program;
+    uint64_t rope_uses;
+
+    /* These point into the workspace. */
+    cpu_rope_table ropes[CPU_ROPE_TABLES];
+    int32_t *sampled[FRK_SLOTS];
+    int32_t *row_list; /* one number for each row and one more, for the operation in progress */
+    float *pieces;     /* attention's results before they are merged */
+    float *scratch;    /* each worker's own, scratch_floats apart */
+    size_t scratch_floats;
+};
+
+/* An operation on its rows of a step. */
+typedef struct cpu_run {
+    frk_device *device;
+    const frk_step *step;
+    const frk_op *op;
+    const frk_row *rows;
+    int32_t row_count;
+} cpu_run;
+
+static inline float *cpu_scratch(const frk_device *device, const cpu_share *share) {
+    return device->scratch + (size_t)share->worker * device->scratch_floats;
+}
+
+static inline float *cpu_view_row(const cpu_run *run, const frk_view *view, int32_t row) {
+    size_t index = (size_t)(view->gathered ? run->rows[row].source : row);
+    return (float *)(view->data + (size_t)run->step->slot * view->slot_stride +
+                     index * view->stride);
+}
+
+/* Where one head's keys or values are kept for a position of a sequence. */
+static inline char *cpu_cache_entry(const cpu_run *run, frk_cache_layer cache, bool values,
+                                    int32_t kv_head, int32_t sequence, int32_t position) {
+    const frk_cache_group *group = &run->device->program->groups[cache.group];
+    const frk_step *step = run->step;
+    int32_t start = step->table_starts[cache.group * step->sequence_count + sequence];
+    size_t block = (size_t)step->blocks[start + position / group->block_size];
+    size_t token = (size_t)(position % group->block_size);
+    return group->pages + block * group->page_bytes +
+           frk_head_offset(group, cache.layer, values, kv_head) +
+           token * (size_t)group->head_size * frk_type_size(group->type);
+}
+
+/* How many items of this many elements are worth handing to another thread. */
+static inline size_t cpu_grain(size_t elements) { return 16384 / (elements + 1) + 1; }
+
+/* forward.c */
+size_t cpu_workspace_bytes(frk_device *device, const frk_program *program);
+fr_status cpu_prepare(frk_device *device, const frk_program *program, void *workspace,
+                      fr_error *error);
+fr_status cpu_warm_up(frk_device *device, bool may_capture, fr_error *error);
+fr_status cpu_forward(frk_device *device, const frk_step *step, bool *replayed_graph,
+                      fr_error *error);
+
+/* linear.c */
+size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear);
+void cpu_linear(const cpu_run *run);
+
+/* attention.c */
+size_t cpu_attention_scratch(const frk_program *program, const frk_cache_group *group);
+size_t cpu_attention_piece_floats(const frk_device *device);
+void cpu_attention(const cpu_run *run);
+
+/* heads.c. A table is valid for the rest of the operation, and is NULL if nothing rotates. */
+const float *cpu_rope_table_for(const cpu_run *run, const frk_rope *rope);
+/* Takes one head of a row through the steps. It is overwritten on the way. */
+void cpu_finish_head(const cpu_run *run, const frk_head_steps *steps, const float *rope_table,
+                     const frk_view *out, int32_t row, int32_t head, float *values);
+void cpu_heads(const cpu_run *run);
+
+/* rowwise.c */
+float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsilon);
+/* out[i] = in[i] * factor * gain[i], where gain may be NULL and out may be in. */
+void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain);
+/* Embedding, normalising, and the elementwise and reducing operations. */
+void cpu_rowwise(const cpu_run *run);
+
+/* sample.c */
+size_t cpu_sample_scratch(const frk_program *program);
+fr_status cpu_sample(frk_device *device, const frk_sampling *sampling, fr_error *error);
+
+/* memory.c */
+fr_status cpu_allocate(frk_device *device, size_t bytes, void **address, fr_error *error);
+void cpu_release(frk_device *device, void *address, size_t bytes);
+fr_status cpu_copy(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error);
+fr_status cpu_fill_random(frk_device *device, void *to, fr_dtype type, size_t count, uint64_t seed,
+                          float centre, float spread, fr_error *error);
+fr_status cpu_measure_bandwidth(frk_device *device, double *bytes_per_second, fr_error *error);
+
+#endif

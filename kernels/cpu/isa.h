@@ -1,0 +1,79 @@
+/* The inner loops, which exist once for each instruction set. */
+#ifndef FERRULE_CPU_ISA_H
+#define FERRULE_CPU_ISA_H
+
+#include "backend.h"
+
+/* Floats in a cache line. A multiple of every vector's lanes and of every tile's outputs. */
+#define CPU_LINE_FLOATS 16
+
+/* Vectors in their stored type: rows of a matrix, or one head's tokens in a cache block. */
+typedef struct cpu_stored {
+    const char *data;
+    size_t stride; /* bytes */
+    int32_t count;
+    int32_t width;
+    fr_dtype type;
+    ptrdiff_t ahead; /* the distance in bytes to what will be read next, for prefetching */
+} cpu_stored;
+
+/* Rows of scratch, each padded to whole cache lines. The stride counts floats. */
+typedef struct cpu_rows {
+    float *data;
+    size_t stride;
+} cpu_rows;
+
+/* sums[r][i] = inputs[r] . weights[i], with the same bits for any r, i, rows and weights.count. */
+typedef struct cpu_product {
+    cpu_stored weights;
+    cpu_rows inputs; /* zero from the width to the end of its cache line */
+    cpu_rows sums;   /* up to CPU_LINE_FLOATS past weights.count are overwritten */
+    int32_t rows;
+    /* Each run of this many columns is summed by itself, and the results are added in order. At
+     * most max_chunk, and a multiple of CPU_LINE_FLOATS unless it is the whole width. */
+    int32_t chunk;
+    bool accumulate; /* sums holds the result of earlier chunks */
+} cpu_product;
+
+/* sums[r] += shares[r][i] * values[i], for each i in order. The width is a multiple of 8. */
+typedef struct cpu_blend {
+    cpu_stored values;
+    cpu_rows shares;
+    cpu_rows sums;
+    int32_t rows;
+} cpu_blend;
+
+typedef struct cpu_isa {
+    const char *name;
+    int32_t max_chunk;
+    void (*multiply)(const cpu_product *product);
+    void (*blend)(const cpu_blend *blend);
+    /* -INFINITY for no values, and NaN if any is NaN. */
+    float (*maximum)(const float *values, size_t count);
+    /* out[i] = exp(in[i] - top), for in[i] <= top. Returns their sum. out may be in. */
+    float (*exponentiate)(float *out, const float *in, size_t count, float top);
+    /* frk_apply_unary on each value. out may be in. */
+    void (*apply)(float *out, const float *in, size_t count, fr_unary_function function,
+                  float parameter);
+    /* Reads a multiple of 4096 bytes, and returns a number that depends on them all. */
+    float (*stream)(const float *data, size_t bytes);
+} cpu_isa;
+
+extern const cpu_isa cpu_isa_portable;
+extern const cpu_isa cpu_isa_avx2;
+extern const cpu_isa cpu_isa_avx512;
+
+/* "auto" takes the widest that this processor has. */
+fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error);
+
+static inline int32_t cpu_min(int32_t a, int32_t b) { return a < b ? a : b; }
+static inline int32_t cpu_max(int32_t a, int32_t b) { return a > b ? a : b; }
+static inline int32_t cpu_divide_up(int32_t a, int32_t b) { return a / b + (a % b != 0); }
+static inline size_t cpu_whole_lines(int32_t floats) {
+    return frk_round_up((size_t)floats, CPU_LINE_FLOATS);
+}
+static inline float *cpu_row(cpu_rows rows, int32_t row) {
+    return rows.data + (size_t)row * rows.stride;
+}
+
+#endif

@@ -1,0 +1,231 @@
+/* The fused linear operation. A worker takes a block of rows and a panel of outputs, normalises the
+ * inputs into its own scratch, multiplies, and runs the epilogue: no worker waits for another. */
+#include "device.h"
+
+enum {
+    MAX_BLOCK_ROWS = 72, /* one chunk of each stays in the second-level cache */
+    BLOCK_MULTIPLE = 3,  /* the rows of a tile */
+    PANEL_OUTPUTS = 256,
+    WHOLE_ROWS = 6, /* so many rows are always staged at their full width */
+    PREFETCH_ROWS = 4,
+};
+
+/* An item of the job is one strip of outputs, in one block of rows. */
+typedef struct linear_job {
+    const cpu_run *run;
+    const frk_linear *linear;
+    const float *rope_tables[FRK_MAX_SEGMENTS];
+    int32_t strips[FRK_MAX_SEGMENTS]; /* of each segment; none for the second of a gated pair */
+    int32_t strips_per_block;
+    int32_t strip_outputs;
+    int32_t block_rows;
+    int32_t chunk;
+    int32_t span; /* the columns that are staged at once: all, or one chunk */
+} linear_job;
+
+/* What a worker has in its scratch. */
+typedef struct staging {
+    int32_t first_row;
+    int32_t rows;
+    int32_t column; /* of the staged span, or -1 */
+    float factors[MAX_BLOCK_ROWS];
+    cpu_rows inputs;
+    cpu_rows sums[2];
+} staging;
+
+typedef struct panel {
+    int32_t segment;
+    int32_t first;
+    int32_t outputs;
+} panel;
+
+static int32_t strip_outputs(const frk_linear *linear) {
+    return linear->epilogue == FRK_HEADS ? linear->segments[0].heads.head_size : CPU_LINE_FLOATS;
+}
+
+static size_t sums_stride(const frk_linear *linear) {
+    return cpu_whole_lines(cpu_max(PANEL_OUTPUTS, strip_outputs(linear))) + CPU_LINE_FLOATS;
+}
+
+static size_t input_floats(const cpu_isa *isa, int32_t width) {
+    size_t chunks = MAX_BLOCK_ROWS * (size_t)isa->max_chunk;
+    size_t whole = WHOLE_ROWS * cpu_whole_lines(width);
+    return chunks > whole ? chunks : whole;
+}
+
+size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear) {
+    return input_floats(isa, linear->in.width) + sums_stride(linear) * MAX_BLOCK_ROWS * 2;
+}
+
+/* The size of the fewest equal parts that are multiples of `multiple` and at most `limit`. */
+static int32_t even_part(int32_t total, int32_t limit, int32_t multiple) {
+    return cpu_divide_up(cpu_divide_up(total, cpu_divide_up(total, limit)), multiple) * multiple;
+}
+
+static void enter_block(const linear_job *job, staging *staged, int32_t first_row) {
+    const frk_linear *linear = job->linear;
+    staged->first_row = first_row;
+    staged->rows = cpu_min(job->block_rows, job->run->row_count - first_row);
+    staged->column = -1;
+    for (int32_t r = 0; r < staged->rows && linear->norm.size > 0; r++) {
+        const float *in = cpu_view_row(job->run, &linear->in, first_row + r);
+        staged->factors[r] = cpu_inverse_rms(in, linear->in.width, 0.0F, linear->norm.epsilon);
+    }
+}
+
+static void stage_span(const linear_job *job, staging *staged, int32_t column, int32_t width) {
+    const frk_linear *linear = job->linear;
+    const float *gain = linear->norm.gain;
+    for (int32_t r = 0; r < staged->rows; r++) {
+        const float *in = cpu_view_row(job->run, &linear->in, staged->first_row + r) + column;
+        float *row = cpu_row(staged->inputs, r);
+        if (linear->norm.size > 0) {
+            cpu_scale(row, in, width, staged->factors[r], gain ? gain + column : NULL);
+        } else {
+            memcpy(row, in, (size_t)width * sizeof *row);
+        }
+        memset(row + width, 0, (cpu_whole_lines(width) - (size_t)width) * sizeof *row);
+    }
+    staged->column = column;
+}
+
+static cpu_stored stored_weights(const frk_matrix *matrix, panel part, int32_t column,
+                                 int32_t width) {
+    size_t size = frk_type_size(matrix->type);
+    size_t stride = (size_t)matrix->columns * size;
+    return (cpu_stored){
+        .data = (const char *)matrix->data + (size_t)part.first * stride + (size_t)column * size,
+        .stride = stride,
+        .count = part.outputs,
+        .width = width,
+        .type = matrix->type,
+        .ahead = (ptrdiff_t)(PREFETCH_ROWS * stride),
+    };
+}
+
+static void multiply_panel(const linear_job *job, staging *staged, panel part) {
+    const frk_linear *linear = job->linear;
+    for (int32_t column = 0; column < linear->in.width; column += job->span) {
+        int32_t width = cpu_min(job->span, linear->in.width - column);
+        if (staged->column != column) {
+            stage_span(job, staged, column, width);
+        }
+        for (int32_t i = 0; i < (linear->epilogue == FRK_GATED ? 2 : 1); i++) {
+            const frk_matrix *matrix = &linear->segments[part.segment + i].weight;
+            job->run->device->isa->multiply(&(cpu_product){
+                .weights = stored_weights(matrix, part, column, width),
+                .inputs = staged->inputs,
+                .sums = staged->sums[i],
+                .rows = staged->rows,
+                .chunk = job->chunk,
+                .accumulate = column > 0,
+            });
+        }
+    }
+}
+
+static void add_bias(float *sums, const frk_segment *segment, panel part) {
+    for (int32_t i = 0; i < part.outputs && segment->bias; i++) {
+        sums[i] += segment->bias[part.first + i];
+    }
+}
+
+static void finish_row(const linear_job *job, const staging *staged, panel part, int32_t r) {
+    const cpu_run *run = job->run;
+    const frk_linear *linear = job->linear;
+    const frk_segment *segment = &linear->segments[part.segment];
+    int32_t row = staged->first_row + r;
+    float *sums = cpu_row(staged->sums[0], r);
+    add_bias(sums, segment, part);
+    if (linear->epilogue == FRK_HEADS) {
+        for (int32_t i = 0; i < part.outputs; i += job->strip_outputs) {
+            cpu_finish_head(run, &segment->heads, job->rope_tables[part.segment], &segment->out,
+                            row, (part.first + i) / job->strip_outputs, sums + i);
+        }
+        return;
+    }
+    float *out = cpu_view_row(run, &segment->out, row) + part.first;
+    if (linear->epilogue == FRK_RESIDUAL) {
+        const float *residual = cpu_view_row(run, &linear->residual, row) + part.first;
+        for (int32_t i = 0; i < part.outputs; i++) {
+            out[i] = residual[i] + linear->scale * sums[i];
+        }
+        return;
+    }
+    run->device->isa->apply(out, sums, (size_t)part.outputs, linear->activation, 0.0F);
+    if (linear->epilogue == FRK_GATED) {
+        float *gated = cpu_row(staged->sums[1], r);
+        add_bias(gated, segment + 1, part);
+        cpu_scale(out, out, part.outputs, 1.0F, gated);
+    }
+}
+
+/* The panel that starts at a strip of a block, has at most `limit` strips, and is in one segment.
+ */
+static panel find_panel(const linear_job *job, int32_t strip, size_t limit) {
+    int32_t segment = 0;
+    for (; strip >= job->strips[segment]; segment++) {
+        strip -= job->strips[segment];
+    }
+    int32_t left = job->strips[segment] - strip;
+    int32_t strips = even_part(limit < (size_t)left ? (int32_t)limit : left,
+                               cpu_max(PANEL_OUTPUTS / job->strip_outputs, 1), 1);
+    int32_t first = strip * job->strip_outputs;
+    int32_t outputs = job->linear->segments[segment].weight.rows;
+    return (panel){segment, first, cpu_min(strips * job->strip_outputs, outputs - first)};
+}
+
+static void compute_strips(const void *context, cpu_share *share) {
+    const linear_job *job = context;
+    const frk_device *device = job->run->device;
+    float *scratch = cpu_scratch(device, share);
+    float *sums = scratch + input_floats(device->isa, job->linear->in.width);
+    size_t stride = sums_stride(job->linear);
+    staging staged = {
+        .first_row = -1,
+        .inputs = {scratch, cpu_whole_lines(job->span)},
+        .sums = {{sums, stride}, {sums + MAX_BLOCK_ROWS * stride, stride}},
+    };
+    size_t per_block = (size_t)job->strips_per_block;
+    do {
+        for (size_t item = share->first; item < share->end;) {
+            int32_t first_row = (int32_t)(item / per_block) * job->block_rows;
+            if (staged.first_row != first_row) {
+                enter_block(job, &staged, first_row);
+            }
+            panel part = find_panel(job, (int32_t)(item % per_block), share->end - item);
+            multiply_panel(job, &staged, part);
+            for (int32_t r = 0; r < staged.rows; r++) {
+                finish_row(job, &staged, part, r);
+            }
+            item += (size_t)cpu_divide_up(part.outputs, job->strip_outputs);
+        }
+    } while (cpu_share_next(share));
+}
+
+void cpu_linear(const cpu_run *run) {
+    const frk_linear *linear = &run->op->linear;
+    const cpu_isa *isa = run->device->isa;
+    int32_t width = linear->in.width;
+    linear_job job = {
+        .run = run,
+        .linear = linear,
+        .strip_outputs = strip_outputs(linear),
+        .block_rows =
+            cpu_min(even_part(run->row_count, MAX_BLOCK_ROWS, BLOCK_MULTIPLE), run->row_count),
+        /* The chunk sets the order of summation, so it depends on the width alone. */
+        .chunk = even_part(width, isa->max_chunk, CPU_LINE_FLOATS),
+    };
+    bool fits = (size_t)job.block_rows * cpu_whole_lines(width) <= input_floats(isa, width);
+    job.span = fits ? width : job.chunk;
+    for (int32_t i = 0; i < (linear->epilogue == FRK_HEADS ? linear->segment_count : 1); i++) {
+        job.strips[i] = cpu_divide_up(linear->segments[i].weight.rows, job.strip_outputs);
+        job.strips_per_block += job.strips[i];
+        if (linear->epilogue == FRK_HEADS) {
+            job.rope_tables[i] = cpu_rope_table_for(run, &linear->segments[i].heads.rope);
+        }
+    }
+    size_t blocks = (size_t)cpu_divide_up(run->row_count, job.block_rows);
+    cpu_pool_run(run->device->pool, compute_strips, &job, blocks * (size_t)job.strips_per_block,
+                 cpu_grain((size_t)job.strip_outputs * (size_t)width));
+}

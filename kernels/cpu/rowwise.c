@@ -1,0 +1,152 @@
+/* The operations that take each row by itself, and cost little beside the products. */
+#include "device.h"
+
+#include <ferrule/host/step.h>
+
+/* Independent sums, which the compiler keeps in vectors. */
+enum { PARTIAL_SUMS = 16 };
+
+static inline float total_of(const float *values, int32_t count, float mean, bool squared) {
+    float partial[PARTIAL_SUMS] = {0};
+    int32_t whole = count - count % PARTIAL_SUMS;
+    for (int32_t start = 0; start < whole; start += PARTIAL_SUMS) {
+        for (int32_t i = 0; i < PARTIAL_SUMS; i++) {
+            float term = values[start + i] - mean;
+            partial[i] += squared ? term * term : term;
+        }
+    }
+    float total = 0.0F;
+    for (int32_t i = whole; i < count; i++) {
+        float term = values[i] - mean;
+        total += squared ? term * term : term;
+    }
+    for (int32_t i = 0; i < PARTIAL_SUMS; i++) {
+        total += partial[i];
+    }
+    return total;
+}
+
+float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsilon) {
+    return 1.0F / sqrtf(total_of(values, count, mean, true) / (float)count + epsilon);
+}
+
+void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain) {
+    for (int32_t i = 0; i < count; i++) {
+        out[i] = gain ? in[i] * factor * gain[i] : in[i] * factor;
+    }
+}
+
+static int32_t token_of(const cpu_run *run, int32_t row) {
+    int32_t token = run->step->tokens[run->rows[row].source];
+    if (token < FR_NO_TOKEN) {
+        /* The macro is its own inverse. */
+        token = run->device->sampled[run->step->previous_slot][FR_PREVIOUS_TOKEN(token)];
+    }
+    return token == FR_NO_TOKEN ? 0 : token;
+}
+
+static void embed_row(const cpu_run *run, int32_t row) {
+    const frk_embed *op = &run->op->embed;
+    size_t entry = (size_t)(op->by_position ? run->rows[row].position : token_of(run, row));
+    size_t width = (size_t)op->table.columns;
+    float *out = cpu_view_row(run, &op->out, row);
+    for (size_t i = 0; i < width; i++) {
+        out[i] = frk_load(op->table.data, op->table.type, entry * width + i);
+    }
+}
+
+static void normalise_run(const frk_norm *norm, int32_t offset, const float *in, float *out) {
+    float mean = norm->centred ? total_of(in, norm->size, 0.0F, false) / (float)norm->size : 0.0F;
+    float factor = cpu_inverse_rms(in, norm->size, mean, norm->epsilon);
+    for (int32_t i = 0; i < norm->size; i++) {
+        out[i] = in[i] - mean;
+    }
+    cpu_scale(out, out, norm->size, factor, norm->gain ? norm->gain + offset : NULL);
+    for (int32_t i = 0; i < norm->size && norm->bias; i++) {
+        out[i] += norm->bias[offset + i];
+    }
+}
+
+static void normalise_row(const cpu_run *run, int32_t row) {
+    const frk_normalise *op = &run->op->normalise;
+    const float *in = cpu_view_row(run, &op->in, row);
+    float *out = cpu_view_row(run, &op->out, row);
+    if (op->norm.size == 0) {
+        memcpy(out, in, (size_t)op->in.width * sizeof *out);
+        return;
+    }
+    for (int32_t start = 0; start < op->in.width; start += op->norm.size) {
+        normalise_run(&op->norm, op->norm.period > op->norm.size ? start : 0, in + start,
+                      out + start);
+    }
+}
+
+static void unary_row(const cpu_run *run, int32_t row) {
+    const frk_unary *op = &run->op->unary;
+    run->device->isa->apply(cpu_view_row(run, &op->out, row), cpu_view_row(run, &op->in, row),
+                            (size_t)op->out.width, op->function, op->parameter);
+}
+
+static void binary_row(const cpu_run *run, int32_t row) {
+    const frk_binary op = run->op->binary;
+    const float *left = cpu_view_row(run, &op.left, row);
+    const float *right = cpu_view_row(run, &op.right, row);
+    float *out = cpu_view_row(run, &op.out, row);
+    size_t left_step = op.left.width > 1;
+    size_t right_step = op.right.width > 1;
+    for (size_t i = 0; i < (size_t)op.out.width; i++) {
+        out[i] = frk_apply_binary(op.function, left[i * left_step], right[i * right_step]);
+    }
+}
+
+static void reduce_row(const cpu_run *run, int32_t row) {
+    const frk_reduce *op = &run->op->reduce;
+    const float *in = cpu_view_row(run, &op->in, row);
+    float *out = cpu_view_row(run, &op->out, row);
+    int32_t size = op->in.width / op->out.width;
+    for (int32_t i = 0; i < op->out.width; i++, in += size) {
+        if (op->function == FR_MAX) {
+            out[i] = run->device->isa->maximum(in, (size_t)size);
+        } else {
+            float total = total_of(in, size, 0.0F, false);
+            out[i] = op->function == FR_MEAN ? total / (float)size : total;
+        }
+    }
+}
+
+typedef struct rowwise_job {
+    const cpu_run *run;
+    void (*compute_row)(const cpu_run *run, int32_t row);
+    int32_t width;
+} rowwise_job;
+
+static rowwise_job job_for(const cpu_run *run) {
+    const frk_op *op = run->op;
+    switch (op->kind) {
+    case FRK_OP_EMBED:
+        return (rowwise_job){run, embed_row, op->embed.out.width};
+    case FRK_OP_NORMALISE:
+        return (rowwise_job){run, normalise_row, op->normalise.in.width};
+    case FRK_OP_UNARY:
+        return (rowwise_job){run, unary_row, op->unary.in.width};
+    case FRK_OP_BINARY:
+        return (rowwise_job){run, binary_row, op->binary.out.width};
+    default:
+        return (rowwise_job){run, reduce_row, op->reduce.in.width};
+    }
+}
+
+static void compute_rows(const void *context, cpu_share *share) {
+    const rowwise_job *job = context;
+    do {
+        for (size_t row = share->first; row < share->end; row++) {
+            job->compute_row(job->run, (int32_t)row);
+        }
+    } while (cpu_share_next(share));
+}
+
+void cpu_rowwise(const cpu_run *run) {
+    rowwise_job job = job_for(run);
+    cpu_pool_run(run->device->pool, compute_rows, &job, (size_t)run->row_count,
+                 cpu_grain((size_t)job.width));
+}

@@ -1,0 +1,30 @@
+#define LANES 8
+#define REGISTERS 16
+#define MAX_CHUNK 1024
+
+#include "lanes.h"
+
+#include <immintrin.h>
+
+INLINE vec vec_splat(float value) { return _mm256_set1_ps(value); }
+
+INLINE vec vec_multiply_add(vec a, vec b, vec addend) { return _mm256_fmadd_ps(a, b, addend); }
+
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+
+INLINE vec vec_from_bfloat16(const void *data) {
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(data)), 16);
+}
+
+INLINE vec vec_from_float16(const void *data) { return _mm256_cvtph_ps(_mm_loadu_si128(data)); }
+
+INLINE quad vec_sums(vec a, vec b, vec c, vec d) {
+    vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    vec quads = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
+    return _mm256_castps256_ps128(quads) + _mm256_extractf128_ps(quads, 1);
+}
+
+#include "kernels.h"
+
+const cpu_isa cpu_isa_avx2 = KERNELS_NAMED("avx2");

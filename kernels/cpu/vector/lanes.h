@@ -1,0 +1,90 @@
+/* The vector type that the kernels are written over. Arithmetic and comparison are the compiler's
+ * operators. An instruction set defines these constants, includes this file, defines the functions
+ * that are only declared here, and includes kernels.h.
+ *
+ *   LANES         floats in a vector
+ *   REGISTERS     how many vectors the processor holds, which sets the size of a tile
+ *   MAX_CHUNK     columns of a tile of weights that fit the first-level cache beside the inputs */
+#ifndef FERRULE_CPU_VECTOR_LANES_H
+#define FERRULE_CPU_VECTOR_LANES_H
+
+#include "../isa.h"
+
+/* A function marked so is a template: its constant arguments leave no trace in the loop. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+#define LINE_BYTES 64
+
+typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef uint32_t vec_bits __attribute__((vector_size(LANES * sizeof(float))));
+typedef float quad __attribute__((vector_size(4 * sizeof(float))));
+
+INLINE vec vec_splat(float value);
+INLINE vec vec_multiply_add(vec a, vec b, vec addend);
+INLINE vec vec_max(vec a, vec b);
+INLINE vec vec_from_bfloat16(const void *data);
+INLINE vec vec_from_float16(const void *data);
+/* Sums the lanes of each, all four in the same order. */
+INLINE quad vec_sums(vec a, vec b, vec c, vec d);
+
+INLINE float vec_sum(vec value) { return vec_sums(value, value, value, value)[0]; }
+
+#define VEC_SELECT(condition, if_true, if_false) vec_blend((vec_bits)(condition), if_true, if_false)
+
+INLINE vec vec_blend(vec_bits mask, vec if_set, vec if_clear) {
+    return (vec)((mask & (vec_bits)if_set) | (~mask & (vec_bits)if_clear));
+}
+
+INLINE vec_bits vec_is_nan(vec value) { return ~(vec_bits)(value <= INFINITY); }
+
+INLINE vec vec_load(const void *data) {
+    vec value;
+    memcpy(&value, data, sizeof value);
+    return value;
+}
+
+INLINE void vec_store(float *data, vec value) { memcpy(data, &value, sizeof value); }
+
+/* The one place where a stored type becomes float32. */
+INLINE vec vec_widen(const void *data, fr_dtype type) {
+    switch (type) {
+    case FR_BFLOAT16:
+        return vec_from_bfloat16(data);
+    case FR_FLOAT16:
+        return vec_from_float16(data);
+    default:
+        return vec_load(data);
+    }
+}
+
+/* Calls a template with the stored type as a constant last argument. */
+#define WITH_STORED_TYPE(type, template, ...)                                                      \
+    ((type) == FR_BFLOAT16  ? template(__VA_ARGS__, FR_BFLOAT16)                                   \
+     : (type) == FR_FLOAT16 ? template(__VA_ARGS__, FR_FLOAT16)                                    \
+                            : template(__VA_ARGS__, FR_FLOAT32))
+
+/* Reads only `count` elements, and makes the other lanes zero. */
+INLINE vec vec_widen_part(const void *data, size_t count, fr_dtype type) {
+    float padded[LANES] = {0};
+    memcpy(padded, data, count * frk_type_size(type));
+    return vec_widen(padded, type);
+}
+
+/* Reads only `count` floats, and fills the other lanes. */
+INLINE vec vec_load_part(const float *data, size_t count, float filler) {
+    vec value = vec_splat(filler);
+    memcpy(&value, data, count * sizeof(float));
+    return value;
+}
+
+INLINE void vec_store_part(float *data, size_t count, vec value) {
+    memcpy(data, &value, count * sizeof(float));
+}
+
+INLINE void prefetch(const char *address) { __builtin_prefetch(address, 0, 2); }
+
+/* The rows of the next tile: three at a time, but two and two rather than three and one. */
+INLINE int32_t next_tile_rows(int32_t left) { return left == 4 ? 2 : cpu_min(left, 3); }
+
+#endif

@@ -1,0 +1,47 @@
+/* No intrinsics: the compiler maps four lanes onto whatever the target has. */
+#define LANES 4
+#define REGISTERS 16
+#define MAX_CHUNK 1024
+
+#include "lanes.h"
+
+INLINE vec vec_splat(float value) { return (vec){value, value, value, value}; }
+
+/* Fused only where the processor can: in software, fmaf is very slow. */
+INLINE vec vec_multiply_add(vec a, vec b, vec addend) {
+#ifdef FP_FAST_FMAF
+    return (vec){fmaf(a[0], b[0], addend[0]), fmaf(a[1], b[1], addend[1]),
+                 fmaf(a[2], b[2], addend[2]), fmaf(a[3], b[3], addend[3])};
+#else
+    return a * b + addend;
+#endif
+}
+
+INLINE vec vec_max(vec a, vec b) { return VEC_SELECT(a > b, a, b); }
+
+INLINE vec_bits load_halves(const void *data) {
+    uint16_t halves __attribute__((vector_size(LANES * sizeof(uint16_t))));
+    memcpy(&halves, data, sizeof halves);
+    return __builtin_convertvector(halves, vec_bits);
+}
+
+INLINE vec vec_from_bfloat16(const void *data) { return (vec)(load_halves(data) << 16); }
+
+INLINE vec vec_from_float16(const void *data) {
+    vec_bits halves = load_halves(data);
+    vec value = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        value[lane] = frk_from_float16((uint16_t)halves[lane]);
+    }
+    return value;
+}
+
+INLINE float sum_lanes(vec value) { return (value[0] + value[2]) + (value[1] + value[3]); }
+
+INLINE quad vec_sums(vec a, vec b, vec c, vec d) {
+    return (quad){sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)};
+}
+
+#include "kernels.h"
+
+const cpu_isa cpu_isa_portable = KERNELS_NAMED("portable");
