@@ -1,0 +1,373 @@
+#include "kernel_reference.h"
+
+#include <stdlib.h>
+
+enum { MAX_WIDTH = 1 << 14 };
+
+typedef struct checker {
+    kernel_rig *rig;
+    char *actual[RIG_MAX_BUFFERS];   /* downloaded after the step */
+    char *accepted[RIG_MAX_BUFFERS]; /* the host copies, with the outputs that have passed */
+    const frk_op *op;
+    int32_t row;
+    double in[MAX_WIDTH];
+    double out[FRK_MAX_SEGMENTS][MAX_WIDTH];
+} checker;
+
+double reference_unary(fr_unary_function function, double x, double parameter) {
+    switch (function) {
+    case FR_SILU:
+        return x / (1 + exp(-x));
+    case FR_GELU:
+        return x * erfc(-x / sqrt(2)) / 2;
+    case FR_GELU_TANH:
+        return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * pow(x, 3)))) / 2;
+    case FR_RELU:
+        return fmax(x, 0);
+    case FR_RELU_SQUARED:
+        return pow(fmax(x, 0), 2);
+    case FR_SIGMOID:
+        return 1 / (1 + exp(-x));
+    case FR_TANH:
+        return tanh(x);
+    case FR_EXP:
+        return exp(x);
+    case FR_SOFTPLUS:
+        return fmax(x, 0) + log1p(exp(-fabs(x)));
+    case FR_RSQRT:
+        return 1 / sqrt(x);
+    case FR_SCALE:
+        return x * parameter;
+    case FR_SHIFT:
+        return x + parameter;
+    case FR_SOFT_CAP:
+        return parameter * tanh(x / parameter);
+    default:
+        return x;
+    }
+}
+
+static char *within(const checker *check, char *const *copies, const void *device) {
+    int32_t index = rig_buffer_index(check->rig, device);
+    return copies[index] + ((const char *)device - check->rig->buffers[index].device);
+}
+
+static const void *actual(const checker *check, const void *device) {
+    return device ? within(check, check->actual, device) : NULL;
+}
+
+static const frk_row *current_row(const checker *check) {
+    return &check->rig->rows[check->op->rows][check->row];
+}
+
+static char *row_of(const checker *check, const frk_view *view) {
+    return rig_view_row(check->rig, view, check->op->rows, check->row);
+}
+
+static void read_row(const checker *check, const frk_view *view, double *values) {
+    assert_in_range(view->width, 1, MAX_WIDTH);
+    const void *data = actual(check, row_of(check, view));
+    for (int32_t i = 0; i < view->width; i++) {
+        values[i] = frk_load(data, view->type, (size_t)i);
+    }
+}
+
+static void accept_bytes(const checker *check, const void *device, size_t bytes) {
+    memcpy(within(check, check->accepted, device), actual(check, device), bytes);
+}
+
+/* As a share of the largest value, or of 1, which is the size of the terms of any sum here. */
+static double arithmetic_tolerance(const checker *check) {
+    bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION;
+    if (product && check->rig->settings.compute == FR_BFLOAT16) {
+        return 0x1p-6;
+    }
+    return product ? 1e-5 : 2e-6;
+}
+
+static void expect(const checker *check, const char *device, fr_dtype type, const double *values,
+                   int32_t count) {
+    double largest = 1;
+    for (int32_t i = 0; i < count; i++) {
+        largest = fmax(largest, fabs(values[i]));
+    }
+    double tolerance = arithmetic_tolerance(check) * largest;
+    double half_ulp = type == FR_BFLOAT16 ? 0x1p-8 : type == FR_FLOAT16 ? 0x1p-11 : 0;
+    const void *data = actual(check, device);
+    for (int32_t i = 0; i < count; i++) {
+        double found = frk_load(data, type, (size_t)i);
+        if (!(fabs(found - values[i]) <= tolerance + half_ulp * fabs(values[i]))) {
+            fail_msg("operation %td (kind %d), row %d of %d, element %d of %d: %.9g, not %.9g",
+                     check->op - check->rig->ops, check->op->kind, check->row,
+                     check->rig->step.row_counts[check->op->rows], i, count, found, values[i]);
+        }
+    }
+    accept_bytes(check, device, (size_t)count * frk_type_size(type));
+}
+
+static void expect_row(const checker *check, const frk_view *view, const double *values) {
+    expect(check, row_of(check, view), view->type, values, view->width);
+    /* A backend that replays graphs may also compute rows of padding. */
+    for (int32_t row = check->rig->step.row_counts[check->op->rows];
+         check->rig->step.may_capture && check->row == 0 &&
+         row < check->rig->program.max_rows[check->op->rows];
+         row++) {
+        accept_bytes(check, rig_view_row(check->rig, view, check->op->rows, row),
+                     (size_t)view->width * frk_type_size(view->type));
+    }
+}
+
+static void normalise(const checker *check, const frk_norm *norm, double *values, int32_t width) {
+    const float *gain = actual(check, norm->gain);
+    const float *bias = actual(check, norm->bias);
+    for (int32_t start = 0; start < width && norm->size > 0; start += norm->size) {
+        double mean = 0;
+        double variance = 0;
+        for (int32_t i = start; i < start + norm->size && norm->centred; i++) {
+            mean += values[i] / norm->size;
+        }
+        for (int32_t i = start; i < start + norm->size; i++) {
+            variance += (values[i] - mean) * (values[i] - mean) / norm->size;
+        }
+        for (int32_t i = start; i < start + norm->size; i++) {
+            values[i] = (values[i] - mean) / sqrt(variance + norm->epsilon);
+            values[i] = values[i] * (gain ? gain[i % norm->period] : 1) +
+                        (bias ? bias[i % norm->period] : 0);
+        }
+    }
+}
+
+static void rotate(const checker *check, const frk_rope *rope, double *head) {
+    const float *frequencies = actual(check, rope->frequencies);
+    for (int32_t j = 0; j < rope->pairs; j++) {
+        double angle = (float)current_row(check)->position * frequencies[j];
+        double *first = head + (rope->interleaved ? 2 * j : j);
+        double *second = first + (rope->interleaved ? 1 : rope->pairs);
+        double turned = (*first * cos(angle) - *second * sin(angle)) * rope->magnitude;
+        *second = (*first * sin(angle) + *second * cos(angle)) * rope->magnitude;
+        *first = turned;
+    }
+}
+
+static void check_heads(const checker *check, const frk_head_steps *steps, const frk_view *out,
+                        double *values, int32_t width) {
+    const frk_row *row = current_row(check);
+    normalise(check, &steps->norm, values, width);
+    for (int32_t start = 0; start < width; start += steps->head_size) {
+        rotate(check, &steps->rope, values + start);
+        if (steps->destination != FRK_TO_VIEW) {
+            expect(check,
+                   rig_cache_entry(check->rig, steps->cache, steps->destination == FRK_TO_VALUES,
+                                   start / steps->head_size, row->sequence, row->position),
+                   check->rig->groups[steps->cache.group].type, values + start, steps->head_size);
+        }
+    }
+    if (steps->destination == FRK_TO_VIEW) {
+        expect_row(check, out, values);
+    }
+}
+
+static double dot(const double *values, const void *stored, fr_dtype type, int32_t count) {
+    double sum = 0;
+    for (int32_t i = 0; i < count; i++) {
+        sum += values[i] * frk_load(stored, type, (size_t)i);
+    }
+    return sum;
+}
+
+static void project(const checker *check, const frk_segment *segment, double *out) {
+    const frk_matrix *matrix = &segment->weight;
+    const char *weights = actual(check, matrix->data);
+    const float *bias = actual(check, segment->bias);
+    for (int32_t i = 0; i < matrix->rows; i++) {
+        out[i] = dot(check->in, weights, matrix->type, matrix->columns) + (bias ? bias[i] : 0);
+        weights += (size_t)matrix->columns * frk_type_size(matrix->type);
+    }
+}
+
+static void check_linear(checker *check, const frk_linear *op) {
+    read_row(check, &op->in, check->in);
+    normalise(check, &op->norm, check->in, op->in.width);
+    for (int32_t s = 0; s < op->segment_count; s++) {
+        const frk_segment *segment = &op->segments[s];
+        project(check, segment, check->out[s]);
+        if (op->epilogue == FRK_HEADS) {
+            check_heads(check, &segment->heads, &segment->out, check->out[s], segment->weight.rows);
+        }
+    }
+    if (op->epilogue == FRK_HEADS) {
+        return;
+    }
+    double *y = check->out[0];
+    double *other = check->out[1];
+    if (op->epilogue == FRK_RESIDUAL) {
+        read_row(check, &op->residual, other);
+    }
+    for (int32_t i = 0; i < op->segments[0].weight.rows; i++) {
+        y[i] = op->epilogue == FRK_RESIDUAL ? other[i] + op->scale * y[i]
+                                            : reference_unary(op->activation, y[i], 0) *
+                                                  (op->epilogue == FRK_GATED ? other[i] : 1);
+    }
+    expect_row(check, &op->segments[0].out, y);
+}
+
+/* Scores here are far too small to overflow a double's exponential. */
+static void attend(const checker *check, const frk_attention *op, int32_t kv_head,
+                   const double *query, double *out) {
+    const frk_cache_group *group = &check->rig->groups[op->cache.group];
+    const frk_row *row = current_row(check);
+    double total = 0;
+    memset(out, 0, (size_t)group->head_size * sizeof *out);
+    for (int32_t p = row->position; p >= 0 && (!group->window || row->position - p < group->window);
+         p--) {
+        const char *key = rig_cache_entry(check->rig, op->cache, false, kv_head, row->sequence, p);
+        double score = op->scale * dot(query, actual(check, key), group->type, group->head_size);
+        double share = exp(op->soft_cap ? op->soft_cap * tanh(score / op->soft_cap) : score);
+        const void *value =
+            actual(check, rig_cache_entry(check->rig, op->cache, true, kv_head, row->sequence, p));
+        for (int32_t i = 0; i < group->head_size; i++) {
+            out[i] += share * frk_load(value, group->type, (size_t)i);
+        }
+        total += share;
+    }
+    for (int32_t i = 0; i < group->head_size; i++) {
+        out[i] /= total;
+    }
+}
+
+static void check_attention(checker *check, const frk_attention *op) {
+    const frk_cache_group *group = &check->rig->groups[op->cache.group];
+    read_row(check, &op->queries, check->in);
+    for (int32_t head = 0; head < group->heads; head++) {
+        int32_t start = head * group->head_size;
+        attend(check, op, head * group->kv_heads / group->heads, check->in + start,
+               check->out[0] + start);
+    }
+    expect_row(check, &op->out, check->out[0]);
+}
+
+static void check_embed(checker *check, const frk_embed *op) {
+    const frk_row *row = current_row(check);
+    size_t entry = (size_t)(op->by_position ? row->position : check->rig->tokens[row->source]);
+    const void *table = actual(check, op->table.data);
+    for (size_t i = 0; i < (size_t)op->out.width; i++) {
+        check->in[i] = frk_load(table, op->table.type, entry * (size_t)op->table.columns + i);
+    }
+    expect_row(check, &op->out, check->in);
+}
+
+static void check_unary(checker *check, const frk_unary *op) {
+    read_row(check, &op->in, check->in);
+    for (int32_t i = 0; i < op->in.width; i++) {
+        check->in[i] = reference_unary(op->function, check->in[i], op->parameter);
+    }
+    expect_row(check, &op->out, check->in);
+}
+
+static void check_binary(checker *check, const frk_binary *op) {
+    read_row(check, &op->left, check->out[0]);
+    read_row(check, &op->right, check->out[1]);
+    for (int32_t i = 0; i < op->out.width; i++) {
+        double a = check->out[0][i % op->left.width];
+        double b = check->out[1][i % op->right.width];
+        const double results[] = {
+            [FR_ADD] = a + b, [FR_SUBTRACT] = a - b, [FR_MULTIPLY] = a * b, [FR_DIVIDE] = a / b};
+        check->in[i] = results[op->function];
+    }
+    expect_row(check, &op->out, check->in);
+}
+
+static void check_reduce(checker *check, const frk_reduce *op) {
+    read_row(check, &op->in, check->in);
+    int32_t size = op->in.width / op->out.width;
+    for (int32_t run = 0; run < op->out.width; run++) {
+        double sum = 0;
+        double top = -INFINITY;
+        for (int32_t i = run * size; i < (run + 1) * size; i++) {
+            sum += check->in[i];
+            top = fmax(top, check->in[i]);
+        }
+        const double results[] = {[FR_SUM] = sum, [FR_MEAN] = sum / size, [FR_MAX] = top};
+        check->out[0][run] = results[op->function];
+    }
+    expect_row(check, &op->out, check->out[0]);
+}
+
+static void check_row(checker *check, const frk_op *op) {
+    switch (op->kind) {
+    case FRK_OP_EMBED:
+        check_embed(check, &op->embed);
+        break;
+    case FRK_OP_LINEAR:
+        check_linear(check, &op->linear);
+        break;
+    case FRK_OP_HEADS:
+        read_row(check, &op->heads.in, check->in);
+        check_heads(check, &op->heads.steps, &op->heads.out, check->in, op->heads.in.width);
+        break;
+    case FRK_OP_ATTENTION:
+        check_attention(check, &op->attention);
+        break;
+    case FRK_OP_NORMALISE:
+        read_row(check, &op->normalise.in, check->in);
+        normalise(check, &op->normalise.norm, check->in, op->normalise.in.width);
+        expect_row(check, &op->normalise.out, check->in);
+        break;
+    case FRK_OP_UNARY:
+        check_unary(check, &op->unary);
+        break;
+    case FRK_OP_BINARY:
+        check_binary(check, &op->binary);
+        break;
+    case FRK_OP_REDUCE:
+        check_reduce(check, &op->reduce);
+        break;
+    case FRK_OP_CALL:
+        break;
+    }
+}
+
+static void check_nothing_else_changed(const checker *check, int32_t buffer) {
+    size_t bytes = check->rig->buffers[buffer].bytes;
+    if (memcmp(check->actual[buffer], check->accepted[buffer], bytes) != 0) {
+        size_t at = 0;
+        while (check->actual[buffer][at] == check->accepted[buffer][at]) {
+            at++;
+        }
+        fail_msg("stray write at byte %zu of %zu in buffer %d", at, bytes, buffer);
+    }
+}
+
+void check_planned_step(kernel_rig *rig) {
+    rig_upload(rig);
+    rig_forward(rig);
+    checker *check = rig_zeroes(1, sizeof *check);
+    check->rig = rig;
+    for (int32_t i = 0; i < rig->buffer_count; i++) {
+        const rig_buffer *buffer = &rig->buffers[i];
+        if (!buffer->shared) {
+            check->accepted[i] = memcpy(rig_zeroes(buffer->bytes, 1), buffer->host, buffer->bytes);
+            check->actual[i] = rig_zeroes(buffer->bytes, 1);
+            assert_ok(rig->backend->download(rig->device, check->actual[i], buffer->device,
+                                             buffer->bytes, &error));
+        }
+    }
+    for (check->op = rig->ops; check->op < rig->ops + rig->program.op_count; check->op++) {
+        for (check->row = 0; check->row < rig->step.row_counts[check->op->rows]; check->row++) {
+            check_row(check, check->op);
+        }
+    }
+    for (int32_t i = 0; i < rig->buffer_count; i++) {
+        if (check->actual[i]) {
+            check_nothing_else_changed(check, i);
+        }
+        free(check->actual[i]);
+        free(check->accepted[i]);
+    }
+    free(check);
+}
+
+void check_rows(kernel_rig *rig, int32_t start, int32_t count) {
+    rig_plan_step(rig, &(rig_chunk){0, start, count, count}, 1);
+    check_planned_step(rig);
+}

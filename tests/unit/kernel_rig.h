@@ -1,0 +1,123 @@
+/* Drives one backend through frk_backend alone, so that the same tests serve every device.
+ *
+ * A test allocates buffers, fills their host copies, adds operations, prepares, and runs steps.
+ * All memory that it does not fill holds NaN, guard regions included. */
+#ifndef FERRULE_TESTS_KERNEL_RIG_H
+#define FERRULE_TESTS_KERNEL_RIG_H
+
+#include "backend.h"
+#include "support/array.h"
+#include "unit.h"
+
+#include <ferrule/host/step.h>
+
+enum { RIG_MAX_BUFFERS = 256, RIG_MAX_OPS = 64, RIG_MAX_GROUPS = 4, RIG_LAYERS = 2 };
+
+/* Tokens are below this. */
+enum { RIG_VOCABULARY = 61 };
+
+typedef struct rig_buffer {
+    char *device;
+    char *host; /* what the device holds before a step */
+    size_t bytes;
+    bool shared;
+} rig_buffer;
+
+/* A sequence's part in a step. Its blocks and tokens depend on its id alone. */
+typedef struct rig_chunk {
+    int32_t id;
+    int32_t start;
+    int32_t count;
+    int32_t outputs;
+} rig_chunk;
+
+typedef struct rig_limits {
+    int32_t rows;
+    int32_t sequences;
+    int32_t context;
+} rig_limits;
+
+typedef struct kernel_rig {
+    const frk_backend *backend;
+    frk_settings settings;
+    frk_device *device;
+    uint64_t random_state;
+    bool misaligned; /* what is allocated from now on is aligned only to its element */
+    rig_buffer buffers[RIG_MAX_BUFFERS];
+    int32_t buffer_count;
+    void *workspace;
+    size_t workspace_bytes;
+    frk_op ops[RIG_MAX_OPS];
+    frk_cache_group groups[RIG_MAX_GROUPS];
+    frk_program program;
+    frk_step step; /* a test may set its slots and may_capture */
+    int32_t *tokens;
+    frk_row *rows[FRK_ROW_SET_COUNT];
+    int32_t *table_starts;
+    int32_t *blocks;
+} kernel_rig;
+
+/* Runs the tests for each instruction set or, if FERRULE_TEST_DEVICE is "cuda", for each of that
+ * backend's modes. Returns the exit status. */
+int rig_run_tests(const struct CMUnitTest *tests, size_t count);
+int rig_set_up(void **state);
+int rig_tear_down(void **state);
+#define rig_test(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
+
+/* Drops every buffer and operation, and starts the random numbers again. */
+kernel_rig *rig_start(void **state, rig_limits limits);
+/* To be followed by rig_start. */
+void rig_use_threads(void **state, int32_t threads);
+
+bool rig_promises_same_bits(const kernel_rig *rig);
+/* bfloat16 if the backend takes such views where narrows_activations says, or else float32. */
+fr_dtype rig_narrow_type(const kernel_rig *rig);
+
+/* Uniform in [-1, 1). */
+float rig_random(kernel_rig *rig);
+void rig_fill(kernel_rig *rig, void *device, fr_dtype type, size_t count, float spread);
+
+void *rig_allocate(kernel_rig *rig, size_t bytes);
+/* Zeroed, and not checked for stray writes. */
+void *rig_allocate_shared(kernel_rig *rig, size_t bytes);
+int32_t rig_buffer_index(const kernel_rig *rig, const void *device);
+/* The host copy of a device address. */
+void *rig_host(const kernel_rig *rig, const void *device);
+
+/* Random, and scaled so that products stay near 1. A backend that converts matrices gets its type.
+ */
+frk_matrix rig_matrix(kernel_rig *rig, int32_t rows, int32_t columns, fr_dtype type);
+/* Random within 0.5 of the centre. */
+const float *rig_vector(kernel_rig *rig, int32_t count, float centre);
+frk_norm rig_rms_norm(kernel_rig *rig, int32_t size);
+frk_rope rig_rope(kernel_rig *rig, int32_t pairs, bool interleaved);
+/* With gaps between the rows. */
+frk_view rig_output(kernel_rig *rig, int32_t width, fr_dtype type);
+/* Random in [-2, 2). */
+frk_view rig_input(kernel_rig *rig, int32_t width, fr_dtype type);
+/* The program's logits: dense, with rows for each slot. */
+frk_view rig_logits(kernel_rig *rig, int32_t width);
+/* The device address of a row of the latest step. */
+char *rig_view_row(const kernel_rig *rig, const frk_view *view, frk_row_set set, int32_t row);
+
+/* Adds a group of RIG_LAYERS layers, with scattered blocks for each sequence. Returns its index. */
+int32_t rig_group(kernel_rig *rig, frk_cache_group geometry);
+/* The device address of a head, for a sequence of the latest step. */
+char *rig_cache_entry(const kernel_rig *rig, frk_cache_layer cache, bool values, int32_t kv_head,
+                      int32_t sequence, int32_t position);
+
+void rig_add(kernel_rig *rig, frk_op op);
+/* Prepares the program, and uploads. */
+void rig_prepare(kernel_rig *rig);
+/* Makes the device hold the host copies. */
+void rig_upload(kernel_rig *rig);
+void rig_plan_step(kernel_rig *rig, const rig_chunk *chunks, int32_t count);
+/* Runs the planned step, and waits. */
+void rig_forward(kernel_rig *rig);
+/* Downloads the first rows of a dense float32 view. */
+void rig_read(kernel_rig *rig, const frk_view *view, int32_t rows, float *values);
+
+/* Never NULL. */
+void *rig_zeroes(size_t count, size_t size) __attribute__((returns_nonnull));
+
+#endif
