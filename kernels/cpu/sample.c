@@ -7,7 +7,7 @@
 enum {
     DIGIT_BITS = 8,
     DIGITS = 1 << DIGIT_BITS,
-    SUM_BLOCK = 512, /* a longer sum in float32 would lose the smallest probabilities */
+    SUM_BLOCK = 128, /* a longer sum in float32 would lose the smallest probabilities */
 };
 
 typedef struct sample_job {
