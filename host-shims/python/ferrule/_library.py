@@ -109,6 +109,8 @@ def _option_as_json(key: str, value: object) -> str:
         text = json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError):
         raise Error(f'the option "{key}" cannot be {value!r}') from None
+    if r"\u0000" in text.replace(r"\\", ""):
+        raise Error(f'the option "{key}" cannot hold a NUL character')
     return f"{json.dumps(key)}: {text}"
 
 
