@@ -16,8 +16,12 @@ add_subdirectory(abi/include)
 add_subdirectory(kernels)
 add_subdirectory(abi/runtime)
 add_subdirectory(plugins)
+add_subdirectory(host-shims/cli)
+
+include(cmake/Packaging.cmake)
 
 if(FERRULE_BUILD_TESTS)
     enable_testing()
+    add_subdirectory(examples)
     add_subdirectory(tests)
 endif()

@@ -1,0 +1,17 @@
+# What find_package(Ferrule) and pkg-config read. The build tree gets the same files, and none of
+# the installed ones holds an absolute path, so an installation can be moved.
+
+include(CMakePackageConfigHelpers)
+
+set(package_folder lib/cmake/Ferrule)
+set(version_file ${PROJECT_BINARY_DIR}/${package_folder}/FerruleConfigVersion.cmake)
+set(pkg_config_file ${PROJECT_BINARY_DIR}/lib/pkgconfig/ferrule.pc)
+
+write_basic_package_version_file(${version_file} COMPATIBILITY SameMajorVersion)
+configure_file(${CMAKE_CURRENT_LIST_DIR}/ferrule.pc.in ${pkg_config_file} @ONLY)
+export(EXPORT Ferrule NAMESPACE Ferrule::
+    FILE ${PROJECT_BINARY_DIR}/${package_folder}/FerruleConfig.cmake)
+
+install(EXPORT Ferrule NAMESPACE Ferrule:: FILE FerruleConfig.cmake DESTINATION ${package_folder})
+install(FILES ${version_file} DESTINATION ${package_folder})
+install(FILES ${pkg_config_file} DESTINATION lib/pkgconfig)

@@ -1,0 +1,32 @@
+/* Timing the engine from submit to last event: greedy, with random ids in and ids out. */
+#ifndef FERRULE_CLI_BENCH_TIMING_H
+#define FERRULE_CLI_BENCH_TIMING_H
+
+#include <ferrule/host.h>
+
+/* Decode time is the difference between a generation of this many tokens and a longer one, which
+ * leaves out the prefill and the steps that it shares with the first decodes. */
+enum { SHORT_GENERATION = 16 };
+
+typedef struct workload {
+    int32_t batch;
+    int32_t prompt_tokens;
+    int32_t output_tokens; /* timed, after the first SHORT_GENERATION */
+    int32_t repeats;
+    int32_t vocabulary;
+} workload;
+
+/* Medians, after one run to warm up. */
+typedef struct timing {
+    double prefill_seconds;
+    double decode_seconds; /* noise can make it negative if output_tokens is small */
+    int64_t preemptions;
+} timing;
+
+static inline int64_t workload_length(const workload *work) {
+    return (int64_t)work->prompt_tokens + SHORT_GENERATION + work->output_tokens;
+}
+
+fr_status time_workload(fr_engine *engine, const workload *work, timing *result, fr_error *error);
+
+#endif

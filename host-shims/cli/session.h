@@ -1,0 +1,37 @@
+/* Bringing a model up as the command line asks, stage by stage. */
+#ifndef FERRULE_CLI_SESSION_H
+#define FERRULE_CLI_SESSION_H
+
+#include "command.h"
+
+#include <limits.h>
+
+/* Start from zeroes, and call session_end whichever stage fails. */
+typedef struct session {
+    char folder[PATH_MAX];
+    json_object *model_options;
+    json_object *engine_options;
+    fr_runtime *runtime;
+    fr_model *model;
+    fr_engine *engine;
+    json_object *description; /* of the model, as of the latest stage */
+} session;
+
+/* Loads the plugins and describes them. */
+fr_status describe_runtime(const command_line *line, json_object **description, fr_error *error);
+
+/* Finds the model that the first operand names, downloading what is needed, and opens it. */
+fr_status session_open(session *self, const command_line *line, bool needs_weights,
+                       fr_error *error);
+
+/* Opens the model again, after a change to model_options. */
+fr_status session_reopen(session *self, fr_error *error);
+
+/* Loads the weights, and prints the model's warnings. */
+fr_status session_load(session *self, fr_error *error);
+
+fr_status session_start_engine(session *self, fr_error *error);
+
+void session_end(session *self);
+
+#endif
