@@ -1,0 +1,55 @@
+"""That `ferrule bench` reports what it says. No speed is required of it here."""
+
+import json
+import re
+
+import pytest
+
+
+def test_the_figures_agree_with_each_other(cli, config_only, device):
+    flags = ("--batch", "1,4", "--prompt-tokens", "40,24", "--output-tokens", 400)
+    done = cli.run("bench", config_only, "--device", device, "--threads", 1, "--json", *flags)
+    assert "holds no weights, so random ones are used" in done.stderr
+    report = json.loads(done.stdout)
+    assert (report["weights"], report["device"]["kind"]) == ("dummy", device)
+    assert [(case["batch"], case["prompt_tokens"]) for case in report["cases"]] == [
+        (1, 40),
+        (4, 24),
+    ]
+
+    token_bytes = 4 * 2 * 2 * 16 * 2  # layers, keys and values, heads, head size, bfloat16
+    for case in report["cases"]:
+        batch, prompt = case["batch"], case["prompt_tokens"]
+        prefill, step = case["prefill_ms"] / 1000, case["decode_ms_per_step"] / 1000
+        mean_context = sum(range(prompt + 16, prompt + 416)) / 400
+        step_bytes = report["decode_bytes"] + batch * mean_context * token_bytes
+        assert case["prefill_tokens_per_second"] == pytest.approx(batch * prompt / prefill)
+        assert case["decode_tokens_per_second"] == pytest.approx(batch / step)
+        assert case["decode_bytes_per_step"] == step_bytes
+        share = step_bytes / step / report["bandwidth_bytes_per_second"]
+        assert case["bandwidth_share"] == pytest.approx(share)
+    assert report["memory"]["cache_bytes"] == 4 * (24 + 416) * token_bytes
+
+
+def test_the_peak_holds_the_weights_and_not_the_bandwidth_buffer(cli, smollm2):
+    flags = ("--prompt-tokens", 8, "--output-tokens", 8, "--repeats", 1)
+    text = cli.output("bench", smollm2, "--device", "cpu", *flags)
+    assert re.search(r"^bandwidth +[\d.]+ [GM]B/s$", text, re.MULTILINE)
+    assert re.search(r"^ +1 +8 +8 +[\d.]+ +[\d.]+", text, re.MULTILINE)
+    peak, weights = re.search(r"memory ([\d.]+) MB: weights ([\d.]+) MB", text).groups()
+    assert float(weights) == 269.0 <= float(peak) < 269 + 150
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--batch 1,2,3 --prompt-tokens 8,8", 2, "--batch has 3 values, but --prompt-tokens has 2"),
+        ("--batch 1,,2", 2, "--batch takes a whole number"),
+        ("--repeats 0", 2, "must be at least 1"),
+        ("--prompt-tokens 1000", 1, "exceed the context of 1024"),
+        ("--batch 300", 1, "--option max_sequences=300"),
+        ("--option cache_tokens=160 --json", 1, "the cache was full"),
+    ],
+)
+def test_what_cannot_be_timed_is_refused(cli, config_only, flags, status, message):
+    assert message in cli.failure("bench", config_only, *flags.split(), status=status)

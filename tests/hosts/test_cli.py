@@ -1,0 +1,207 @@
+"""The `ferrule` command. test_hub.py has its downloads, and test_bench.py its benchmark."""
+
+import dataclasses
+import json
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+import ferrule
+
+PROMPT = "The capital of France is"
+ENDLESS = ("--device", "cpu", "--max-tokens", 8000, "--ignore-eos", "--temperature", 0)
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_run_by_hub_name(cli, smollm2, device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    done = cli.run("run", name, PROMPT, "--max-tokens=1", "--temperature=0", "--device", device)
+    assert (done.returncode, done.stdout, done.stderr) == (0, " Paris\n", "")
+
+
+def test_the_prompt_from_standard_input_or_after_two_dashes(cli, model, smollm2):
+    words = ("run", smollm2, "--device", "cpu", "--max-tokens", 5, "--temperature", 0)
+    prompt = "- café\n- thé\n"
+    expected = model.generate(prompt, 5, temperature=0).text + "\n"
+    assert cli.output(*words, stdin=prompt.encode()) == expected
+    assert cli.output(*words, "--", prompt) == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 3, "top_k": 40, "top_p": 0.8, "min_p": 0.01, "logprobs": 2},
+        {"temperature": 0, "repetition_penalty": 0.2, "prompt_logprobs": 1},
+        {"temperature": 0, "frequency_penalty": -20},
+        {"temperature": 0, "presence_penalty": -20},
+        {"temperature": 0, "stop": "ris"},
+    ],
+)
+def test_json_holds_the_fields_of_the_python_result(cli, model, smollm2, settings):
+    settings = settings | {"seed": 2**64 - 1, "max_tokens": 6}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    expected = json.loads(json.dumps(dataclasses.asdict(model.generate(PROMPT, **settings))))
+    assert cli.json("run", smollm2, PROMPT, "--device", "cpu", *flags) == expected
+
+
+def test_biases_and_stop_tokens(cli, smollm2):
+    def tokens(*flags):
+        return cli.json("run", smollm2, PROMPT, "--max-tokens", 3, *flags)["token_ids"]
+
+    assert tokens("--logit-bias", "2=1000", "--logit-bias", "9=-inf", "--ignore-eos") == [2] * 3
+    assert tokens("--logit-bias", "777=1000", "--stop-token-ids", "5,777") == [777]
+
+
+def test_run_streams_and_ctrl_c_ends_it(cli, smollm2):
+    with cli.start("run", smollm2, PROMPT, *ENDLESS) as process:
+        assert process.stdout.read(6) == b" Paris"
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.read().endswith(b"\n")
+        assert process.wait() == -signal.SIGINT
+
+
+def test_run_ends_when_its_output_is_lost(cli, smollm2):
+    with cli.start("run", smollm2, PROMPT, *ENDLESS) as process:
+        process.stdout.close()
+        assert process.wait(120) == -signal.SIGPIPE
+    with open("/dev/full", "w") as full:
+        assert "No space left" in cli.failure("run", smollm2, PROMPT, *ENDLESS, stdout=full)
+        assert "No space left" in cli.failure("plugins", stdout=full)
+
+
+def test_warnings(cli, smollm2, tmp_path):
+    for name in ("model.safetensors", "tokenizer.json"):
+        (tmp_path / name).symlink_to(smollm2 / name)
+    (tmp_path / "config.json").write_text((smollm2 / "config.json").read_text())
+    edit_config(tmp_path, num_hidden_layers=2)
+    done = cli.run("run", tmp_path, PROMPT, "--max-tokens", 1, "--json")
+    assert len(json.loads(done.stdout)["token_ids"]) == 1
+    assert re.match(r"ferrule: warning: .*model\.layers\.", done.stderr)
+    assert re.search(r"\nwarnings\n  .*model\.layers\.", cli.output("inspect", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("words", "stdin", "message"),
+    [
+        ([], b"", "empty"),
+        ([], b"\xff", "UTF-8"),
+        (["--max-context", 64], b"word " * 9000, "64"),
+        (["a", "--temperature", -1], b"", "temperature"),
+        (["a", "--logit-bias", "49152=1"], b"", "49152"),
+        (["a", "--device", "cuda:99"], b"", "(?i)cuda"),
+        (["a", "--option", "colour=red"], b"", "colour"),
+        (["a", "--option", "cache_tokens=many"], b"", "cache_tokens"),
+        (["a", "--plugin", __file__], b"", "test_cli.py"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_failures_name_their_cause(cli, smollm2, words, stdin, message):
+    assert re.fullmatch("ferrule: .*\n", error := cli.failure("run", smollm2, *words, stdin=stdin))
+    assert re.search(message, error)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "Usage: ferrule COMMAND"),
+        ("--json plugins", "the command comes first"),
+        ("run", "run needs MODEL"),
+        ("run MODEL one two", 'unexpected argument "two"'),
+        ("run MODEL --colour", "unknown flag --colour"),
+        ("run MODEL -xy", "unknown flag -xy"),
+        ("run MODEL --seed", "--seed needs a value"),
+        ("run MODEL --exact=no", "--exact takes no value"),
+        ("run MODEL --max-tokens 4294967297", "--max-tokens takes a whole number"),
+        ("run MODEL --seed -1", "--seed takes a whole number"),
+        ("run MODEL --temperature 0,7", "--temperature takes a number"),
+        ("run MODEL --option fuse", "--option takes KEY=VALUE"),
+        ("run MODEL a --top-p 0", "top_p must be above 0"),
+        ("run MODEL a --logit-bias a=1", "--logit-bias takes a token id"),
+        ("run MODEL a --logprobs 1", "only printed with --json"),
+        ("inspect MODEL --option block_size=32", "inspect starts no engine"),
+        ("path nowhere", "the folders are include, lib, plugins"),
+    ],
+)
+def test_usage_errors(cli, config_only, line, message):
+    words = [config_only if word == "MODEL" else word for word in line.split()]
+    assert message in cli.failure(*words, status=2)
+
+
+def test_inspect_json_is_the_description(cli, config_only):
+    flags = ("--dtype", "float32", "--exact", "--max-context", 99, "--option", "fuse=false")
+    expected = ferrule.inspect(config_only, dtype="float32", exact=True, max_context=99, fuse=False)
+    assert cli.json("inspect", config_only, *flags) == expected != ferrule.inspect(config_only)
+
+
+def test_inspect_accounts_for_every_operation_in_few_lines(cli, smollm2):
+    text = cli.output("inspect", smollm2)
+    for line in (
+        "parameters +134.5 million",
+        "9 query, 3 key-value, of size 64",
+        "overrides +none",
+    ):
+        assert re.search(line, text)
+    count, lines = re.search(r"operations \((\d+)\)\n(.*)", text, re.DOTALL).groups()
+    total, times = 0, 1
+    for line in lines.splitlines():
+        if heading := re.match(r"  (\d+) times", line):
+            times = int(heading[1])
+        else:
+            total += times if line.startswith("    ") else 1
+    assert total == int(count) == len(ferrule.inspect(smollm2)["operations"])
+    assert len(lines.splitlines()) < 30
+
+
+def test_inspect_downloads_no_weights(cli, tmp_path):
+    cli.environment["HF_HUB_CACHE"] = str(tmp_path)
+    assert cli.json("inspect", "HuggingFaceTB/SmolLM2-135M-Instruct")["weights"] == "absent"
+
+
+def test_a_config_cannot_write_to_the_terminal(cli, config_only):
+    edit_config(config_only, model_type="odd\x1b[2J", architectures=["Odd"])
+    message = cli.failure("inspect", config_only)
+    assert "odd\\x1b[2J" in message
+    assert "llama" in message
+
+
+def test_plugins_and_paths(cli, build_dir, tmp_path):
+    folders = {"include": "include", "lib": "lib", "plugins": "lib/ferrule/plugins"}
+    for name, folder in folders.items():
+        assert Path(cli.output("path", name).rstrip("\n")) == build_dir / folder
+    assert cli.json("path", "lib") == str(build_dir / "lib")
+    assert "llama" in [plugin["name"] for plugin in cli.json("plugins")["plugins"]]
+    (tmp_path / "broken.so").write_text("no library")
+    done = cli.run("plugins", "--plugin", tmp_path)
+    assert re.search(r"architecture +llama +LlamaForCausalLM", done.stdout)
+    assert f"skipped {tmp_path}/broken.so" in done.stderr
+
+
+def test_help_and_version(cli):
+    assert cli.output("--version") == "ferrule {version} (ABI {abi})\n".format(
+        **cli.json("plugins")
+    )
+    commands = re.findall(r"^  (\w+) ", cli.output("--help"), re.MULTILINE)
+    assert set(commands) >= {"run", "inspect", "bench", "plugins", "path"}
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    for command in commands:
+        text = cli.output(command, "--help")
+        assert text.startswith(f"Usage: ferrule {command}")
+        assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in manual] == []
+
+
+def test_an_unknown_command_runs_a_program_on_the_path(cli, tmp_path):
+    (tmp_path / "ferrule-sub").mkdir()
+    for name in ("ferrule-greet", "ferrule-sub/greet"):
+        (tmp_path / name).write_text('#!/bin/sh\nprintf "%s|" "$@"\nexit 7\n')
+        (tmp_path / name).chmod(0o755)
+    cli.environment["PATH"] = str(tmp_path)
+    done = cli.run("greet", "--help", "two words")
+    assert (done.returncode, done.stdout) == (7, "--help|two words|")
+    assert "no program ferrule-other" in cli.failure("other", status=2)
+    assert "unknown command" in cli.failure("sub/greet", status=2, cwd=tmp_path)

@@ -1,0 +1,49 @@
+"""An installation that was moved, as the example program's builders find it."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PROMPT = "The capital of France is"
+
+
+def output(*command, **options):
+    return subprocess.check_output(command, text=True, **options)
+
+
+@pytest.fixture(scope="module")
+def prefix(build_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("install")
+    output("cmake", "--install", build_dir, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+def test_the_command_finds_its_own_files(prefix):
+    for name in ("include", "lib", "plugins"):
+        folder = Path(output(prefix / "bin" / "ferrule", "path", name).rstrip("\n"))
+        assert folder.is_relative_to(prefix)
+        assert any(folder.iterdir())
+
+
+def test_find_package(prefix, smollm2, tmp_path):
+    output("cmake", "-S", EXAMPLES, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output("cmake", "--build", tmp_path)
+    assert output(tmp_path / "generate", smollm2, PROMPT).startswith(" Paris")
+
+
+def test_pkg_config(prefix, tmp_path):
+    environment = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib" / "pkgconfig")}
+    flags = shlex.split(output("pkg-config", "--cflags", "--libs", "ferrule", env=environment))
+    output("cc", EXAMPLES / "generate.c", *flags, "-o", tmp_path / "generate")
+    command = [tmp_path / "generate", tmp_path, PROMPT]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "config.json" in done.stderr
+
+
+def test_the_example_is_short():
+    assert len((EXAMPLES / "generate.c").read_text().splitlines()) < 100
