@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# What scripts/quickstart, scripts/test and .ci/run share. Moves to the repository's root.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+step() {
+    printf '\n== %s\n' "$*" >&2
+}
+
+# Installs those of the Debian packages that are missing.
+install_packages() {
+    if ! command -v apt-get >/dev/null; then
+        echo "There is no apt-get here, so these or their equivalents must be installed: $*" >&2
+        return
+    fi
+    local package missing=() as_root=()
+    for package in "$@"; do
+        if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed* ]]; then
+            missing+=("$package")
+        fi
+    done
+    ((${#missing[@]})) || return 0
+    step "Installing ${missing[*]}"
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -q
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qy --no-install-recommends "${missing[@]}"
+}
+
+install_build_packages() {
+    install_packages build-essential ca-certificates cmake ninja-build libcurl4-openssl-dev \
+        libffi-dev libjson-c-dev libmsgpack-dev libpcre2-dev libutf8proc-dev libxxhash-dev \
+        libyajl-dev "$@"
+}
+
+# Sets $python to an interpreter that has a dependency group of pyproject.toml.
+use_python_with() {
+    python=${FERRULE_TEST_PYTHON:-$PWD/.venv/bin/python}
+    [[ -z ${FERRULE_TEST_PYTHON:-} ]] || return 0
+    install_packages python3-venv
+    step "Installing the Python $1 tools in .venv"
+    [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+    "$python" -m pip install --quiet 'pip>=25.1' # the first with --group
+    "$python" -m pip install --quiet --group "$1"
+}
+
+# Builds a preset of CMakePresets.json into build/PRESET.
+build() {
+    step "Building in build/$1"
+    cmake --preset "$1"
+    cmake --build --preset "$1"
+}
