@@ -53,6 +53,9 @@ CLUSTERS = [
     "o" + "\u0301\u0316\u0334\u031b" * 6,
     "\u1112\u1161\u11ab",
     "\uac00\u11a7",
+    "a\u0345\u1df6\u0334\u0301",  # these three are newer than the oracle's normalizers
+    "\U00011935\U00011930",
+    "\u32ff",
     "\u212b",
     "\u0958",
     "\ufffd",

@@ -4,12 +4,12 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import tokenizer_files as files
 import tokenizers
-from random_text import random_texts
-from tokenizer_files import added, byte_level, metaspace, replace, sequence, split, step, strip
 
 import ferrule
+import tokenizer_files as files
+from random_text import random_texts
+from tokenizer_files import added, byte_level, metaspace, replace, sequence, split, step, strip
 
 
 class Pair:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 import tokenizers
+
 from random_text import random_texts
 
 PUBLISHED = {

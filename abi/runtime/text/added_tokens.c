@@ -14,26 +14,23 @@ typedef struct reading {
     const pipeline *normalizers;
     added_tokens *added;
     ARRAY(entry) entries; /* in the order of added->contents */
-    int64_t next_id;
+    int32_t next_id;
     step_work work;
 } reading;
 
 /* The tokenizers package pays no heed to an entry's "id", so models were trained with this one:
  * the model's id for the same text, or else the next after the vocabulary. */
-static fr_status register_content(reading *job, span content, size_t *index) {
+static fr_status assign_id(reading *job, span content, int32_t *id) {
     vocabulary *contents = &job->added->contents;
-    int32_t id = vocabulary_id(contents, content);
-    if (id == NO_TOKEN) {
-        id = vocabulary_id(job->model_tokens, content);
-        int64_t chosen = id == NO_TOKEN ? job->next_id++ : id;
-        FR_TRY(vocabulary_add(contents, content, chosen, job->work.error));
-        id = (int32_t)chosen;
-        if (!ARRAY_PUSH(&job->entries, (entry){0})) {
-            return FR_FAIL_MEMORY(job->work.error);
-        }
+    *id = vocabulary_id(contents, content);
+    if (*id != NO_TOKEN) {
+        return FR_OK;
     }
-    *index = vocabulary_position(contents, id);
-    return FR_OK;
+    *id = vocabulary_id(job->model_tokens, content);
+    if (*id == NO_TOKEN) {
+        *id = job->next_id++;
+    }
+    return vocabulary_add(contents, content, *id, job->work.error);
 }
 
 static fr_status read_entry(reading *job, json_object *description) {
@@ -49,11 +46,14 @@ static fr_status read_entry(reading *job, json_object *description) {
     if (content.size == 0) {
         return FR_OK;
     }
-    size_t index;
-    FR_TRY(register_content(job, content, &index));
+    FR_TRY(assign_id(job, content, &next.token.id));
     added_tokens *added = job->added;
-    next.token.id = added->contents.ids.items[index];
-    job->entries.items[index] = next;
+    size_t index = vocabulary_position(&added->contents, next.token.id);
+    if (index < job->entries.count) {
+        job->entries.items[index] = next; /* the later of two entries for one text wins */
+    } else if (!ARRAY_PUSH(&job->entries, next)) {
+        return FR_FAIL_MEMORY(in.error);
+    }
     if (special && vocabulary_id(&added->special, content) == NO_TOKEN) {
         return vocabulary_add(&added->special, content, next.token.id, in.error);
     }
@@ -97,7 +97,7 @@ static fr_status read_all(reading *job, json_object *list) {
 fr_status added_tokens_read(json_object *list, const vocabulary *model_tokens,
                             const pipeline *normalizers, added_tokens *added, fr_error *error) {
     match_memory matches = {0};
-    reading job = {model_tokens, normalizers, added, .next_id = (int64_t)model_tokens->ids.count,
+    reading job = {model_tokens, normalizers, added, .next_id = (int32_t)model_tokens->ids.count,
                    .work = {.matches = &matches, .error = error}};
     fr_status status = read_all(&job, list);
     free(job.entries.items);

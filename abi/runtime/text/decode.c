@@ -4,11 +4,6 @@
 
 #include <stdlib.h>
 
-typedef struct saved_stage {
-    decode_state state;
-    size_t held;
-} saved_stage;
-
 struct fr_detokenizer {
     const fr_tokenizer *tokenizer;
     bool keep_special;
@@ -130,26 +125,27 @@ static void drop_released(decoder *stage) {
     }
 }
 
-static void begin_call(fr_detokenizer *self, saved_stage *saved, fr_error *error) {
+static void begin_call(fr_detokenizer *self, fr_error *error) {
     self->error = error;
     self->text.count = 0;
     for (size_t i = 0; i < self->stage_count; i++) {
         decoder *stage = &self->stages[i];
         drop_released(stage);
-        saved[i] = (saved_stage){stage->state, stage->held.count};
+        stage->saved_state = stage->state;
+        stage->saved_held = stage->held.count;
     }
 }
 
 /* Returns the call's text, or undoes the call if it failed. */
-static fr_status end_call(fr_detokenizer *self, const saved_stage *saved, fr_status status,
-                          const char **text, uint64_t *size) {
+static fr_status end_call(fr_detokenizer *self, fr_status status, const char **text,
+                          uint64_t *size) {
     if (status == FR_OK) {
         status = buffer_append(&self->text, SPAN("\0"), self->error);
     }
     if (status != FR_OK) {
         for (size_t i = 0; i < self->stage_count; i++) {
-            self->stages[i].state = saved[i].state;
-            self->stages[i].held.count = saved[i].held;
+            self->stages[i].state = self->stages[i].saved_state;
+            self->stages[i].held.count = self->stages[i].saved_held;
         }
         return status;
     }
@@ -163,9 +159,8 @@ fr_status fr_detokenizer_push(fr_detokenizer *detokenizer, int32_t id, const cha
     REQUIRE_ARGUMENT(detokenizer, error);
     REQUIRE_ARGUMENT(text, error);
     REQUIRE_ARGUMENT(size, error);
-    saved_stage saved[PIPELINE_MAX_STEPS];
-    begin_call(detokenizer, saved, error);
-    return end_call(detokenizer, saved, feed_id(detokenizer, id), text, size);
+    begin_call(detokenizer, error);
+    return end_call(detokenizer, feed_id(detokenizer, id), text, size);
 }
 
 fr_status fr_detokenizer_finish(fr_detokenizer *detokenizer, const char **text, uint64_t *size,
@@ -173,9 +168,8 @@ fr_status fr_detokenizer_finish(fr_detokenizer *detokenizer, const char **text, 
     REQUIRE_ARGUMENT(detokenizer, error);
     REQUIRE_ARGUMENT(text, error);
     REQUIRE_ARGUMENT(size, error);
-    saved_stage saved[PIPELINE_MAX_STEPS];
-    begin_call(detokenizer, saved, error);
-    return end_call(detokenizer, saved, feed_end(detokenizer, DECODE_TEXT_END), text, size);
+    begin_call(detokenizer, error);
+    return end_call(detokenizer, feed_end(detokenizer, DECODE_TEXT_END), text, size);
 }
 
 void fr_detokenizer_destroy(fr_detokenizer *detokenizer) {

@@ -61,8 +61,8 @@ static fr_status feed(yajl_handle parser, const mapped_file *file, fr_error *err
         offset += status == yajl_status_ok ? size : yajl_get_bytes_consumed(parser);
         file_drop_pages(chunk, size);
     }
-    if (status == yajl_status_ok) {
-        status = yajl_complete_parse(parser);
+    if (status == yajl_status_ok && yajl_complete_parse(parser) != yajl_status_ok) {
+        return FR_FAIL(error, FR_BAD_FILE, "not valid JSON: it ends early, at byte %zu", offset);
     }
     return status == yajl_status_error ? fail_with_syntax(parser, offset, error) : FR_OK;
 }

@@ -10,6 +10,9 @@ static const text_step_type *const step_types[] = {
     &replace_step,       &split_step,      &strip_step,
 };
 
+/* Pre-tokenizers and decoders call the next step, so a pipeline's length is a depth of stack. */
+enum { MAX_STEPS = 64 };
+
 static const struct {
     const char *name;
     const char *sequence_key;
@@ -53,9 +56,8 @@ static void check_decoder_order(fields *in, const pipeline *steps) {
 }
 
 static fr_status add_step(fields *in, const text_step_type *type, pipeline *steps) {
-    if (steps->count == PIPELINE_MAX_STEPS) {
-        return fields_fail(in, FR_UNSUPPORTED, "a pipeline has at most %d steps",
-                           PIPELINE_MAX_STEPS);
+    if (steps->count == MAX_STEPS) {
+        return fields_fail(in, FR_UNSUPPORTED, "a pipeline has at most %d steps", MAX_STEPS);
     }
     if (!ARRAY_RESERVE(steps, 1)) {
         return FR_FAIL_MEMORY(in->error);

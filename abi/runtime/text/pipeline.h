@@ -78,7 +78,9 @@ typedef struct decoder {
     step_work work;
     const struct text_step *step;
     decode_state state;
-    text_buffer held; /* a step only appends, and moves state.released */
+    text_buffer held;         /* a step only appends, and moves state.released */
+    decode_state saved_state; /* these two are from before the call, for if it fails */
+    size_t saved_held;
     struct fr_detokenizer *owner;
 } decoder;
 
@@ -117,9 +119,6 @@ typedef struct text_step {
     void *settings;
     json_object *source; /* keeps alive the text that the settings borrow */
 } text_step;
-
-/* Pre-tokenizers and decoders call the next step, so a pipeline's length is a depth of stack. */
-enum { PIPELINE_MAX_STEPS = 64 };
 
 /* Sequences are flattened. All zeroes is empty. */
 typedef ARRAY(text_step) pipeline;

@@ -4,7 +4,8 @@
 
 #include <stdlib.h>
 
-/* Unicode's White_Space and its complement. PCRE2's own \s also takes U+180E. */
+/* Unicode's White_Space and its complement. PCRE2's own \s also takes U+180E. Each ends in a range,
+ * so that a hyphen after it in a class starts none. */
 #define SPACES                                                                                     \
     "\\t-\\r \\x85\\xa0\\x{1680}\\x{2000}-\\x{200a}\\x{2028}\\x{2029}\\x{202f}\\x{205f}"           \
     "\\x{3000}-\\x{3000}"

@@ -69,22 +69,17 @@ static bool is_space(int32_t character) {
            (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
-/* \w as Unicode's TS #18 defines it. The ranges are the two joiners, and the enclosed letters,
+/* \w as Unicode's TS #18 defines it. The others are the two joiners, and the enclosed letters,
  * which are alphabetic although their category is a symbol's. */
 static bool is_word_character(int32_t character) {
-    static const int32_t ranges[][2] = {{0x200C, 0x200D},
-                                        {0x24B6, 0x24E9},
-                                        {0x1F130, 0x1F149},
-                                        {0x1F150, 0x1F169},
-                                        {0x1F170, 0x1F189}};
-    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
-        if (character >= ranges[i][0] && character <= ranges[i][1]) {
-            return true;
-        }
-    }
+    static const character_range others[] = {{0x200C, 0x200D},
+                                             {0x24B6, 0x24E9},
+                                             {0x1F130, 0x1F149},
+                                             {0x1F150, 0x1F169},
+                                             {0x1F170, 0x1F189}};
     utf8proc_category_t category = utf8proc_category(character);
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
-           category == UTF8PROC_CATEGORY_PC;
+           category == UTF8PROC_CATEGORY_PC || ranges_hold(others, COUNT_OF(others), character);
 }
 
 static bool stands_alone(span text, size_t start, size_t end) {

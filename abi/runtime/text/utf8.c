@@ -51,6 +51,15 @@ bool utf8_is_one_character(span text) {
     return text.size > 0 && utf8_scan(text, &size) == UTF8_WHOLE && size == text.size;
 }
 
+bool ranges_hold(const character_range *ranges, size_t count, int32_t character) {
+    for (size_t i = 0; i < count && ranges[i].first <= character; i++) {
+        if (character <= ranges[i].last) {
+            return true;
+        }
+    }
+    return false;
+}
+
 int utf8_quoted_size(span text) {
     size_t size = text.size < MAX_QUOTED_BYTES ? text.size : MAX_QUOTED_BYTES;
     return (int)utf8_valid_size(span_between(text, 0, size));

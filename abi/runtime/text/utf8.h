@@ -38,6 +38,14 @@ int32_t utf8_previous(span text, size_t *offset);
 
 bool utf8_is_one_character(span text);
 
+typedef struct character_range {
+    int32_t first;
+    int32_t last;
+} character_range;
+
+/* The ranges are in ascending order. */
+bool ranges_hold(const character_range *ranges, size_t count, int32_t character);
+
 /* The two arguments of a "%.*s" that shows the start of the text in a message. */
 #define QUOTED(text) utf8_quoted_size(text), (text).data
 int utf8_quoted_size(span text);
