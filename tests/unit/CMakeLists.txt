@@ -14,3 +14,6 @@ foreach(program ${programs})
     add_dependencies(${name} bundled_plugins)
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+target_link_options(test_tokenizer_allocation PRIVATE
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup)
