@@ -88,7 +88,7 @@ def test_scoring_a_prompt_generates_nothing(model):
 
 
 def test_a_list_equals_its_prompts_one_by_one(model):
-    prompts = ["Once upon a time", model.tokenize("def main("), np.array([504, 2365])]
+    prompts = ["Once upon a time", model.tokenize("def main("), list(np.array([504, 2365]))]
     seeds, lengths = [1, 2**64 - 1, 0], [3, 5, 4]
     settings = {"temperature": 1.5, "ignore_eos": True}
     together = model.generate(prompts, lengths, seed=seeds, **settings)
@@ -267,6 +267,8 @@ def test_a_model_that_is_not_there(tmp_path, monkeypatch):
         ([-1], {}, "-1"),
         ([2**32 + 5], {}, "4294967301 is out of range"),
         (np.array([2**32 + 5]), {}, "4294967301 is out of range"),
+        ([1, -(2**32), 2], {}, "-4294967296 is out of range"),
+        ([1, True], {}, "must be an integer"),
         ([1.5], {}, "must be an integer"),
         (b"bytes", {}, "must be text"),
         (None, {}, "must be text"),

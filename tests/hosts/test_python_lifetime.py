@@ -63,6 +63,16 @@ def test_a_stream_is_cancelled_when_closed_or_dropped(model):
     wait_until(lambda: is_idle(model))
 
 
+def test_another_thread_can_close_a_stream(model):
+    stream = model.stream("one", **ENDLESS)
+    with ThreadPoolExecutor(1) as pool:
+        pieces = pool.submit(list, stream)
+        wait_until(lambda: stream.result.text)
+        stream.close()
+    assert "".join(pieces.result()) == stream.result.text
+    assert stream.result.finish_reason == "cancelled"
+
+
 def test_use_after_close_is_an_error(smollm2):
     model = ferrule.load(smollm2, device="cpu")
     stream = model.stream("one", **ENDLESS)

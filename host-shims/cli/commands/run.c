@@ -127,8 +127,8 @@ static fr_status generate_json(fr_engine *engine, const fr_request *request, jso
 
 static fr_status load_and_generate(session *opened, run_request *job, const command_line *line,
                                    fr_error *error) {
-    FR_TRY(run_request_read_prompt(job, line, error));
     FR_TRY(session_open(opened, line, true, error));
+    FR_TRY(run_request_read_prompt(job, line, error));
     FR_TRY(run_request_configure(job, line->flags, opened->model, error));
     FR_TRY(session_load(opened, error));
     FR_TRY(session_start_engine(opened, error));

@@ -57,11 +57,13 @@ def items(name: str, expected: str, values: Any) -> list[Any]:
 
 
 def token_ids(name: str, ids: object) -> "ctypes.Array[ctypes.c_int32]":
-    checked: list[Any] = [
-        integer("token id", token) for token in items(name, "a list of token ids", ids)
-    ]
-    array = (ctypes.c_int32 * len(checked))()
-    array[:] = checked
+    values = items(name, "a list of token ids", ids)
+    plain = set(map(type, values)) == {int}
+    # Of plain integers only the extremes can be wrong, which spares a long prompt the slow loop.
+    for token in (min(values), max(values)) if plain else values:
+        integer("token id", token)
+    array = (ctypes.c_int32 * len(values))()
+    array[:] = values
     return array
 
 

@@ -48,7 +48,8 @@ class Submission:
             with self._event(self._ids[index], _POLL_MILLISECONDS) as event:
                 return add_event(self.results[index], event)
         except Error as error:
-            if error.status != Status.TIMEOUT:
+            cancelled_meanwhile = self.results[index].finish_reason is not None
+            if error.status != Status.TIMEOUT and not cancelled_meanwhile:
                 raise
         return ""
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +19,11 @@ from ferrule._errors import Error
 
 @functools.cache
 def library_path() -> Path:
-    chosen = os.environ.get("FERRULE_LIBRARY")
-    return Path(chosen or Path(__file__).parent / "lib" / "libferrule.so").resolve()
+    if chosen := os.environ.get("FERRULE_LIBRARY"):
+        return Path(chosen).resolve()
+    # An editable install spreads the package over two folders.
+    paths = [Path(folder, "lib", "libferrule.so") for folder in sys.modules["ferrule"].__path__]
+    return next(filter(Path.exists, paths), paths[0]).resolve()
 
 
 def program_path() -> Path:

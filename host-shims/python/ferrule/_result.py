@@ -88,5 +88,6 @@ def add_event(result: Result, event: fr_event) -> str:
     result.prompt_tokens = event.prompt_tokens
     result.cached_tokens = event.cached_tokens
     result.preemptions = event.preemptions
-    result.finish_reason = _FINISH_REASONS.get(event.finish_reason)
+    if event.finish_reason != _abi.FR_UNFINISHED:
+        result.finish_reason = _FINISH_REASONS[event.finish_reason]
     return text
