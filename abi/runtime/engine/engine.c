@@ -1,6 +1,7 @@
 /* The engine API: what runs on the host's threads. */
 #include "engine/loop.h"
 #include "engine/reply.h"
+#include "step/claim.h"
 #include "support/boundary.h"
 #include "support/report.h"
 
@@ -37,6 +38,7 @@ static fr_engine *allocate_engine(fr_model *model) {
 }
 
 static void free_engine(fr_engine *engine) {
+    model_unclaim(engine->model);
     mailbox_free(&engine->mailbox);
     scheduler_free(&engine->scheduler);
     batch_free(&engine->batches[0]);
@@ -62,8 +64,10 @@ fr_status fr_engine_create(fr_model *model, const fr_buffer *options, fr_engine 
                            fr_error *error) {
     REQUIRE_ARGUMENT(model, error);
     REQUIRE_ARGUMENT(engine, error);
+    FR_TRY(model_claim(model, error));
     fr_engine *created = allocate_engine(model);
     if (!created) {
+        model_unclaim(model);
         return FR_FAIL_MEMORY(error);
     }
     fr_status status = start_engine(created, options, error);

@@ -84,6 +84,7 @@ struct fr_model {
 
     pthread_mutex_t tokenizer_lock;
     fr_tokenizer *tokenizer;
+    atomic_bool claimed; /* by an engine */
 
     /* From fr_model_load on. */
     device device;

@@ -13,7 +13,8 @@ typedef struct fr_engine fr_engine;
 
 /* [owner of the model] Loads the model if need be, allocates its cache and starts the engine's
  * thread, which is the model's owner until fr_engine_destroy. options may be NULL.
- * Errors: those of fr_model_load and fr_model_allocate_cache. */
+ * Errors: FR_WRONG_STATE if the model has an engine; those of fr_model_load and
+ * fr_model_allocate_cache. */
 FR_API fr_status fr_engine_create(fr_model *model, const fr_buffer *options, fr_engine **engine,
                                   fr_error *error);
 
