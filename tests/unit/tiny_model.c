@@ -23,8 +23,21 @@ static void write_config(const char *path, const char *members) {
     assert_int_equal(fclose(file), 0);
 }
 
-fr_status tiny_model_try_open(const char *config, const char *options, fr_model **model,
-                              fr_error *error_out) {
+/* The model reads its tokenizer on first use, which has to come before the folder goes. */
+static void give_tokenizer(fr_model *model, const char *folder, const char *json) {
+    char path[64];
+    (void)snprintf(path, sizeof path, "%s/tokenizer.json", folder);
+    FILE *file = fopen(path, "w");
+    assert_non_null(file);
+    assert_true(fputs(json, file) >= 0);
+    assert_int_equal(fclose(file), 0);
+    const fr_tokenizer *tokenizer;
+    assert_ok(fr_model_tokenizer(model, &tokenizer, &error));
+    assert_int_equal(unlink(path), 0);
+}
+
+static fr_status open_in_folder(const char *config, const char *options, const char *tokenizer,
+                                fr_model **model, fr_error *error_out) {
     char folder[] = "/tmp/ferrule-test-XXXXXX";
     char path[64];
     assert_non_null(mkdtemp(folder));
@@ -42,13 +55,26 @@ fr_status tiny_model_try_open(const char *config, const char *options, fr_model 
     fr_status status = fr_model_open(runtime, folder, &packed, model, error_out);
     fr_runtime_destroy(runtime);
     fr_buffer_free(&packed);
+    if (status == FR_OK && tokenizer) {
+        give_tokenizer(*model, folder, tokenizer);
+    }
     assert_int_equal(unlink(path), 0);
     assert_int_equal(rmdir(folder), 0);
     return status;
 }
 
-fr_model *tiny_model_open(const char *config, const char *options) {
+fr_status tiny_model_try_open(const char *config, const char *options, fr_model **model,
+                              fr_error *error_out) {
+    return open_in_folder(config, options, NULL, model, error_out);
+}
+
+fr_model *tiny_model_open_with_text(const char *config, const char *options,
+                                    const char *tokenizer) {
     fr_model *model = NULL;
-    assert_ok(tiny_model_try_open(config, options, &model, &error));
+    assert_ok(open_in_folder(config, options, tokenizer, &model, &error));
     return model;
+}
+
+fr_model *tiny_model_open(const char *config, const char *options) {
+    return tiny_model_open_with_text(config, options, NULL);
 }

@@ -22,5 +22,7 @@ bool testing_on_cuda(void);
 fr_status tiny_model_try_open(const char *config, const char *options, fr_model **model,
                               fr_error *error_out);
 fr_model *tiny_model_open(const char *config, const char *options);
+/* `tokenizer` is the content of a tokenizer.json. */
+fr_model *tiny_model_open_with_text(const char *config, const char *options, const char *tokenizer);
 
 #endif
