@@ -266,6 +266,22 @@ static void a_reset_hides_what_is_running(void **state) {
     rig_stop(engine);
 }
 
+static void a_reset_hides_what_was_preempted(void **state) {
+    fr_engine *engine = rig_start(model, *state, "\"cache_tokens\": 64");
+    fr_request requests[] = {scored(0, 20, 40), scored(1, 20, 40)};
+    uint64_t ids[2];
+    calls_to_pause[WAIT] = 25;
+    rig_submit(engine, requests, 2, ids);
+    sem_wait(&paused);
+    assert_int_equal(rig_statistic(engine, "preemptions"), 1);
+    assert_ok(fr_engine_reset_prefix_cache(engine, &error));
+    sem_post(&resumed);
+    rig_collect(engine, ids[0]);
+    rig_collect(engine, ids[1]);
+    assert_int_equal(rig_statistic(engine, "blocks_cached"), 0);
+    rig_stop(engine);
+}
+
 static void *poll_for_ever(void *engine) {
     static fr_status status;
     fr_event *event;
@@ -419,6 +435,7 @@ int main(void) {
         WITH_AND_WITHOUT_OVERLAP(a_stream_gives_each_token_as_it_comes),
         WITH_AND_WITHOUT_OVERLAP(no_logits_are_written_after_a_cancel),
         WITH_AND_WITHOUT_OVERLAP(a_reset_hides_what_is_running),
+        WITH_AND_WITHOUT_OVERLAP(a_reset_hides_what_was_preempted),
         WITH_AND_WITHOUT_OVERLAP(destroying_ends_polls_and_drops_requests),
         cmocka_unit_test(runs_ahead_by_default_except_on_the_cpu),
         WITH_AND_WITHOUT_OVERLAP(groups_may_have_different_block_sizes),
