@@ -122,7 +122,8 @@ def test_closing_or_dropping_a_model_joins_its_threads(smollm2, closed):
 
 def test_a_forked_child_and_a_busy_exit(smollm2):
     program = f"""
-import os, sys, threading, ferrule
+import atexit, os, sys, threading, ferrule
+atexit.register(lambda: model.tokenize("still open"))
 model = ferrule.load({str(smollm2)!r}, device="cpu")
 if os.fork() == 0:
     try:
@@ -135,6 +136,7 @@ stream = model.stream("one", None, ignore_eos=True)
 next(stream)
 threading.Thread(target=model.generate, args=("two", None), daemon=True).start()
 """
-    assert "fork" in subprocess.check_output(
-        [sys.executable, "-c", program], text=True, timeout=120
-    )
+    command = [sys.executable, "-W", "ignore:This process", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "fork" in done.stdout

@@ -2,11 +2,17 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ferrule._abi import Status
 from ferrule._errors import Error
+
+
+def when_collected(owner: object, action: Callable[..., None], *arguments: object) -> None:
+    # Not at exit, when a daemon thread or an atexit function may still be using the owner.
+    weakref.finalize(owner, action, *arguments).atexit = False
 
 
 class Lifetime:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_float, c_void_p
 from typing import TYPE_CHECKING, Any, overload
@@ -20,7 +19,7 @@ from ferrule._arguments import Ids, PathName
 from ferrule._engine import Submission
 from ferrule._errors import Error
 from ferrule._library import call, call_for_map, destroy, packed
-from ferrule._lifetime import Lifetime
+from ferrule._lifetime import Lifetime, when_collected
 from ferrule._result import Result, defer_text
 from ferrule._settings import Settings
 from ferrule._stream import Stream
@@ -87,7 +86,7 @@ class Model:
 
     def __init__(self, folder: bytes, plugins: object, options: Mapping[str, object]) -> None:
         self._handles = handles = _Handles(folder)
-        weakref.finalize(self, handles.lifetime.close)
+        when_collected(self, handles.lifetime.close)
         engine_options = {key: options[key] for key in options if key in _ENGINE_OPTIONS}
         model_options = {key: options[key] for key in options if key not in _ENGINE_OPTIONS}
         try:

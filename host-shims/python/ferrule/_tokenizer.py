@@ -3,21 +3,16 @@
 import ctypes
 import os
 import threading
-import weakref
 from ctypes import c_uint64, c_void_p
 
 from ferrule import _abi, _arguments
 from ferrule._arguments import Ids, PathName
 from ferrule._library import call, call_for_bytes, destroy
+from ferrule._lifetime import when_collected
 
 
 def _decode_flags(skip_special_tokens: bool) -> int:
     return 0 if skip_special_tokens else _abi.FR_DECODE_KEEP_SPECIAL
-
-
-def _free_when_collected(owner: object, destructor: str, pointer: c_void_p) -> None:
-    # Not at exit, when a daemon thread may still be using it.
-    weakref.finalize(owner, destroy, destructor, pointer).atexit = False
 
 
 def tokenizer_file(folder: bytes) -> bytes:
@@ -61,7 +56,7 @@ class Tokenizer(BorrowedTokenizer):
     def __init__(self, path: PathName) -> None:
         file = _arguments.file_path("the tokenizer's path", path)
         super().__init__(c_void_p())
-        _free_when_collected(self, "fr_tokenizer_close", self._pointer)
+        when_collected(self, destroy, "fr_tokenizer_close", self._pointer)
         call(
             "fr_tokenizer_open",
             tokenizer_file(file) if os.path.isdir(file) else file,
@@ -76,7 +71,7 @@ class StreamDecoder:
         self._pointer = pointer
         self._tokenizer = tokenizer  # must outlive the pointer
         self._lock = threading.Lock()
-        _free_when_collected(self, "fr_detokenizer_destroy", pointer)
+        when_collected(self, destroy, "fr_detokenizer_destroy", pointer)
 
     def push(self, token: int) -> str:
         """Adds a token, and returns the text that is now certain."""
