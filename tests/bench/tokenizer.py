@@ -26,6 +26,9 @@ import ferrule
 import tokenizer_files
 from random_text import WORDS, random_texts
 
+# The tokenizers package panics on ten million spaces, at its regex library's retry limit.
+ORACLE_MAX_BYTES = 1_000_000
+
 UNITS = {
     "words": " ".join(random.Random(0).choices(WORDS[:35], k=20_000)),
     "many scripts": "".join(random_texts(0, 2000)),
@@ -65,14 +68,12 @@ def best_time(encode, text):
 
 
 def compare(path, unit, size_list):
-    """One cell for each size. The oracle is left out once it has taken seconds."""
     ours, oracle = ferrule.Tokenizer(path), tokenizers.Tokenizer.from_file(str(path))
-    oracle_seconds = 0
     for size in size_list:
         text = text_of(unit, size)
         seconds, ids = best_time(ours.encode, text)
         theirs = "-"
-        if oracle_seconds < 1:
+        if size <= ORACLE_MAX_BYTES:
             oracle_seconds, [expected] = best_time(oracle.encode_batch_fast, [text])
             assert ids == expected.ids
             theirs = f"{oracle_seconds / size * 1e9:.0f}"
@@ -113,7 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     names = [*tokenizer_files.PUBLISHED, *tokenizer_files.TRAINED]
     parser.add_argument("--tokenizers", nargs="*", choices=names, default=["granite", "llama2"])
-    parser.add_argument("--sizes", nargs="+", type=int, default=[10_000, 100_000, 1_000_000])
+    parser.add_argument("--sizes", nargs="+", type=int, default=[10**4, 10**5, 10**6, 10**7])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.tokenizers:
