@@ -26,7 +26,9 @@ enum {
 };
 
 /* [any] Returns the ids as int32_t. The text may hold NUL.
- * Errors: FR_INVALID_ARGUMENT if it is not UTF-8, or for an unknown flag. */
+ * Errors: FR_INVALID_ARGUMENT if it is not UTF-8, or for an unknown flag; FR_UNSUPPORTED if the
+ * file would have it truncated, or its regex gives up on it; FR_BAD_FILE if it needs an unk_token
+ * that the vocabulary lacks. */
 FR_API fr_status fr_tokenizer_encode(const fr_tokenizer *tokenizer, const char *text, uint64_t size,
                                      uint32_t flags, fr_buffer *ids, fr_error *error);
 
