@@ -17,7 +17,7 @@ fr_status rig_try_start(fr_model *model, const char *options, fr_engine **engine
     return status;
 }
 
-fr_engine *rig_start(fr_model *model, const char *options, const char *more_options) {
+fr_engine *rig_start_engine(fr_model *model, const char *options, const char *more_options) {
     char all[256];
     (void)snprintf(all, sizeof all, "\"cache_tokens\": 4096, \"block_size\": 16%s%s%s%s",
                    *options ? ", " : "", options, *more_options ? ", " : "", more_options);

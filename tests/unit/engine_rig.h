@@ -42,7 +42,7 @@ typedef struct outcome {
 fr_status rig_try_start(fr_model *model, const char *options, fr_engine **engine,
                         fr_error *error_out);
 /* Takes two sets of options. The cache is small unless they say otherwise. */
-fr_engine *rig_start(fr_model *model, const char *options, const char *more_options);
+fr_engine *rig_start_engine(fr_model *model, const char *options, const char *more_options);
 /* Checks that no request is left and every block is back, then destroys the engine. */
 void rig_stop(fr_engine *engine);
 

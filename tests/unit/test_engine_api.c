@@ -21,7 +21,7 @@ static void refuses_bad_options_and_then_starts(void **state) {
     assert_fails(fr_engine_create(model, NULL, NULL, &error), FR_INVALID_ARGUMENT, "engine");
     assert_null(engine);
 
-    engine = rig_start(model, "\"warm_up\": true", "");
+    engine = rig_start_engine(model, "\"warm_up\": true", "");
     fr_engine *second;
     assert_fails(fr_engine_create(model, NULL, &second, &error), FR_WRONG_STATE, "has an engine");
     assert_int_equal(rig_run(engine, rig_request(rig_prompt(0), 3, 3)).token_count, 3);
@@ -39,7 +39,7 @@ static void sizes_the_cache(void **state) {
     assert_int_equal(rig_statistic(engine, "cache_tokens"), 8 * 128);
     rig_stop(engine);
 
-    engine = rig_start(model, "\"cache_tokens\": 100, \"block_size\": 8", "");
+    engine = rig_start_engine(model, "\"cache_tokens\": 100, \"block_size\": 8", "");
     assert_int_equal(rig_statistic(engine, "cache_tokens"), 100);
     assert_int_equal(rig_statistic(engine, "blocks_total"), 2 * 13);
     rig_stop(engine);
@@ -87,7 +87,7 @@ static void refuses_bad_requests(void **state) {
     const int32_t negative[] = {1, 2, 3, FR_PREVIOUS_TOKEN(0)};
     const char *const stop[] = {"stop"};
     const fr_sampling cold = {FR_SIZED(fr_sampling), .temperature = -1};
-    fr_engine *engine = rig_start(model, "\"cache_tokens\": 100", "");
+    fr_engine *engine = rig_start_engine(model, "\"cache_tokens\": 100", "");
     REFUSE_WITH(request.token_count = 0, "empty");
     REFUSE_WITH(request.token_count = -1, "count of tokens");
     REFUSE_WITH(request.token_count = 129, "context of 128");
@@ -117,7 +117,7 @@ static void refuses_bad_requests(void **state) {
 
 static void refuses_bad_calls(void **state) {
     (void)state;
-    fr_engine *engine = rig_start(model, "\"max_queue\": 1", "");
+    fr_engine *engine = rig_start_engine(model, "\"max_queue\": 1", "");
     const fr_request *none[] = {NULL, NULL};
     uint64_t id = 0;
     fr_event *event;
@@ -140,7 +140,7 @@ static void refuses_bad_calls(void **state) {
 
 static void a_request_is_forgotten_after_its_last_event(void **state) {
     (void)state;
-    fr_engine *engine = rig_start(model, "", "");
+    fr_engine *engine = rig_start_engine(model, "", "");
     fr_request requests[] = {rig_request(rig_prompt(0), 4, 2), rig_request(rig_prompt(1), 4, 3),
                              rig_request(rig_prompt(2), 4, 0)};
     uint64_t ids[3];
@@ -160,7 +160,7 @@ static void a_request_is_forgotten_after_its_last_event(void **state) {
 
 static void a_short_request_takes_the_defaults(void **state) {
     (void)state;
-    fr_engine *engine = rig_start(model, "", "");
+    fr_engine *engine = rig_start_engine(model, "", "");
     fr_request full = rig_request(rig_prompt(0), 4, 0);
     full.struct_size = offsetof(fr_request, sampling);
     fr_request *old = malloc(full.struct_size);
@@ -187,7 +187,7 @@ static bool every_call_is_refused(fr_engine *engine, uint64_t id) {
 
 static void a_forked_child_is_refused(void **state) {
     (void)state;
-    fr_engine *engine = rig_start(model, "", "");
+    fr_engine *engine = rig_start_engine(model, "", "");
     fr_request request = rig_request(rig_prompt(0), 4, 100);
     uint64_t id = 0;
     rig_submit(engine, &request, 1, &id);

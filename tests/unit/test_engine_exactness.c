@@ -87,7 +87,7 @@ static void check_score(const scored_token *score, int32_t token, const float *r
 }
 
 static void run_alone(fr_model *model) {
-    fr_engine *engine = rig_start(model, overlaps[0], "");
+    fr_engine *engine = rig_start_engine(model, overlaps[0], "");
     expected = rig_run(engine, probe(0));
     assert_int_equal(rig_statistic(engine, "steps"), OUTPUT);
     rig_stop(engine);
@@ -121,7 +121,7 @@ static outcome run_among(fr_engine *engine, int32_t bystanders, int32_t first_lo
 }
 
 static void run_mixed_and_after_a_hit(fr_model *model, const char *overlap) {
-    fr_engine *engine = rig_start(model, overlap, "");
+    fr_engine *engine = rig_start_engine(model, overlap, "");
     assert_int_equal(run_among(engine, 0, PROMPT - 1).cached_tokens, 0);
     assert_int_equal(run_among(engine, 0, PROMPT - 1).cached_tokens, HIT);
     assert_int_equal(run_among(engine, BYSTANDERS, 0).cached_tokens, 0);
@@ -137,7 +137,7 @@ static void run_preempted(fr_model *model, const char *overlap) {
         "\"cache_tokens\": 200, \"block_size\": 5",
     };
     for (size_t i = 0; i < sizeof caches / sizeof caches[0]; i++) {
-        fr_engine *engine = rig_start(model, overlap, caches[i]);
+        fr_engine *engine = rig_start_engine(model, overlap, caches[i]);
         assert_true(run_among(engine, 2, 0).preemptions > 0);
         rig_stop(engine);
     }
@@ -146,7 +146,7 @@ static void run_preempted(fr_model *model, const char *overlap) {
 static void run_chunked(const subject *tested, const char *limits, int64_t steps) {
     fr_model *model = open_subject(tested, limits);
     for (int i = 0; i < 2; i++) {
-        fr_engine *engine = rig_start(model, overlaps[i], "");
+        fr_engine *engine = rig_start_engine(model, overlaps[i], "");
         run_among(engine, 0, 0);
         assert_int_equal(rig_statistic(engine, "steps"), steps);
         run_among(engine, BYSTANDERS, 0);

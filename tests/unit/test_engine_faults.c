@@ -123,7 +123,7 @@ static fr_request scored(int prompt, int32_t length, int32_t max_tokens) {
 }
 
 static outcome undisturbed(fr_request request) {
-    fr_engine *engine = rig_start(model, "", "");
+    fr_engine *engine = rig_start_engine(model, "", "");
     outcome result = rig_run(engine, request);
     rig_stop(engine);
     return result;
@@ -148,7 +148,7 @@ static void a_failed_step_fails_only_its_requests(void **state) {
     requests[0].logits_rows = 64;
     outcome expected = undisturbed(requests[1]);
     for (step_call call = FORWARD; call < STEP_CALL_COUNT; call++) {
-        fr_engine *engine = rig_start(model, *state, "");
+        fr_engine *engine = rig_start_engine(model, *state, "");
         uint64_t ids[2];
         calls_to_failure[call] = 2;
         rig_submit(engine, requests, 2, ids);
@@ -165,7 +165,7 @@ static void a_failed_step_fails_only_its_requests(void **state) {
 static void a_failed_step_publishes_nothing(void **state) {
     outcome expected = undisturbed(scored(0, 100, 5));
     for (step_call call = FORWARD; call <= WAIT; call++) {
-        fr_engine *engine = rig_start(model, *state, "");
+        fr_engine *engine = rig_start_engine(model, *state, "");
         fr_request request = scored(0, 100, 5);
         request.flags |= FR_REQUEST_PROMPT_LOGPROBS;
         calls_to_failure[call] = 2;
@@ -180,7 +180,7 @@ static void a_failed_step_publishes_nothing(void **state) {
 static void calls_return_while_a_step_runs(void **state) {
     outcome expected = undisturbed(scored(1, 20, 5));
     for (step_call call = FORWARD; call <= WAIT; call++) {
-        fr_engine *engine = rig_start(model, *state, "\"max_queue\": 2");
+        fr_engine *engine = rig_start_engine(model, *state, "\"max_queue\": 2");
         uint64_t running = submit_and_pause(engine, scored(0, 20, 50), call, 4);
         fr_request requests[] = {scored(1, 20, 5), scored(2, 20, 5)};
         const fr_request *one_more = requests;
@@ -209,7 +209,7 @@ static void calls_return_while_a_step_runs(void **state) {
 }
 
 static void a_stream_gives_each_token_as_it_comes(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     fr_request request = scored(0, 5, 6);
     request.flags |= FR_REQUEST_STREAM | FR_REQUEST_PROMPT_LOGPROBS;
     uint64_t id = submit_and_pause(engine, request, WAIT, 2);
@@ -232,7 +232,7 @@ static void a_stream_gives_each_token_as_it_comes(void **state) {
 static void no_logits_are_written_after_a_cancel(void **state) {
     float logits[TINY_VOCABULARY] = {0};
     static const float zeroes[TINY_VOCABULARY];
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     fr_request request = scored(0, 1, 5);
     request.logits = logits;
     request.logits_rows = 1;
@@ -253,7 +253,7 @@ static void no_logits_are_written_after_a_cancel(void **state) {
 }
 
 static void a_reset_hides_what_is_running(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     uint64_t id = submit_and_pause(engine, scored(0, 100, 20), WAIT, 1);
     assert_ok(fr_engine_reset_prefix_cache(engine, &error));
     sem_post(&resumed);
@@ -267,7 +267,7 @@ static void a_reset_hides_what_is_running(void **state) {
 }
 
 static void a_reset_hides_what_was_preempted(void **state) {
-    fr_engine *engine = rig_start(model, *state, "\"cache_tokens\": 64");
+    fr_engine *engine = rig_start_engine(model, *state, "\"cache_tokens\": 64");
     fr_request requests[] = {scored(0, 20, 40), scored(1, 20, 40)};
     uint64_t ids[2];
     calls_to_pause[WAIT] = 25;
@@ -298,7 +298,7 @@ static int32_t count_pollers(fr_engine *engine) {
 }
 
 static void destroying_ends_polls_and_drops_requests(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     submit_and_pause(engine, scored(0, 20, 50), FORWARD, 3);
     pthread_t poller;
     assert_int_equal(pthread_create(&poller, NULL, poll_for_ever, engine), 0);
@@ -318,7 +318,7 @@ static void runs_ahead_by_default_except_on_the_cpu(void **state) {
     const bool expected[] = {testing_on_cuda(), false, true};
     const fr_sampling penalised = {FR_SIZED(fr_sampling), .repetition_penalty = 2};
     for (int i = 0; i < 3; i++) {
-        fr_engine *engine = rig_start(model, options[i], "");
+        fr_engine *engine = rig_start_engine(model, options[i], "");
         fr_request request = scored(0, 5, 5);
         request.sampling = &penalised;
         ran_ahead = false;
@@ -343,7 +343,7 @@ static void groups_may_have_different_block_sizes(void **state) {
 }
 
 static void decoding_allocates_nothing_between_doublings(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     uint64_t id = submit_and_pause(engine, scored(0, 1, 255), FORWARD, 140);
     int before = allocations;
     calls_to_pause[FORWARD] = 100;
@@ -387,7 +387,7 @@ static void any_allocation_for_a_request_may_fail(void **state) {
     request.flags |= FR_REQUEST_PROMPT_LOGPROBS;
     request.top_logprobs = 2;
     request.sampling = &biased;
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     outcome expected = rig_run(engine, request);
     int nth = 1;
     while (survives_one_failure(engine, &request, nth, &expected)) {
@@ -412,7 +412,7 @@ static void any_allocation_for_a_request_may_fail(void **state) {
 
 static void any_allocation_for_an_engine_may_fail(void **state) {
     (void)state;
-    fr_engine *engine = rig_start(model, "", ""); /* loads the model */
+    fr_engine *engine = rig_start_engine(model, "", ""); /* loads the model */
     rig_stop(engine);
     int failures = 0;
     for (bool reached = true; reached; failures += reached) {

@@ -8,7 +8,7 @@
 static fr_model *model;
 
 static void serves_in_order_of_arrival(void **state) {
-    fr_engine *engine = rig_start(model, *state, "\"cache_tokens\": 160");
+    fr_engine *engine = rig_start_engine(model, *state, "\"cache_tokens\": 160");
     fr_request requests[10];
     uint64_t ids[10];
     for (int i = 0; i < 10; i++) {
@@ -39,7 +39,7 @@ static void check_length(fr_engine *engine, fr_request request, int32_t tokens, 
 }
 
 static void computes_nothing_past_a_limit(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     check_length(engine, rig_request(rig_prompt(0), 1, 1), 1, 1);
     check_length(engine, rig_request(rig_prompt(1), 60, 2), 2, 61);
     check_length(engine, rig_request(rig_prompt(2), 190, 0), 10, 199);
@@ -52,7 +52,7 @@ static void computes_nothing_past_a_limit(void **state) {
     assert_int_equal(rig_model_statistic(model, "output_rows"), outputs);
     rig_stop(engine);
 
-    engine = rig_start(model, *state, "\"cache_tokens\": 40");
+    engine = rig_start_engine(model, *state, "\"cache_tokens\": 40");
     check_length(engine, rig_request(rig_prompt(0), 10, 0), 30, 39);
     rig_stop(engine);
 }
@@ -61,7 +61,7 @@ static void writes_only_the_logits_that_were_asked_for(void **state) {
     static float all[70][TINY_VOCABULARY];
     static float some[5][TINY_VOCABULARY];
     static const float zeroes[TINY_VOCABULARY];
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     fr_request request = rig_request(rig_prompt(0), 60, 10);
     request.logits = all[0];
     request.logits_rows = 70;
@@ -82,7 +82,7 @@ static void writes_only_the_logits_that_were_asked_for(void **state) {
 }
 
 static void a_second_turn_reuses_the_reply(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     int32_t conversation[60];
     memcpy(conversation, rig_prompt(0), sizeof conversation);
     outcome reply = rig_run(engine, rig_request(conversation, 20, 29));
@@ -106,7 +106,7 @@ static void requests_submitted_together_share_their_prefix(void **state) {
     fr_request requests[4];
     uint64_t ids[4];
     static outcome alone[4];
-    fr_engine *engine = rig_start(model, *state, "\"prefix_cache\": false");
+    fr_engine *engine = rig_start_engine(model, *state, "\"prefix_cache\": false");
     for (int i = 0; i < 4; i++) {
         requests[i] = rig_request(rig_prompt(0), 32 + i, 5);
         requests[i].flags |= FR_REQUEST_LOGPROBS;
@@ -115,7 +115,7 @@ static void requests_submitted_together_share_their_prefix(void **state) {
     }
     rig_stop(engine);
 
-    engine = rig_start(model, *state, "");
+    engine = rig_start_engine(model, *state, "");
     rig_submit(engine, requests, 4, ids);
     for (int i = 0; i < 4; i++) {
         outcome shared = rig_collect(engine, ids[i]);
@@ -135,7 +135,7 @@ static void a_row_without_a_token_fails_its_request_alone(void **state) {
     }
     fr_sampling nothing = {FR_SIZED(fr_sampling), .bias_count = TINY_VOCABULARY,
                            .bias_tokens = tokens, .bias_values = bias};
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     fr_request requests[] = {rig_request(rig_prompt(0), 9, 9), rig_request(rig_prompt(1), 9, 9)};
     requests[0].sampling = &nothing;
     outcome alone = rig_run(engine, requests[1]);
@@ -216,7 +216,7 @@ static void *run_client(void *argument) {
 
 static void threads_that_submit_and_cancel_get_the_sequential_results(void **state) {
     make_jobs();
-    fr_engine *engine = rig_start(model, "\"overlap\": false", "\"prefix_cache\": false");
+    fr_engine *engine = rig_start_engine(model, "\"overlap\": false", "\"prefix_cache\": false");
     int stopped = 0;
     for (int i = 0; i < JOBS; i++) {
         sequential[i] = rig_run(engine, jobs[i]);
@@ -225,7 +225,7 @@ static void threads_that_submit_and_cancel_get_the_sequential_results(void **sta
     assert_true(stopped > 0);
     rig_stop(engine);
 
-    engine = rig_start(model, *state, "\"cache_tokens\": 160, \"block_size\": 4");
+    engine = rig_start_engine(model, *state, "\"cache_tokens\": 160, \"block_size\": 4");
     client clients[CLIENTS];
     for (unsigned i = 0; i < CLIENTS; i++) {
         clients[i] = (client){.engine = engine, .seed = i};

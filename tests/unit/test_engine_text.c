@@ -114,7 +114,7 @@ static void stops_where_it_should(void **state) {
         {{LD, 0xE2, 0x82, 0xAC, LAST}, "€", "ld", 4, FR_FINISH_STOP},
         {{LD, 0xE2, LAST}, NULL, "ld\xEF\xBF\xBD", 2, FR_FINISH_LENGTH},
     };
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         check_case(engine, &cases[i]);
     }
@@ -122,7 +122,7 @@ static void stops_where_it_should(void **state) {
 }
 
 static void the_text_is_the_decoded_ids(void **state) {
-    fr_engine *engine = rig_start(model, *state, "");
+    fr_engine *engine = rig_start_engine(model, *state, "");
     const fr_tokenizer *tokenizer = NULL;
     assert_ok(fr_model_tokenizer(model, &tokenizer, &error));
     const int32_t prompt[] = {LD, WOR};
@@ -145,7 +145,7 @@ static void the_text_is_the_decoded_ids(void **state) {
 
 static void a_text_prompt_is_its_ids(void **state) {
     (void)state;
-    fr_engine *engine = rig_start(model, "", "");
+    fr_engine *engine = rig_start_engine(model, "", "");
     fr_request request = rig_request((const int32_t[]){SPACE, 'a', 0, 'b'}, 4, 10);
     request.flags = FR_REQUEST_PROMPT_LOGPROBS;
     outcome from_ids = rig_run(engine, request);
