@@ -14,7 +14,7 @@ typedef struct cpu_stored {
     int32_t count;
     int32_t width;
     fr_dtype type;
-    ptrdiff_t ahead; /* the distance in bytes to what will be read next, for prefetching */
+    ptrdiff_t ahead; /* bytes from data to the vectors that are wanted next; 0 if they follow */
 } cpu_stored;
 
 /* Rows of scratch, each padded to whole cache lines. The stride counts floats. */

@@ -7,7 +7,6 @@ enum {
     BLOCK_MULTIPLE = 3,  /* the rows of a tile */
     PANEL_OUTPUTS = 256,
     WHOLE_ROWS = 6, /* so many rows are always staged at their full width */
-    PREFETCH_ROWS = 4,
 };
 
 /* An item of the job is one strip of outputs, in one block of rows. */
@@ -99,7 +98,6 @@ static cpu_stored stored_weights(const frk_matrix *matrix, panel part, int32_t c
         .count = part.outputs,
         .width = width,
         .type = matrix->type,
-        .ahead = (ptrdiff_t)(PREFETCH_ROWS * stride),
     };
 }
 

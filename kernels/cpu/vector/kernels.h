@@ -6,21 +6,22 @@
 #include "functions.h"
 #include "product.h"
 
-/* A core keeps more reads in flight along several streams than along one. */
+/* Along as many streams as the product of one row. */
 static float stream(const float *data, size_t bytes) {
-    enum { STREAMS = 4, AHEAD_BYTES = 1024 };
+    enum { STREAMS = MAX_TILE_OUTPUTS };
     size_t length = bytes / sizeof *data / STREAMS;
     vec sums[STREAMS] = {0};
     for (size_t i = 0; i < length; i += CPU_LINE_FLOATS) {
         UNROLL for (size_t s = 0; s < STREAMS; s++) {
             const float *line = data + s * length + i;
-            prefetch((const char *)line + AHEAD_BYTES);
+            prefetch((const char *)line + STREAM_AHEAD);
             UNROLL for (size_t at = 0; at < CPU_LINE_FLOATS; at += LANES) {
                 sums[s] += vec_load(line + at);
             }
         }
     }
-    return vec_sum(sums[0] + sums[1] + sums[2] + sums[3]);
+    UNROLL for (size_t s = 1; s < STREAMS; s++) { sums[0] += sums[s]; }
+    return vec_sum(sums[0]);
 }
 
 #define KERNELS_NAMED(name)                                                                        \

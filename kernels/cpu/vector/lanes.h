@@ -15,6 +15,7 @@
 #define UNROLL _Pragma("GCC unroll 8")
 
 #define LINE_BYTES 64
+#define STREAM_AHEAD 512 /* bytes between a prefetch and the read along a stream */
 
 typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef uint32_t vec_bits __attribute__((vector_size(LANES * sizeof(float))));
@@ -29,6 +30,14 @@ INLINE vec vec_from_float16(const void *data);
 INLINE quad vec_sums(vec a, vec b, vec c, vec d);
 
 INLINE float vec_sum(vec value) { return vec_sums(value, value, value, value)[0]; }
+
+/* Keeps the compiler from loading a value again for each use. */
+INLINE vec vec_in_register(vec value) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
 
 #define VEC_SELECT(condition, if_true, if_false) vec_blend((vec_bits)(condition), if_true, if_false)
 
