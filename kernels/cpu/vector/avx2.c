@@ -1,6 +1,7 @@
 #define LANES 8
 #define REGISTERS 16
 #define MAX_CHUNK 1024
+#define DIRECT_ROWS 15
 
 #include "lanes.h"
 
@@ -13,7 +14,9 @@ INLINE vec vec_multiply_add(vec a, vec b, vec addend) { return _mm256_fmadd_ps(a
 INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 
 INLINE vec vec_from_bfloat16(const void *data) {
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(data)), 16);
+    /* Loading into both halves is free, so this takes one arithmetic instruction rather than two. */
+    const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(data)), spread);
 }
 
 INLINE vec vec_from_float16(const void *data) { return _mm256_cvtph_ps(_mm_loadu_si128(data)); }

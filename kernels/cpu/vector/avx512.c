@@ -1,6 +1,7 @@
 #define LANES 16
 #define REGISTERS 32
 #define MAX_CHUNK 640
+#define DIRECT_ROWS 9
 
 #include "lanes.h"
 

@@ -4,7 +4,8 @@
  *
  *   LANES         floats in a vector
  *   REGISTERS     how many vectors the processor holds, which sets the size of a tile
- *   MAX_CHUNK     columns of a tile of weights that fit the first-level cache beside the inputs */
+ *   MAX_CHUNK     columns of a tile of weights that fit the first-level cache beside the inputs
+ *   DIRECT_ROWS   with more, converting weights once costs less than converting them at each use */
 #ifndef FERRULE_CPU_VECTOR_LANES_H
 #define FERRULE_CPU_VECTOR_LANES_H
 

@@ -2,6 +2,7 @@
 #define LANES 4
 #define REGISTERS 16
 #define MAX_CHUNK 1024
+#define DIRECT_ROWS 3
 
 #include "lanes.h"
 

@@ -9,8 +9,6 @@ enum {
     TILE_ROWS = 3,
     TILE_OUTPUTS = REGISTERS / 4,
     MAX_TILE_OUTPUTS = 8, /* for a single row, which leaves registers to spare */
-    /* With more rows, converting the weights once costs less than converting them for each tile. */
-    DIRECT_ROWS = 6,
 };
 
 /* One chunk of the weights for outputs first, first + spacing, ... */
