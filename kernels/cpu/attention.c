@@ -6,6 +6,7 @@
 enum {
     MAX_QUERIES = 48,       /* that share one pass over the keys */
     BUNDLES_PER_THREAD = 4, /* with fewer, the pieces are shared out too */
+    PREFETCH_ELEMENTS = 2048,
 };
 
 /* The queries of some adjacent rows of a sequence, for heads_per_task heads of one key head. Query
@@ -31,6 +32,7 @@ typedef struct attention_job {
     int32_t row_runs;
     size_t bundles;
     size_t result_stride;
+    int32_t prefetch_tokens;
     /* When the pieces are shared out, they go through device->pieces in waves. There, each bundle
      * has results for the pieces merged so far, and then for each piece of the wave. */
     size_t bundle_floats;
@@ -123,22 +125,33 @@ static void stage_queries(const attention_job *job, const bundle *part, cpu_rows
     }
 }
 
-/* The keys or values at the start of a span, as far as they are in one block. */
-static cpu_stored stored_run(const attention_job *job, const bundle *part, bool values, span at) {
+static const char *entry_of(const attention_job *job, const bundle *part, bool values,
+                            int32_t position) {
+    int32_t kv_head = part->first_head / (job->group->heads / job->group->kv_heads);
+    return cpu_cache_entry(job->run, job->op->cache, values, kv_head, part->first.sequence,
+                           position);
+}
+
+/* The keys or values at the start of `at`, as far as they are in one block. Blocks are scattered,
+ * so the processor has to be told what comes next: a piece's keys, its values, the next piece's
+ * keys. */
+static cpu_stored stored_run(const attention_job *job, const bundle *part, span piece, bool values,
+                             span at) {
     const frk_cache_group *group = job->group;
-    int32_t kv_head = part->first_head / (group->heads / group->kv_heads);
-    int32_t sequence = part->first.sequence;
     cpu_stored run = {
-        .data = cpu_cache_entry(job->run, job->op->cache, values, kv_head, sequence, at.first),
+        .data = entry_of(job, part, values, at.first),
         .stride = (size_t)group->head_size * frk_type_size(group->type),
         .count = cpu_min(at.end - at.first, group->block_size - at.first % group->block_size),
         .width = group->head_size,
         .type = group->type,
     };
-    if (at.first + run.count < at.end) {
-        run.ahead = cpu_cache_entry(job->run, job->op->cache, values, kv_head, sequence,
-                                    at.first + run.count) -
-                    run.data;
+    int32_t later = at.first + job->prefetch_tokens;
+    if (later >= piece.end) {
+        later -= values ? 0 : piece.end - piece.first;
+        values = !values;
+    }
+    if (later < part->first.position + part->rows) {
+        run.ahead = entry_of(job, part, values, later) - run.data;
     }
     return run;
 }
@@ -151,8 +164,8 @@ static void score_keys(const attention_job *job, const bundle *part, const work_
         .rows = part->queries,
         .chunk = job->group->head_size,
     };
-    for (; keys.first < keys.end; keys.first += product.weights.count) {
-        product.weights = stored_run(job, part, false, keys);
+    for (span left = keys; left.first < left.end; left.first += product.weights.count) {
+        product.weights = stored_run(job, part, keys, false, left);
         job->run->device->isa->multiply(&product);
         product.sums.data += product.weights.count;
     }
@@ -172,11 +185,11 @@ static void soften(const attention_job *job, float *scores, int32_t count, float
     result[SHARE_TOTAL] = isa->exponentiate(scores, scores, (size_t)count, result[TOP_SCORE]);
 }
 
-/* A piece in progress. Its shares start at position `origin`. */
+/* A piece in progress. Each row of shares starts at the first of the keys. */
 typedef struct piece_state {
     cpu_rows shares;
     cpu_rows results;
-    int32_t origin;
+    span keys;
 } piece_state;
 
 static void blend_values(const attention_job *job, const bundle *part, const piece_state *piece,
@@ -188,9 +201,9 @@ static void blend_values(const attention_job *job, const bundle *part, const pie
         .rows = (rows.end - rows.first) * heads,
     };
     for (; positions.first < positions.end; positions.first += blend.values.count) {
-        blend.values = stored_run(job, part, true, positions);
+        blend.values = stored_run(job, part, piece->keys, true, positions);
         blend.shares.data =
-            cpu_row(piece->shares, rows.first * heads) + (positions.first - piece->origin);
+            cpu_row(piece->shares, rows.first * heads) + (positions.first - piece->keys.first);
         job->run->device->isa->blend(&blend);
     }
 }
@@ -218,7 +231,7 @@ static void compute_piece(const attention_job *job, const bundle *part, const wo
                           int32_t piece, float *results) {
     span keys = {visible(job, part, 0, piece).first, visible(job, part, part->rows - 1, piece).end};
     score_keys(job, part, work, keys);
-    piece_state state = {work->scores, {results, job->result_stride}, keys.first};
+    piece_state state = {work->scores, {results, job->result_stride}, keys};
     for (int32_t q = 0; q < part->queries; q++) {
         span own = visible(job, part, q / job->group->heads_per_task, piece);
         soften(job, cpu_row(work->scores, q) + (own.first - keys.first), own.end - own.first,
@@ -359,6 +372,8 @@ void cpu_attention(const cpu_run *run) {
         .row_starts = device->row_list,
         .row_runs = list_row_runs(run, MAX_QUERIES / group->heads_per_task, device->row_list),
         .result_stride = result_stride(group),
+        .prefetch_tokens = cpu_divide_up(PREFETCH_ELEMENTS, group->head_size * FRK_SPLIT_MULTIPLE) *
+                           FRK_SPLIT_MULTIPLE,
     };
     job.bundles = (size_t)job.row_runs * (size_t)(group->heads / group->heads_per_task);
     bool few = device->threads > 1 && job.bundles <= BUNDLES_PER_THREAD * (size_t)device->threads;

@@ -3,9 +3,9 @@
 #include "device.h"
 
 enum {
-    MAX_BLOCK_ROWS = 72, /* one chunk of each stays in the second-level cache */
+    MAX_BLOCK_ROWS = 48, /* one chunk of each stays in the second-level cache */
     BLOCK_MULTIPLE = 3,  /* the rows of a tile */
-    PANEL_OUTPUTS = 256,
+    PANEL_OUTPUTS = 512,
     WHOLE_ROWS = 6, /* so many rows are always staged at their full width */
 };
 

@@ -13,10 +13,14 @@ INLINE vec vec_multiply_add(vec a, vec b, vec addend) { return _mm256_fmadd_ps(a
 
 INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 
+/* Loading into both halves is free, which leaves one shuffle. Its pattern has to stay in memory: a
+ * tile needs all sixteen registers, and a compiler would rather spill an accumulator. */
 INLINE vec vec_from_bfloat16(const void *data) {
-    /* Loading into both halves is free, so this takes one arithmetic instruction rather than two. */
-    const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
-    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(data)), spread);
+    static const vec_bits pattern = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
+                                     0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
+    vec value = (vec)_mm256_broadcastsi128_si256(_mm_loadu_si128(data));
+    __asm__("vpshufb %1, %0, %0" : "+x"(value) : "m"(pattern));
+    return value;
 }
 
 INLINE vec vec_from_float16(const void *data) { return _mm256_cvtph_ps(_mm_loadu_si128(data)); }

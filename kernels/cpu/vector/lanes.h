@@ -19,6 +19,7 @@
 #define STREAM_AHEAD 512 /* bytes between a prefetch and the read along a stream */
 
 typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef vec unaligned_vec __attribute__((aligned(1), may_alias));
 typedef uint32_t vec_bits __attribute__((vector_size(LANES * sizeof(float))));
 typedef float quad __attribute__((vector_size(4 * sizeof(float))));
 
@@ -48,13 +49,9 @@ INLINE vec vec_blend(vec_bits mask, vec if_set, vec if_clear) {
 
 INLINE vec_bits vec_is_nan(vec value) { return ~(vec_bits)(value <= INFINITY); }
 
-INLINE vec vec_load(const void *data) {
-    vec value;
-    memcpy(&value, data, sizeof value);
-    return value;
-}
+INLINE vec vec_load(const void *data) { return *(const unaligned_vec *)data; }
 
-INLINE void vec_store(float *data, vec value) { memcpy(data, &value, sizeof value); }
+INLINE void vec_store(float *data, vec value) { *(unaligned_vec *)data = value; }
 
 /* The one place where a stored type becomes float32. */
 INLINE vec vec_widen(const void *data, fr_dtype type) {

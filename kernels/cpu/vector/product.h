@@ -70,7 +70,8 @@ INLINE void multiply_tile(const cpu_product *product, const weight_tile *tile, c
             input[r] = vec_load(inputs + (size_t)r * product->inputs.stride + k);
         }
         UNROLL for (int i = 0; i < outputs; i++) {
-            vec weight = type == FR_DTYPE_DEFAULT ? *widened++ : vec_widen(tile->rows[i] + offset, type);
+            vec weight =
+                type == FR_DTYPE_DEFAULT ? *widened++ : vec_widen(tile->rows[i] + offset, type);
             weight = vec_in_register(weight);
             UNROLL for (int r = 0; r < rows; r++) {
                 lanes[r][i] = vec_multiply_add(weight, input[r], lanes[r][i]);
@@ -97,8 +98,9 @@ INLINE int32_t multiply_next_rows(const cpu_product *product, const weight_tile 
     return rows;
 }
 
-/* For few rows, where memory sets the pace. A tile's rows lie far apart, so that each reads on along
- * a stream of its own: a core keeps more reads in flight that way than along a single stream. */
+/* For few rows, where memory sets the pace. A tile's rows lie far apart, so that each reads on
+ * along a stream of its own: a core keeps more reads in flight that way than along a single stream.
+ */
 INLINE void multiply_stored(const cpu_product *product, bool one_row, fr_dtype type) {
     int outputs = one_row ? MAX_TILE_OUTPUTS : TILE_OUTPUTS;
     int32_t spacing = cpu_divide_up(product->weights.count, outputs);
@@ -157,7 +159,8 @@ static void multiply(const cpu_product *given) {
     cpu_product product = *given; /* which no store to the sums can alias */
     bool widen = product.rows > DIRECT_ROWS || product.weights.width % LANES != 0;
     if (product.weights.ahead == 0) {
-        product.weights.ahead = widen ? TILE_OUTPUTS * (ptrdiff_t)product.weights.stride : STREAM_AHEAD;
+        product.weights.ahead =
+            widen ? TILE_OUTPUTS * (ptrdiff_t)product.weights.stride : STREAM_AHEAD;
     }
     if (widen) {
         multiply_widened(&product);
