@@ -18,6 +18,9 @@ INLINE void blend_tile(const cpu_blend *job, int32_t first_row, int rows, size_t
         }
     }
     const char *stored = job->values.data + column * size;
+    /* Between them, the tiles of a row prefetch the next values in order of address. */
+    const char *next =
+        job->values.data + job->values.ahead + column * size * (size_t)job->values.count;
     for (int32_t i = 0; i < job->values.count; i++, stored += job->values.stride) {
         vec shares[BLEND_ROWS];
         UNROLL for (int r = 0; r < rows; r++) {
@@ -30,7 +33,7 @@ INLINE void blend_tile(const cpu_blend *job, int32_t first_row, int rows, size_t
                 sums[r][v] = vec_multiply_add(value, shares[r], sums[r][v]);
             }
             if (at % LINE_BYTES == 0) {
-                prefetch(stored + at + job->values.ahead);
+                prefetch(next + (size_t)i * vectors * LANES * size + at);
             }
         }
     }
