@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,21 @@ def test_run_streams_and_ctrl_c_ends_it(cli, smollm2):
         assert process.stdout.read(6) == b" Paris"
         process.send_signal(signal.SIGINT)
         assert process.stdout.read().endswith(b"\n")
+        assert process.wait() == -signal.SIGINT
+
+
+def test_ctrl_c_still_prints_the_json(cli, smollm2):
+    def catches_interrupts(process):
+        caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
+        return int(caught[1], 16) >> (signal.SIGINT - 1) & 1
+
+    with cli.start("run", smollm2, PROMPT, *ENDLESS, "--json") as process:
+        while process.poll() is None and not catches_interrupts(process):
+            time.sleep(0.01)
+        for _ in range(2):  # as timeout(1) sends it
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.001)
+        assert json.loads(process.stdout.read())["finish_reason"] == "cancelled"
         assert process.wait() == -signal.SIGINT
 
 

@@ -14,10 +14,9 @@ static volatile sig_atomic_t interrupted;
 
 static void note_interrupt(int number) { interrupted = number; }
 
-/* The first Ctrl-C cancels the request, so that what there is gets printed. A second one kills. */
+/* Ctrl-C cancels the request, so that what there is gets printed. */
 static void catch_interrupt(void) {
-    struct sigaction action = {.sa_handler = note_interrupt,
-                               .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
+    struct sigaction action = {.sa_handler = note_interrupt, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
 }
 
@@ -151,13 +150,14 @@ static fr_status run(const command_line *line, fr_error *error) {
     session opened = {0};
     run_request job = {0};
     fr_status status = load_and_generate(&opened, &job, line, error);
-    session_end(&opened);
-    run_request_free(&job);
     if (interrupted) {
-        /* Dying of the signal tells a calling shell to stop too. */
+        /* Dying of the signal tells a calling shell to stop too, and waits for no running step. */
         (void)fflush(stdout);
+        (void)signal(SIGINT, SIG_DFL);
         (void)raise(SIGINT);
     }
+    session_end(&opened);
+    run_request_free(&job);
     return status;
 }
 
