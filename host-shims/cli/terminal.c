@@ -48,7 +48,8 @@ short_text format_bytes(double bytes) {
     for (; bytes >= 1000 && unit + 1 < sizeof units / sizeof *units; unit++) {
         bytes /= 1000;
     }
+    int decimals = unit == 0 ? 0 : unit < 3 ? 1 : 2;
     short_text result;
-    (void)snprintf(result.text, sizeof result.text, "%.*f %s", unit ? 1 : 0, bytes, units[unit]);
+    (void)snprintf(result.text, sizeof result.text, "%.*f %s", decimals, bytes, units[unit]);
     return result;
 }
