@@ -7,7 +7,7 @@
 #include "ops.h"
 #include "scalar.h"
 
-#include <ferrule/host/sampling.h>
+#include <ferrule/host/step.h>
 
 /* A step lives in one of this many slots, which own its logits and its sampling arrays. */
 #define FRK_SLOTS 2
