@@ -228,10 +228,10 @@ static void blend_piece(const attention_job *job, const bundle *part, const piec
 }
 
 static void compute_piece(const attention_job *job, const bundle *part, const work_area *work,
-                          int32_t piece, float *results) {
+                          int32_t piece, cpu_rows results) {
     span keys = {visible(job, part, 0, piece).first, visible(job, part, part->rows - 1, piece).end};
     score_keys(job, part, work, keys);
-    piece_state state = {work->scores, {results, job->result_stride}, keys};
+    piece_state state = {work->scores, results, keys};
     for (int32_t q = 0; q < part->queries; q++) {
         span own = visible(job, part, q / job->group->heads_per_task, piece);
         soften(job, cpu_row(work->scores, q) + (own.first - keys.first), own.end - own.first,
@@ -281,7 +281,7 @@ static void compute_bundles(const void *context, cpu_share *share) {
             bundle part = find_bundle(job, index);
             stage_queries(job, &part, work.queries);
             for (int32_t piece = 0; piece < part.piece_count; piece++) {
-                compute_piece(job, &part, &work, piece, work.piece);
+                compute_piece(job, &part, &work, piece, (cpu_rows){work.piece, job->result_stride});
                 merge_piece(job, &part, piece, work.piece, work.merged);
             }
         }
@@ -305,7 +305,7 @@ static void compute_wave(const void *context, cpu_share *share) {
             if (job->wave_start + i < part.piece_count) {
                 stage_queries(job, &part, work.queries);
                 compute_piece(job, &part, &work, job->wave_start + i,
-                              wave_results(job, index, i + 1));
+                              (cpu_rows){wave_results(job, index, i + 1), job->result_stride});
             }
         }
     } while (cpu_share_next(share));

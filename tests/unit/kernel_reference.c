@@ -222,7 +222,7 @@ static void attend(const checker *check, const frk_attention *op, int32_t kv_hea
          p--) {
         const char *key = rig_cache_entry(check->rig, op->cache, false, kv_head, row->sequence, p);
         double score = op->scale * dot(query, actual(check, key), group->type, group->head_size);
-        double share = exp(op->soft_cap ? op->soft_cap * tanh(score / op->soft_cap) : score);
+        double share = exp(op->soft_cap != 0 ? op->soft_cap * tanh(score / op->soft_cap) : score);
         const void *value =
             actual(check, rig_cache_entry(check->rig, op->cache, true, kv_head, row->sequence, p));
         for (int32_t i = 0; i < group->head_size; i++) {

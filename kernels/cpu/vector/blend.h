@@ -5,13 +5,13 @@
 
 #include "lanes.h"
 
-enum { BLEND_VECTORS = 4, BLEND_ROWS = REGISTERS >= 32 ? 6 : 3 };
+enum { BLEND_VECTORS = 4, MAX_BLEND_ROWS = 6 };
 
 /* A `part` other than zero is the number of elements in a last, short vector. */
 INLINE void blend_tile(const cpu_blend *job, int32_t first_row, int rows, size_t column,
                        size_t vectors, size_t part, fr_dtype type) {
     size_t size = frk_type_size(type);
-    vec sums[BLEND_ROWS][BLEND_VECTORS];
+    vec sums[MAX_BLEND_ROWS][BLEND_VECTORS];
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (size_t v = 0; v < vectors; v++) {
             sums[r][v] = vec_load(cpu_row(job->sums, first_row + r) + column + v * LANES);
@@ -22,7 +22,7 @@ INLINE void blend_tile(const cpu_blend *job, int32_t first_row, int rows, size_t
     const char *next =
         job->values.data + job->values.ahead + column * size * (size_t)job->values.count;
     for (int32_t i = 0; i < job->values.count; i++, stored += job->values.stride) {
-        vec shares[BLEND_ROWS];
+        vec shares[MAX_BLEND_ROWS];
         UNROLL for (int r = 0; r < rows; r++) {
             shares[r] = vec_splat(cpu_row(job->shares, first_row + r)[i]);
         }
@@ -46,7 +46,6 @@ INLINE void blend_tile(const cpu_blend *job, int32_t first_row, int rows, size_t
 
 INLINE void blend_rows(const cpu_blend *job, int32_t first_row, int rows, fr_dtype type) {
     size_t vectors = (size_t)job->values.width / LANES;
-    size_t part = (size_t)job->values.width % LANES;
     size_t done = 0;
     for (; done + BLEND_VECTORS <= vectors; done += BLEND_VECTORS) {
         blend_tile(job, first_row, rows, done * LANES, BLEND_VECTORS, 0, type);
@@ -59,7 +58,7 @@ INLINE void blend_rows(const cpu_blend *job, int32_t first_row, int rows, fr_dty
         blend_tile(job, first_row, rows, done * LANES, 1, 0, type);
     }
     /* Heads are multiples of eight, so only a wider vector can be left part full. */
-    if (LANES > 8 && part != 0) {
+    if (LANES > 8 && job->values.width % LANES != 0) {
         blend_tile(job, first_row, rows, vectors * LANES, 1, 8, type);
     }
 }
@@ -67,9 +66,9 @@ INLINE void blend_rows(const cpu_blend *job, int32_t first_row, int rows, fr_dty
 INLINE void blend_stored(const cpu_blend *job, fr_dtype type) {
     for (int32_t row = 0, rows = 0; row < job->rows; row += rows) {
         int32_t left = job->rows - row;
-        rows = left > 4 && left >= BLEND_ROWS ? BLEND_ROWS : next_tile_rows(left);
-        if (rows == BLEND_ROWS) {
-            blend_rows(job, row, BLEND_ROWS, type);
+        rows = REGISTERS >= 32 && left >= MAX_BLEND_ROWS ? MAX_BLEND_ROWS : next_tile_rows(left);
+        if (rows == MAX_BLEND_ROWS) {
+            blend_rows(job, row, MAX_BLEND_ROWS, type);
         } else if (rows == 3) {
             blend_rows(job, row, 3, type);
         } else if (rows == 2) {
