@@ -1,4 +1,4 @@
-/* No intrinsics: the compiler maps four lanes onto whatever the target has. */
+/* The compiler maps four lanes onto whatever the target has. */
 #define LANES 4
 #define REGISTERS 16
 #define MAX_CHUNK 1024
@@ -6,13 +6,16 @@
 
 #include "lanes.h"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 INLINE vec vec_splat(float value) { return (vec){value, value, value, value}; }
 
-/* Fused only where the processor can: in software, fmaf is very slow. */
+/* Fused only where every processor can: in software, fmaf is very slow. */
 INLINE vec vec_multiply_add(vec a, vec b, vec addend) {
-#ifdef FP_FAST_FMAF
-    return (vec){fmaf(a[0], b[0], addend[0]), fmaf(a[1], b[1], addend[1]),
-                 fmaf(a[2], b[2], addend[2]), fmaf(a[3], b[3], addend[3])};
+#ifdef __aarch64__
+    return vfmaq_f32(addend, a, b);
 #else
     return a * b + addend;
 #endif
