@@ -11,3 +11,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     set_source_files_properties(vector/avx512.c PROPERTIES
         COMPILE_OPTIONS "-mavx512f;-mavx512dq;-mavx512vl;-mfma;-mtune=haswell")
 endif()
+
+# Once instrumented, the unrolled tiles take over a minute to optimise fully.
+if(FERRULE_SANITIZE)
+    set_property(SOURCE vector/portable.c vector/avx2.c vector/avx512.c
+        APPEND PROPERTY COMPILE_OPTIONS -O1)
+endif()

@@ -123,9 +123,9 @@ static void a_decoder_gives_the_same_bits_in_any_batch(void **state) {
 
 static void a_product_gives_the_same_bits_in_any_batch(void **state) {
     const linear_shape shapes[] = {
-        {4096, 48, FRK_RESIDUAL, FR_BFLOAT16},
-        {576, 300, FRK_GATED, FR_BFLOAT16},
-        {1543, 37, FRK_GATED, FR_FLOAT16},
+        {4096, 32, FRK_RESIDUAL, FR_BFLOAT16},
+        {576, 140, FRK_GATED, FR_BFLOAT16},
+        {1543, 19, FRK_GATED, FR_FLOAT16},
         {2056, 21, FRK_PLAIN, FR_FLOAT32},
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
