@@ -80,6 +80,9 @@ static void apply_cuts(const cpu_isa *isa, const frk_sample_row *row, candidates
     }
     if (row->top_p < 1.0F) {
         double total = exponentiate(isa, kept->masses, kept->scores, kept->count, 0.0F);
+        /* Most tokens are so light that even all of them together weigh less than 1 - top_p. */
+        keep_from(kept, (float)log((1.0 - row->top_p) * total / kept->count));
+        exponentiate(isa, kept->masses, kept->scores, kept->count, 0.0F);
         keep_from(kept, find_cut(kept, kept->masses, row->top_p * total));
     }
     if (row->min_p > 0.0F) {
