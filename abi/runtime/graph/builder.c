@@ -104,7 +104,7 @@ fr_value builder_name_after_scope(graph *g, fr_value value) {
     return value;
 }
 
-static void fail(fr_graph *handle, fr_status status, const char *message) {
+static void refuse(fr_graph *handle, fr_status status, const char *message) {
     builder_fail(graph_of(handle), status == FR_OK ? FR_PLUGIN_ERROR : status, "%s",
                  message ? message : "the plugin refused the model");
 }
@@ -200,7 +200,7 @@ static void check_complete(graph *g) {
 fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
     g->api = (fr_graph_api){
         FR_SIZED(fr_graph_api),
-        .fail = fail,
+        .refuse = refuse,
         .ok = ok,
         .requested_context = requested_context,
         .set_context = set_context,

@@ -139,18 +139,13 @@ static fr_value attention(fr_graph *handle, fr_value queries, fr_value keys, fr_
     store.store.destination = FRK_TO_VALUES;
     fr_value stored_values = builder_add(g, store);
 
-    char *label = strdup(desc.label ? desc.label : "");
-    if (!label) {
-        return builder_fail_memory(g);
-    }
-    desc.label = label;
-    fr_value mixed = builder_add(g, (node){NODE_ATTENTION,
-                                           width,
-                                           3,
-                                           {queries.id, stored_keys.id, stored_values.id},
-                                           .attention = desc});
-    if (!mixed.id) {
-        free(label);
+    fr_value mixed = builder_add(
+        g, (node){NODE_ATTENTION, width, 3, {queries.id, stored_keys.id, stored_values.id}});
+    if (mixed.id) {
+        fr_attention_desc *kept = &graph_node(g, mixed.id)->attention;
+        *kept = desc;
+        kept->label = strdup(desc.label ? desc.label : "");
+        mixed = kept->label ? mixed : builder_fail_memory(g);
     }
     return mixed;
 }

@@ -71,18 +71,14 @@ static fr_status register_architecture(plugin *owner, const fr_architecture *the
 
 static bool is_parameter(int32_t code) {
     int32_t index = code & 0xFF;
-    switch (code - index) {
-    case 0:
-        return code >= FR_ARG_OUTPUT && code <= FR_ARG_STREAM;
-    case FR_ARG_INPUT(0):
-    case FR_ARG_INPUT_WIDTH(0):
+    int32_t kind = code - index;
+    if (kind == FR_ARG_INPUT(0) || kind == FR_ARG_INPUT_WIDTH(0)) {
         return index < FR_MAX_LAYER_INPUTS;
-    case FR_ARG_INTEGER(0):
-    case FR_ARG_REAL(0):
-        return index < FR_MAX_LAYER_SETTINGS;
-    default:
-        return false;
     }
+    if (kind == FR_ARG_INTEGER(0) || kind == FR_ARG_REAL(0)) {
+        return index < FR_MAX_LAYER_SETTINGS;
+    }
+    return code >= FR_ARG_OUTPUT && code <= FR_ARG_STREAM;
 }
 
 static const char *layer_fault(const fr_layer *layer) {

@@ -112,6 +112,10 @@ static fr_status convert(const msgpack_object *value, json_object **tree, fr_err
         *tree = json_object_new_double(value->via.f64);
         break;
     case MSGPACK_OBJECT_STR:
+        /* Options are used as C strings, which would silently end there. */
+        if (value->via.str.size && memchr(value->via.str.ptr, 0, value->via.str.size)) {
+            return FR_FAIL(error, FR_INVALID_ARGUMENT, "a msgpack string holds a NUL");
+        }
         *tree = json_object_new_string_len(value->via.str.size ? value->via.str.ptr : "",
                                            (int)value->via.str.size);
         break;
@@ -134,10 +138,13 @@ fr_status msgpack_decode(const fr_buffer *msgpack, json_object **tree, fr_error 
     msgpack_unpacked_init(&unpacked);
     size_t used = 0;
     json_object *converted = NULL;
+    msgpack_unpack_return result =
+        msgpack_unpack_next(&unpacked, msgpack->data, msgpack->size, &used);
     fr_status status;
-    if (msgpack_unpack_next(&unpacked, msgpack->data, msgpack->size, &used) !=
-            MSGPACK_UNPACK_SUCCESS ||
-        used != msgpack->size) {
+    if (result == MSGPACK_UNPACK_NOMEM_ERROR) {
+        status =
+            FR_FAIL(error, FR_OUT_OF_MEMORY, "the msgpack is too deep, or too large for memory");
+    } else if (result != MSGPACK_UNPACK_SUCCESS || used != msgpack->size) {
         status = FR_FAIL(error, FR_INVALID_ARGUMENT, "the buffer is not one whole msgpack value");
     } else {
         status = convert(&unpacked.data, &converted, error);

@@ -161,6 +161,9 @@ static inline fr_kit_rope fr_kit_read_rope(fr_graph *g, int32_t head_size) {
     memset(&r, 0, sizeof r);
     r.g = g;
     r.section = fr_config_has(g, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    if (fr_config_has(g, r.section) && fr_config_kind_of(g, r.section) != FR_CONFIG_MAP) {
+        fr_refuse(g, FR_BAD_FILE, "config.json: %s must be an object", r.section);
+    }
     r.magnitude = 1;
     r.context = fr_config_size(g, "max_position_embeddings");
     r.theta = fr_kit_rope_number(&r, "rope_theta", fr_config_real_or(g, "rope_theta", 1e4));

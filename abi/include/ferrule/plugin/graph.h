@@ -27,7 +27,7 @@
 FR_PRINTF(3) static inline void fr_refuse(fr_graph *g, fr_status status, const char *pattern, ...) {
     char message[1024];
     FR_FORMAT_ARGUMENTS(message, pattern);
-    g->api->fail(g, status, message);
+    g->api->refuse(g, status, message);
 }
 
 /* False once a fault has stuck. Test it in loops whose length comes from the config. */

@@ -77,7 +77,7 @@ typedef struct fr_graph_api {
     uint32_t struct_size;
     uint32_t reserved;
 
-    void (*fail)(fr_graph *graph, fr_status status, const char *message);
+    void (*refuse)(fr_graph *graph, fr_status status, const char *message);
     int32_t (*ok)(fr_graph *graph);
 
     fr_config_kind (*config_kind)(fr_graph *graph, const char *key);
