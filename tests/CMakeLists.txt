@@ -1,3 +1,4 @@
 ferrule_find(cmocka libcmocka-dev cmocka.h cmocka)
 
 add_subdirectory(unit)
+add_subdirectory(abi)

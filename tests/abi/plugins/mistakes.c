@@ -1,0 +1,59 @@
+/* An architecture that makes the mistake which its config names. */
+#include <ferrule/plugin.h>
+#include <string.h>
+
+static int32_t makes(fr_graph *g, const char *mistake) {
+    return strcmp(fr_config_string(g, "mistake"), mistake) == 0;
+}
+
+static fr_value misuse(fr_graph *g, fr_value x, fr_value table) {
+    if (makes(g, "widths")) {
+        return fr_add(g, x, fr_vector(g, "short", 3));
+    }
+    if (makes(g, "slice")) {
+        return fr_slice(g, x, 9, 8);
+    }
+    if (makes(g, "invented value")) {
+        return fr_add(g, x, (fr_value){12345});
+    }
+    if (makes(g, "matrix as value")) {
+        return fr_add(g, x, table);
+    }
+    if (makes(g, "value as matrix")) {
+        return fr_matmul(g, x, x, (fr_value){0});
+    }
+    if (makes(g, "two shapes")) {
+        return fr_vector(g, "table", 16);
+    }
+    if (makes(g, "head size")) {
+        return fr_attention(g, x, x, x, (fr_attention_desc){.head_size = 4});
+    }
+    if (makes(g, "small table")) {
+        return fr_embed(g, table, FR_BY_POSITION);
+    }
+    while (makes(g, "endless") && fr_ok(g)) {
+        x = fr_scale(g, x, 2);
+    }
+    return x;
+}
+
+static void build(fr_graph *g, const void *data) {
+    (void)data;
+    fr_value table = fr_matrix(g, "table", 20, 16);
+    fr_value x = misuse(g, fr_embed(g, table, FR_BY_TOKEN), table);
+    if (makes(g, "open scope")) {
+        fr_enter(g, "block");
+    }
+    if (!makes(g, "no context")) {
+        fr_set_context(g, 32);
+    }
+    if (!makes(g, "no logits")) {
+        fr_set_logits(g, fr_matmul(g, x, table, (fr_value){0}));
+    }
+}
+
+static void register_all(fr_registry *registry) {
+    fr_add_architecture(registry, (fr_architecture){.model_type = "mistakes", .build = build});
+}
+
+FR_PLUGIN("mistakes", "1", register_all)
