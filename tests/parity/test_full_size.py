@@ -4,11 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-import ferrule
 import numpy as np
-import oracle
 import pytest
 import torch
+
+import ferrule
+import oracle
 
 pytestmark = pytest.mark.cuda
 

@@ -5,12 +5,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import ferrule
 import numpy as np
-import oracle
 import pytest
 import torch
 import transformers
+
+import ferrule
+import oracle
 
 VOCABULARY = 311
 TINY = {

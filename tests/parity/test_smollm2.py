@@ -1,11 +1,12 @@
 """A published checkpoint against transformers: text in, the same tokens out."""
 
-import ferrule
 import numpy as np
-import oracle
 import pytest
 import torch
 import transformers
+
+import ferrule
+import oracle
 
 NEW_TOKENS = 64
 PROMPTS = [
