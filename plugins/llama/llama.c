@@ -5,7 +5,12 @@
 #include <ferrule/plugin.h>
 #include <stdbool.h>
 
-typedef enum window_rule { NO_WINDOW, WINDOW_IN_EVERY_LAYER, WINDOW_BY_LAYER } window_rule;
+typedef enum window_rule {
+    NO_WINDOW,
+    WINDOW_IN_EVERY_LAYER,
+    WINDOW_UNLESS_LISTED, /* in every layer, or as layer_types says */
+    WINDOW_IF_ENABLED,    /* by use_sliding_window, and then layer_types or max_window_layers */
+} window_rule;
 
 /* What a family's config does not say. A family ignores the keys that only others read, as its
  * reference does. Defaults of zero are derived from the other sizes. */
@@ -17,6 +22,7 @@ typedef struct family {
     bool qkv_bias;
     bool head_norms;
     bool joined_projections;
+    bool partial_rope;
     window_rule windows;
     int32_t default_window;
     int32_t default_kv_heads;
@@ -27,15 +33,15 @@ typedef struct family {
 static const family families[] = {
     {"llama", "LlamaForCausalLM", .reads_attention_bias = true, .reads_mlp_bias = true,
      .default_epsilon = 1e-6},
-    {"mistral", "MistralForCausalLM", .windows = WINDOW_IN_EVERY_LAYER, .default_window = 4096,
+    {"mistral", "MistralForCausalLM", .windows = WINDOW_UNLESS_LISTED, .default_window = 4096,
      .default_kv_heads = 8, .default_epsilon = 1e-6},
-    {"qwen2", "Qwen2ForCausalLM", .qkv_bias = true, .windows = WINDOW_BY_LAYER,
+    {"qwen2", "Qwen2ForCausalLM", .qkv_bias = true, .windows = WINDOW_IF_ENABLED,
      .default_window = 4096, .default_kv_heads = 32, .default_epsilon = 1e-6},
     {"qwen3", "Qwen3ForCausalLM", .reads_attention_bias = true, .head_norms = true,
-     .windows = WINDOW_BY_LAYER, .default_window = 4096, .default_kv_heads = 32,
+     .windows = WINDOW_IF_ENABLED, .default_window = 4096, .default_kv_heads = 32,
      .default_head_size = 128, .default_epsilon = 1e-6},
-    {"phi3", "Phi3ForCausalLM", .joined_projections = true, .windows = WINDOW_IN_EVERY_LAYER,
-     .default_epsilon = 1e-5},
+    {"phi3", "Phi3ForCausalLM", .joined_projections = true, .partial_rope = true,
+     .windows = WINDOW_IN_EVERY_LAYER, .default_epsilon = 1e-5},
 };
 
 /* For these keys, leaving one out gives the family's default, but null switches it off. */
@@ -44,30 +50,42 @@ static int32_t nullable_size(fr_graph *g, const char *key, int32_t when_absent) 
                                                          : fr_config_size_or(g, key, 0);
 }
 
-static bool layer_slides(fr_graph *g, int32_t layer) {
-    if (!fr_config_has(g, "layer_types")) {
-        const char *key = "max_window_layers";
-        return fr_config_bool_or(g, "use_sliding_window", false) &&
-               layer >= (fr_config_has(g, key) ? fr_config_integer(g, key, 0, INT32_MAX) : 28);
-    }
+static bool is_listed_as_sliding(fr_graph *g, int32_t layer) {
     char key[32];
     (void)snprintf(key, sizeof key, "layer_types.%d", layer);
     const char *type = fr_config_string(g, key);
-    if (strcmp(type, "full_attention") == 0) {
-        return false;
-    }
-    if (strcmp(type, "sliding_attention") != 0) {
+    bool slides = strcmp(type, "sliding_attention") == 0;
+    if (!slides && strcmp(type, "full_attention") != 0) {
         fr_refuse(g, FR_UNSUPPORTED, "config.json: the layer type \"%s\" is not supported", type);
-    } else if (!fr_config_bool_or(g, "use_sliding_window", false)) {
-        fr_refuse(g, FR_BAD_FILE, "config.json: layer %d slides, but use_sliding_window is off",
-                  layer);
     }
-    return true;
+    return slides;
+}
+
+static bool layer_slides(fr_graph *g, window_rule rule, int32_t layer) {
+    bool listed = fr_config_has(g, "layer_types");
+    if (rule == WINDOW_UNLESS_LISTED && listed) {
+        return is_listed_as_sliding(g, layer);
+    }
+    if (rule != WINDOW_IF_ENABLED) {
+        return rule != NO_WINDOW;
+    }
+    bool enabled = fr_config_bool_or(g, "use_sliding_window", false);
+    if (!listed) {
+        const char *key = "max_window_layers";
+        return enabled &&
+               layer >= (fr_config_has(g, key) ? fr_config_integer(g, key, 0, INT32_MAX) : 28);
+    }
+    bool slides = is_listed_as_sliding(g, layer);
+    if (slides && !enabled) {
+        fr_refuse(g, FR_BAD_FILE, "config.json: layer_types slides, but use_sliding_window is off");
+    }
+    return slides;
 }
 
 static int32_t layer_window(fr_graph *g, const family *f, int32_t layer) {
-    bool slides = f->windows == WINDOW_BY_LAYER ? layer_slides(g, layer) : f->windows != NO_WINDOW;
-    return slides ? nullable_size(g, "sliding_window", f->default_window) : 0;
+    return layer_slides(g, f->windows, layer)
+               ? nullable_size(g, "sliding_window", f->default_window)
+               : 0;
 }
 
 static fr_kit_attention read_attention(fr_graph *g, const family *f, int32_t hidden) {
@@ -78,6 +96,12 @@ static fr_kit_attention read_attention(fr_graph *g, const family *f, int32_t hid
     bool biased = f->reads_attention_bias && fr_config_bool_or(g, "attention_bias", false);
     fr_kit_rope rope = fr_kit_read_rope(g, head_size);
     fr_set_context(g, rope.context);
+    if (!f->partial_rope && 2 * fr_width(g, rope.desc.frequencies) != head_size) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: %s has no partial_rotary_factor", f->model_type);
+    }
+    if (!fr_config_bool_or(g, "is_causal", true)) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: is_causal is false, which is not supported");
+    }
     return (fr_kit_attention){
         .desc = {.head_size = head_size},
         .rope = rope.desc,
@@ -119,8 +143,8 @@ static void build(fr_graph *g, const void *data) {
     }
     x = fr_rms_norm(g, fr_name(g, x, "model.norm.input"), "model.norm", hidden, epsilon);
 
-    if (fr_config_bool_or(g, "tie_word_embeddings", false)) {
-        fr_ignore(g, "lm_head.weight");
+    /* A stored head wins over the config, as in the reference: fine-tuning can untie it. */
+    if (fr_config_bool_or(g, "tie_word_embeddings", false) && !fr_has_weight(g, "lm_head.weight")) {
         fr_set_logits(g, fr_name(g, fr_matmul(g, x, table, (fr_value){0}), "lm_head"));
     } else {
         fr_set_logits(g, fr_linear(g, x, "lm_head", vocabulary, false));

@@ -164,6 +164,9 @@ def test_no_weights(copy):
         ({"rope_parameters": {"rope_type": "spiral"}}, 'RoPE type "spiral"'),
         ({"rope_scaling": {"type": "linear"}}, "has no rope_scaling.factor"),
         ({"rope_scaling": "linear"}, "rope_scaling must be"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one object for all layers"),
+        ({"partial_rotary_factor": 0.5}, "llama has no partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq.*not supported"),
     ],
     ids=lambda value: str(value)[:50],
@@ -186,6 +189,12 @@ def test_a_bad_config(copy, changes, message):
 )
 def test_a_plugin_that_cannot_load(good, plugin, name, message):
     refused(good, message, plugins=[plugin(name)])
+
+
+def test_a_truncated_plugin(good, plugin, tmp_path):
+    cut = shutil.copy(plugin("probe"), tmp_path)
+    os.truncate(cut, 5000)
+    refused(good, r"probe\.so is truncated", plugins=[cut])
 
 
 def test_a_file_that_is_no_library(good):
@@ -222,13 +231,20 @@ def test_a_plugin_in_a_model_folder_is_never_loaded(folder_with, plugin, monkeyp
         ("head size", "head size is 4"),
         ("small table", "has 20 rows, but there are 32 positions"),
         ("endless", "more than 200000 nodes"),
+        ("value as weight", "input 1 of the layer test.twist must be a weight"),
+        ("matrix as gain", "the gain must be a vector"),
+        ("late context", "a hook cannot change the context"),
         ("open scope", r"no matching fr_leave \(in block\)"),
         ("no context", "did not call fr_set_context"),
         ("no logits", "did not call fr_set_logits"),
     ],
 )
 def test_a_mistake_in_a_plugin(folder_with, plugin, mistake, message):
-    options = {"plugins": [plugin("mistakes")], "dummy_weights": True, "device": "cpu"}
+    options = {
+        "plugins": [plugin("mistakes"), plugin("layers")],
+        "dummy_weights": True,
+        "device": "cpu",
+    }
     refused(folder_with(model_type="mistakes", mistake=mistake), message, **options)
     with ferrule.load(folder_with(model_type="mistakes", mistake="none"), **options) as model:
         assert len(model.generate([1, 2], max_tokens=3).token_ids) == 3

@@ -14,7 +14,11 @@ SHAPES = Path(__file__).parent.parent / "bench" / "shapes"
 @pytest.mark.parametrize("seed", range(1, 41))
 def test_a_compiled_graph_computes_what_the_plain_one_does(folder_with, plugin, device, seed):
     folder = folder_with(model_type="random_graph", seed=seed)
-    common = {"plugins": [plugin("random_graph")], "dummy_weights": True, "cache_tokens": 128}
+    common = {
+        "plugins": [plugin("random_graph"), plugin("layers")],
+        "dummy_weights": True,
+        "cache_tokens": 128,
+    }
     # With every round tapped, the reference has no dead values and runs every node on every row.
     taps = [f"round.{index}.value" for index in range(24)]
     with ferrule.load(

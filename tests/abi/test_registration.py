@@ -54,7 +54,7 @@ def load(probe, plugins, device):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_batch_tokens": 3}, {"fuse": False}], ids=str)
-@pytest.mark.parametrize("layer", ["test.twist", "test.twist_with_no_traits"])
+@pytest.mark.parametrize("layer", ["test.twist", "test.twist_uncaptured"])
 def test_a_registered_layer_and_the_general_ones(load, layer, options):
     with load({"layer": layer}, **options) as model:
         assert error(model.logits(IDS)) <= 1e-4
@@ -62,7 +62,7 @@ def test_a_registered_layer_and_the_general_ones(load, layer, options):
         rows = {each["kind"]: each["rows"] for each in model.description["operations"]}
     expected = torch.tensor(EXPECTED[-1]).log_softmax(0)
     assert last == pytest.approx({int(expected.argmax()): float(expected.max())}, abs=1e-4)
-    assert rows[layer] == ("output" if layer == "test.twist" else "all")
+    assert rows[layer] == "output"
 
 
 def test_a_layer_that_fails_fails_its_request_each_time(load):
@@ -76,7 +76,7 @@ def test_a_layer_that_fails_fails_its_request_each_time(load):
     ("config", "message"),
     [
         ({"layer": "test.absent"}, "no plugin has registered the layer test.absent"),
-        ({"twist_width": 9}, "test.twist cannot be used here: the gain must be as wide"),
+        ({"twist_width": 9}, "test.twist cannot be used here: the gain must be a vector"),
     ],
 )
 def test_a_layer_that_cannot_be_used(load, config, message):
@@ -128,7 +128,7 @@ def test_schedule_shape_changes_the_order_of_summation_from_its_first_cut(load):
         ({"graph_capture": ALWAYS}, 4),
         ({"graph_capture": UNIFORM_DECODE}, 3),
         ({"graph_capture": NEVER}, 0),
-        ({"layer": "test.twist_with_no_traits"}, 0),
+        ({"layer": "test.twist_uncaptured"}, 0),
     ],
     ids=str,
 )

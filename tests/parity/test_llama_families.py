@@ -152,6 +152,25 @@ def test_other_stored_types(stored, device, tmp_path):
     assert ferrule.inspect(tmp_path)["dtype"] == automatic
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+        {"tie_word_embeddings": True},  # beside a stored head that differs
+        {"rope_scaling": {}},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_an_edited_config_means_what_it_does_to_transformers(changes, tmp_path):
+    settings = TINY | rope("default") | {"sliding_window": 41, "head_dim": 16}
+    oracle.random_model("mistral", **settings).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with ferrule.load(tmp_path, device="cpu") as model:
+        (expected,) = oracle.reference_logits(tmp_path, [IDS], torch.float32)
+        oracle.assert_float32_parity(model.logits(IDS), expected)
+
+
 def test_longrope_holds_the_context_to_what_its_short_factors_are_for(tmp_path):
     transformers.Phi3Config(**TINY | longrope(8, 64)).save_pretrained(tmp_path)
     assert ferrule.inspect(tmp_path)["max_context"] == 64

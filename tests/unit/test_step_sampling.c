@@ -120,6 +120,7 @@ static void a_bad_row_is_refused_and_the_step_can_still_be_sampled(void **state)
         {{.temperature = -1}, {0}, "temperature"},
         {{.top_p = NAN}, {0}, "top_p"},
         {{.top_k = -1}, {0}, "top_k"},
+        {{.reserved = 1}, {0}, "reserved"},
         {{.min_p = 2}, {0}, "min_p"},
         {{.bias_count = 1, &outside, &not_a_number}, {0}, "301 in the logit bias"},
         {{.bias_count = 1, (const int32_t[]){0}, &not_a_number}, {0}, "a logit bias"},
@@ -139,6 +140,7 @@ static void a_bad_row_is_refused_and_the_step_can_still_be_sampled(void **state)
         assert_fails(fr_step_sample(s.step, s.rows, sizeof s.rows[0], &error), FR_INVALID_ARGUMENT,
                      cases[i].words);
     }
+    assert_fails(fr_step_sample(s.step, s.rows, 8, &error), FR_INVALID_ARGUMENT, "row_size is 8");
     s.rows[5] = (fr_sample_row){.flags = FR_ROW_SCORE | FR_ROW_LOGPROBS, .token = 17};
     sample(&s);
     assert_int_equal(s.result.tokens[5], 17);

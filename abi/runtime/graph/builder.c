@@ -115,7 +115,9 @@ static int32_t requested_context(fr_graph *handle) { return graph_of(handle)->re
 
 static void set_context(fr_graph *handle, int64_t tokens) {
     graph *g = graph_of(handle);
-    if (tokens < 1) {
+    if (g->sealed) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a hook cannot change the context");
+    } else if (tokens < 1) {
         builder_fail(g, FR_BAD_FILE, "the context length is %" PRId64, tokens);
     }
     g->context = tokens < MAX_CONTEXT ? (int32_t)tokens : MAX_CONTEXT;

@@ -58,6 +58,9 @@ static fr_config_kind config_kind(fr_graph *handle, const char *key) {
 }
 
 static int32_t config_length(fr_graph *handle, const char *key) {
+    if (json_object_is_type(lookup(handle, key), json_type_object)) {
+        return json_object_object_length(lookup(handle, key));
+    }
     json_object *list = typed(handle, key, json_type_array, "a list");
     return list ? (int32_t)json_object_array_length(list) : 0;
 }

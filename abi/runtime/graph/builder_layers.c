@@ -220,21 +220,34 @@ static fr_value concat(fr_graph *handle, fr_value left, fr_value right) {
     return builder_add(g, (node){NODE_CONCAT, width, 2, {left.id, right.id}});
 }
 
-static node_id layer_input(graph *g, fr_value input) {
-    if (input.id > 0 && (size_t)input.id < g->nodes.count &&
-        graph_node(g, input.id)->kind == NODE_TENSOR) {
-        graph_tensor(g, input.id)->needs_float32 = true;
-        return input.id;
+static bool takes(const registered_layer *layer, int32_t parameter) {
+    for (int32_t i = 0; i < layer->layer.signature_length; i++) {
+        if (layer->signature[i] == parameter) {
+            return true;
+        }
     }
-    return builder_operand(g, input, "a registered layer") ? builder_dense(g, input).id : 0;
+    return false;
+}
+
+static node_id layer_input(graph *g, const registered_layer *layer, int32_t index, fr_value input) {
+    if (!takes(layer, FR_ARG_WEIGHT(index))) {
+        return builder_operand(g, input, layer->name) ? builder_dense(g, input).id : 0;
+    }
+    if (input.id < 1 || (size_t)input.id >= g->nodes.count ||
+        graph_node(g, input.id)->kind != NODE_TENSOR || takes(layer, FR_ARG_INPUT(index))) {
+        return builder_fail(g, FR_PLUGIN_ERROR,
+                            "input %d of the layer %s must be a weight, and only that", index,
+                            layer->name)
+            .id;
+    }
+    graph_tensor(g, input.id)->needs_float32 = true;
+    return input.id;
 }
 
 static const char *shape_fault(const registered_layer *layer, fr_layer_shape *shape) {
-    for (int32_t i = 0; i < layer->layer.signature_length; i++) {
-        int32_t index = layer->signature[i] & 0xFF;
-        int32_t kind = layer->signature[i] - index;
-        if ((kind == FR_ARG_INPUT(0) || kind == FR_ARG_INPUT_WIDTH(0)) &&
-            index >= shape->input_count) {
+    for (int32_t i = shape->input_count; i < FR_MAX_LAYER_INPUTS; i++) {
+        if (takes(layer, FR_ARG_INPUT(i)) || takes(layer, FR_ARG_WEIGHT(i)) ||
+            takes(layer, FR_ARG_INPUT_WIDTH(i))) {
             return "its signature needs more inputs";
         }
     }
@@ -261,11 +274,15 @@ static fr_value call(fr_graph *handle, const char *name, const fr_call *theirs) 
     memcpy(added.call.integers, desc.integers, sizeof desc.integers);
     memcpy(added.call.reals, desc.reals, sizeof desc.reals);
     int32_t widths[FR_MAX_LAYER_INPUTS];
+    int32_t rows[FR_MAX_LAYER_INPUTS];
     for (int32_t i = 0; i < FR_MAX_LAYER_INPUTS && desc.inputs[i].id; i++) {
-        added.inputs[added.input_count++] = layer_input(g, desc.inputs[i]);
-        widths[i] = graph_node(g, added.inputs[i])->width;
+        added.inputs[added.input_count++] = layer_input(g, layer, i, desc.inputs[i]);
+        const node *input = graph_node(g, added.inputs[i]);
+        widths[i] = input->width;
+        rows[i] = input->kind == NODE_TENSOR ? graph_tensor(g, added.inputs[i])->rows : 0;
     }
-    fr_layer_shape shape = {sizeof shape, added.input_count, widths, desc.integers, desc.reals};
+    fr_layer_shape shape = {sizeof shape, added.input_count, widths,
+                            rows,         desc.integers,     desc.reals};
     const char *fault = builder_ok(g) ? shape_fault(layer, &shape) : NULL;
     if (fault) {
         return builder_fail(g, FR_PLUGIN_ERROR, "the layer %s cannot be used here: %s", name,

@@ -52,6 +52,12 @@ static fr_value declare(graph *g, const char *name, bool is_matrix, int64_t rows
     return value;
 }
 
+static int32_t has_weight(fr_graph *handle, const char *name) {
+    graph *g = graph_of(handle);
+    char full[FR_MAX_NAME];
+    return builder_full_name(g, name, full) && checkpoint_find(g->files, full);
+}
+
 static fr_value matrix(fr_graph *handle, const char *name, int64_t rows, int64_t columns) {
     return declare(graph_of(handle), name, true, rows, columns);
 }
@@ -97,6 +103,7 @@ static void ignore(fr_graph *handle, const char *pattern) {
 }
 
 void add_weight_slots(fr_graph_api *api) {
+    api->has_weight = has_weight;
     api->matrix = matrix;
     api->vector = vector;
     api->constant = constant;

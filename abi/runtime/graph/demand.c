@@ -9,12 +9,6 @@ static void need(graph *g, node_id id, demand rows) {
     }
 }
 
-/* Later tokens read what a store writes, and a layer that mixes rows must see them all. */
-static bool runs_on_every_row(const node *n) {
-    return n->kind == NODE_STORE ||
-           (n->kind == NODE_CALL && !(n->call.layer->layer.flags & FR_LAYER_ROWWISE));
-}
-
 void graph_find_demand(graph *g) {
     need(g, g->logits, DEMAND_OUTPUT_ROWS);
     for (size_t i = 0; i < g->taps.count; i++) {
@@ -25,8 +19,8 @@ void graph_find_demand(graph *g) {
         if (n->demand == DEMAND_NONE) {
             continue;
         }
-        if (runs_on_every_row(n)) {
-            n->demand = DEMAND_ALL_ROWS;
+        if (n->kind == NODE_STORE) {
+            n->demand = DEMAND_ALL_ROWS; /* later tokens read what it writes */
         }
         for (int32_t i = 0; i < n->input_count; i++) {
             need(g, n->inputs[i], n->demand);

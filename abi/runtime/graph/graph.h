@@ -122,6 +122,7 @@ typedef struct graph {
 
     const fr_runtime *runtime;
     json_object *config;
+    const checkpoint *files;
     int32_t requested_context;
     tensor_table *table;
 
@@ -146,7 +147,7 @@ static inline tensor *graph_tensor(const graph *g, node_id id) {
     return &g->table->tensors.items[graph_node(g, id)->tensor];
 }
 
-/* Has the architecture describe itself. The caller has set the four members from `runtime` on, and
+/* Has the architecture describe itself. The caller has set the five members from `runtime` on, and
  * releases the graph whether or not this succeeds. */
 fr_status graph_build(graph *g, const architecture *builder, fr_error *error);
 void graph_release(graph *g);

@@ -46,6 +46,7 @@ static argument argument_for(const layer_call *call, int32_t code, const frk_cal
     case FR_ARG_STREAM:
         return pointer(site->stream);
     case FR_ARG_INPUT(0):
+    case FR_ARG_WEIGHT(0):
         return rows_in(&call->inputs[index], site);
     case FR_ARG_INPUT_WIDTH(0):
         return integer(call->inputs[index].width);

@@ -1,8 +1,10 @@
 /* Opening one plugin's shared library. */
 #include "registry/registry.h"
 #include "support/boundary.h"
+#include "support/file.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,8 +18,46 @@ fr_status check_abi_version(uint32_t needed, const char *who, fr_error *error) {
     return FR_OK;
 }
 
+static bool lies_within(const mapped_file *file, uint64_t offset, uint64_t size) {
+    return offset <= file->size && size <= file->size - offset;
+}
+
+/* dlopen names the fault in a file that is no library, but dies of SIGBUS on one that was cut. */
+static bool is_cut_short(const mapped_file *file) {
+    ElfW(Ehdr) header;
+    if (file->size < sizeof header || memcmp(file->data, ELFMAG, SELFMAG) != 0) {
+        return false;
+    }
+    memcpy(&header, file->data, sizeof header);
+    for (size_t i = 0; header.e_phentsize == sizeof(ElfW(Phdr)) && i < header.e_phnum; i++) {
+        ElfW(Phdr) segment;
+        if (!lies_within(file, header.e_phoff, (i + 1) * sizeof segment)) {
+            return true;
+        }
+        memcpy(&segment, file->data + header.e_phoff + i * sizeof segment, sizeof segment);
+        if (segment.p_type == PT_LOAD && !lies_within(file, segment.p_offset, segment.p_filesz)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static fr_status check_whole(const char *path, fr_error *error) {
+    mapped_file file;
+    fr_error cause;
+    fr_status status = file_map(path, &file, &cause);
+    if (status != FR_OK) {
+        return FR_FAIL(error, status == FR_BAD_FILE ? FR_PLUGIN_ERROR : status, "%s",
+                       cause.message);
+    }
+    bool cut = is_cut_short(&file);
+    file_unmap(&file);
+    return cut ? FR_FAIL(error, FR_PLUGIN_ERROR, "the plugin %s is truncated", path) : FR_OK;
+}
+
 static fr_status read_entry(plugin *loading, fr_error *error) {
     const char *path = loading->path;
+    FR_TRY(check_whole(path, error));
     /* Never unloaded: threads, destructors and CUDA module hooks can outlive its use. */
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (!library) {

@@ -72,7 +72,7 @@ static fr_status register_architecture(plugin *owner, const fr_architecture *the
 static bool is_parameter(int32_t code) {
     int32_t index = code & 0xFF;
     int32_t kind = code - index;
-    if (kind == FR_ARG_INPUT(0) || kind == FR_ARG_INPUT_WIDTH(0)) {
+    if (kind == FR_ARG_INPUT(0) || kind == FR_ARG_WEIGHT(0) || kind == FR_ARG_INPUT_WIDTH(0)) {
         return index < FR_MAX_LAYER_INPUTS;
     }
     if (kind == FR_ARG_INTEGER(0) || kind == FR_ARG_REAL(0)) {
@@ -87,9 +87,6 @@ static const char *layer_fault(const fr_layer *layer) {
     }
     if (!layer->cpu && !layer->cuda) {
         return "it has a function for no device";
-    }
-    if (layer->flags & ~(uint32_t)FR_LAYER_ROWWISE) {
-        return "it has an unknown flag";
     }
     if (layer->graph_capture < FR_CAPTURE_DEFAULT || layer->graph_capture > FR_CAPTURE_NEVER) {
         return "its graph_capture is unknown";

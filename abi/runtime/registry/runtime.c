@@ -7,6 +7,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
 #include <link.h>
 #include <stdlib.h>
 #include <string.h>
@@ -137,8 +138,14 @@ static fr_status find_library_folder(fr_runtime *runtime, fr_error *error) {
     Dl_info info;
     struct link_map *object = NULL;
     char *path = NULL;
-    if (dladdr1(&anchor, &info, (void **)&object, RTLD_DL_LINKMAP)) {
-        path = realpath(object->l_name[0] ? object->l_name : "/proc/self/exe", NULL);
+    char origin[PATH_MAX];
+    if (dladdr1(&anchor, &info, (void **)&object, RTLD_DL_LINKMAP) && !object->l_name[0]) {
+        path = realpath("/proc/self/exe", NULL);
+    } else if (object && dlinfo(object, RTLD_DI_ORIGIN, origin) == 0) {
+        /* The name may be relative to a folder that the host has since left; the origin is not. */
+        char *file = path_join(origin, basename(object->l_name));
+        path = file ? realpath(file, NULL) : NULL;
+        free(file);
     }
     if (!path) {
         return FR_FAIL(error, FR_NOT_FOUND, "cannot tell which folder libferrule was loaded from");

@@ -35,15 +35,11 @@ static fr_dtype configured_type(json_object *config) {
     return FR_FLOAT32;
 }
 
-static fr_status find_weights(fr_model *model, fr_error *error) {
+static fr_status match_weights(fr_model *model, fr_error *error) {
     fr_dtype assumed = configured_type(model->config);
     for (size_t i = 0; i < model->table.tensors.count; i++) {
         model->table.tensors.items[i].stored_type = assumed;
     }
-    if (model->settings.dummy_weights) {
-        return FR_OK;
-    }
-    FR_TRY(checkpoint_open(model->folder, &model->files, error));
     return model->files.files.count == 0
                ? FR_OK
                : tensor_table_match(&model->table, &model->files, &model->unused_tensors, error);
@@ -102,15 +98,19 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     FR_TRY(read_config(model, folder, error));
     FR_TRY(runtime_find_architecture(model->runtime, model->config, &model->plugin,
                                      &model->architecture, error));
+    if (!model->settings.dummy_weights) {
+        FR_TRY(checkpoint_open(model->folder, &model->files, error));
+    }
     model->graph = (graph){.runtime = model->runtime,
                            .config = model->config,
+                           .files = &model->files,
                            .requested_context = model->settings.max_context,
                            .table = &model->table};
     FR_TRY(graph_build(&model->graph, model->architecture, error));
     model->vocabulary = graph_node(&model->graph, model->graph.logits)->width;
     FR_TRY(generation_read(model->folder, model->config, model->vocabulary, &model->generation,
                            error));
-    FR_TRY(find_weights(model, error));
+    FR_TRY(match_weights(model, error));
     FR_TRY(choose_dtype(model, error));
     return compile(model, error);
 }

@@ -3,6 +3,9 @@
 #include "step/model.h"
 #include "support/boundary.h"
 
+/* The size of fr_sample_row in the first ABI. */
+#define FIRST_ROW_SIZE (offsetof(fr_sample_row, reserved) + sizeof(int32_t))
+
 static fr_status check_range(const char *name, float value, float least, float most,
                              fr_error *error) {
     if (value >= least && value <= most) {
@@ -29,6 +32,7 @@ static fr_status check_ids(const fr_model *model, const char *name, const int32_
 
 static fr_status check_settings(const fr_model *model, const fr_sampling *s, fr_error *error) {
     const float large = 1e9F;
+    FR_TRY(check_range("fr_sampling.reserved", (float)s->reserved, 0, 0, error));
     FR_TRY(check_range("temperature", s->temperature, 0, large, error));
     FR_TRY(check_range("top_k", (float)s->top_k, 0, (float)INT32_MAX, error));
     FR_TRY(check_range("top_p", s->top_p, 0, 1, error));
@@ -99,6 +103,7 @@ static fr_status check_row(const fr_model *model, const row_request *request, fr
         return FR_FAIL(error, FR_INVALID_ARGUMENT, "a sample row has unknown flags %#x",
                        row->flags);
     }
+    FR_TRY(check_range("fr_sample_row.reserved", (float)row->reserved, 0, 0, error));
     FR_TRY(check_range("top_logprobs", (float)row->top_logprobs, 0, FR_MAX_TOP_LOGPROBS, error));
     FR_TRY(check_ids(model, "row to score", &row->token, (row->flags & FR_ROW_SCORE) != 0, error));
     FR_TRY(check_ids(model, "history", row->history, row->history_length, error));
@@ -190,7 +195,7 @@ fr_status fr_step_sample(fr_step *step, const fr_sample_row *rows, uint32_t row_
     if (step->sampled) {
         return FR_FAIL(error, FR_WRONG_STATE, "the step has already been sampled");
     }
-    if (rows && (row_size == 0 || row_size % sizeof(void *) != 0)) {
+    if (rows && (row_size < FIRST_ROW_SIZE || row_size % sizeof(void *) != 0)) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT, "row_size is %u; pass sizeof(fr_sample_row)",
                        row_size);
     }

@@ -18,7 +18,9 @@ static bool pack(msgpack_packer *packer, json_object *value) {
         return (json_object_get_boolean(value) ? msgpack_pack_true(packer)
                                                : msgpack_pack_false(packer)) == 0;
     case json_type_int:
-        return msgpack_pack_int64(packer, json_object_get_int64(value)) == 0;
+        return (json_object_get_int64(value) < 0
+                    ? msgpack_pack_int64(packer, json_object_get_int64(value))
+                    : msgpack_pack_uint64(packer, json_object_get_uint64(value))) == 0;
     case json_type_double:
         return msgpack_pack_double(packer, json_object_get_double(value)) == 0;
     case json_type_string:

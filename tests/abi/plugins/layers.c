@@ -18,8 +18,8 @@ static int32_t twist_on_cpu(float *out, const float *x, const float *gain, int32
 }
 
 static const char *twist_shape(fr_layer_shape *shape) {
-    if (shape->input_widths[0] != shape->input_widths[1]) {
-        return "the gain must be as wide as the input";
+    if (shape->input_widths[0] != shape->input_widths[1] || shape->input_rows[1] != 0) {
+        return "the gain must be a vector as wide as the input";
     }
     shape->output_width = shape->input_widths[0];
     shape->scratch_bytes_per_row = shape->output_width * (int32_t)sizeof(float);
@@ -28,7 +28,7 @@ static const char *twist_shape(fr_layer_shape *shape) {
 
 static void register_all(fr_registry *registry) {
     static const int32_t signature[] = {
-        FR_ARG_OUTPUT,     FR_ARG_INPUT(0), FR_ARG_INPUT(1),  FR_ARG_ROWS,    FR_ARG_INPUT_WIDTH(0),
+        FR_ARG_OUTPUT,     FR_ARG_INPUT(0), FR_ARG_WEIGHT(1), FR_ARG_ROWS,    FR_ARG_INPUT_WIDTH(0),
         FR_ARG_INTEGER(0), FR_ARG_REAL(0),  FR_ARG_POSITIONS, FR_ARG_SCRATCH, FR_ARG_STREAM};
     fr_layer layer = {.name = "test.twist_on_cpu",
                       .shape = twist_shape,
@@ -39,10 +39,9 @@ static void register_all(fr_registry *registry) {
 #ifdef WITH_CUDA
     layer.cuda = (fr_layer_function)twist_on_cuda;
 #endif
-    layer.name = "test.twist_with_no_traits";
+    layer.name = "test.twist_uncaptured";
     fr_add_layer(registry, layer);
     layer.name = "test.twist";
-    layer.flags = FR_LAYER_ROWWISE;
     layer.graph_capture = FR_CAPTURE_ALWAYS;
     fr_add_layer(registry, layer);
 }

@@ -1,4 +1,5 @@
 /* An architecture that makes the mistake which its config names. */
+#include <ferrule/ext/dtypes.h>
 #include <ferrule/plugin.h>
 #include <string.h>
 
@@ -31,6 +32,10 @@ static fr_value misuse(fr_graph *g, fr_value x, fr_value table) {
     if (makes(g, "small table")) {
         return fr_embed(g, table, FR_BY_POSITION);
     }
+    if (makes(g, "value as weight") || makes(g, "matrix as gain")) {
+        fr_value gain = makes(g, "matrix as gain") ? table : x;
+        return fr_call_layer(g, "test.twist", (fr_call){.inputs = {x, gain}});
+    }
     while (makes(g, "endless") && fr_ok(g)) {
         x = fr_scale(g, x, 2);
     }
@@ -52,8 +57,17 @@ static void build(fr_graph *g, const void *data) {
     }
 }
 
+static int32_t allows(fr_graph *g, fr_dtype dtype) {
+    if (makes(g, "late context")) {
+        fr_set_context(g, 4096);
+    }
+    return dtype == FR_FLOAT32;
+}
+
 static void register_all(fr_registry *registry) {
+    static const fr_dtypes_hook dtypes = {FR_SIZED(fr_dtypes_hook), 0, allows};
     fr_add_architecture(registry, (fr_architecture){.model_type = "mistakes", .build = build});
+    fr_add_hook(registry, NULL, FR_DTYPES_HOOK, &dtypes, FR_REQUIRED);
 }
 
 FR_PLUGIN("mistakes", "1", register_all)

@@ -91,6 +91,13 @@ static void build(fr_graph *g, const void *data) {
             fr_value tail = fr_slice(g, recent(&t), 1, WIDTH - 5);
             h = fr_concat(g, fr_slice(g, h, 2, 5), fr_unary(g, FR_TANH, tail, 0));
         }
+        if (below(&t, 8) == 0) {
+            fr_value gain = fr_vector(g, "gain", WIDTH);
+            fr_call call = {.inputs = {below(&t, 3) ? recent(&t) : gain, gain},
+                            .integers = {3},
+                            .reals = {0.01F}};
+            h = fr_add(g, h, fr_call_layer(g, "test.twist", call));
+        }
         x = keep(&t, below(&t, 2) ? fr_add(g, x, h) : fr_add(g, h, x));
         fr_enter(g, "round.%d", round);
         fr_name(g, recent(&t), "value");

@@ -29,7 +29,7 @@ typedef struct fr_group_override {
      * heads: at most 8, and a divisor of heads / kv_heads. */
     int32_t split_tokens;
     int32_t heads_per_task;
-    fr_graph_capture graph_capture;
+    fr_graph_capture graph_capture; /* the model follows the strictest of its groups and layers */
 } fr_group_override;
 
 typedef struct fr_metadata_hook {

@@ -15,11 +15,11 @@ typedef struct fr_buffer {
 /* [any] Frees a buffer that the library returned, and zeroes it. Cannot fail. */
 FR_API void fr_buffer_free(fr_buffer *buffer);
 
-/* [any] Converts JSON text to msgpack, for hosts that have no msgpack library.
+/* [any] Converts a JSON object to msgpack, for hosts that have no msgpack library.
  * Errors: FR_INVALID_ARGUMENT for malformed JSON. */
 FR_API fr_status fr_msgpack_from_json(const char *json, fr_buffer *msgpack, fr_error *error);
 
-/* [any] Converts msgpack to JSON text on one line.
+/* [any] Converts msgpack to JSON text on one line, with NaN and Infinity as bare words.
  * Errors: FR_INVALID_ARGUMENT for malformed msgpack, or a value that JSON cannot hold. */
 FR_API fr_status fr_msgpack_to_json(const fr_buffer *msgpack, fr_buffer *json, fr_error *error);
 

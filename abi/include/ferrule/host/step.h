@@ -20,7 +20,9 @@ typedef struct fr_step fr_step;
 #define FR_NO_TOKEN (-1)
 
 /* As an input token: whichever token is sampled for this output row of the previous step. The
- * previous step must have been given to fr_step_sample, but need be neither finished nor held. */
+ * previous step must have been given to fr_step_sample, but need be neither finished nor held. If
+ * that row turns out to be FR_NO_TOKEN, discard what this sequence computed and cached from here.
+ */
 #define FR_PREVIOUS_TOKEN(output_row) (-2 - (output_row))
 
 /* One forward pass over any mix of prompt chunks and decodes. Arrays without a comment hold one

@@ -153,6 +153,20 @@ static inline void fr_kit_rope_apply_scaling(fr_kit_rope_reader *r) {
     }
 }
 
+static inline void fr_kit_rope_find_section(fr_kit_rope_reader *r) {
+    const char *old = "rope_scaling";
+    fr_config_kind kind = fr_config_kind_of(r->g, old);
+    int32_t is_old =
+        kind == FR_CONFIG_MAP ? fr_config_length(r->g, old) > 0 : kind > FR_CONFIG_NULL;
+    r->section = is_old ? old : "rope_parameters";
+    if ((fr_config_has(r->g, r->section) && fr_config_kind_of(r->g, r->section) != FR_CONFIG_MAP) ||
+        fr_config_has(r->g, fr_kit_rope_key(r, "full_attention")) ||
+        fr_config_has(r->g, fr_kit_rope_key(r, "sliding_attention"))) {
+        fr_refuse(r->g, FR_BAD_FILE, "config.json: %s must be one object for all layers",
+                  r->section);
+    }
+}
+
 /* Handles the types default, linear, dynamic, llama3, yarn and longrope, and a partial rotation. */
 static inline fr_kit_rope fr_kit_read_rope(fr_graph *g, int32_t head_size) {
     fr_kit_rope rope;
@@ -160,10 +174,7 @@ static inline fr_kit_rope fr_kit_read_rope(fr_graph *g, int32_t head_size) {
     memset(&rope, 0, sizeof rope);
     memset(&r, 0, sizeof r);
     r.g = g;
-    r.section = fr_config_has(g, "rope_scaling") ? "rope_scaling" : "rope_parameters";
-    if (fr_config_has(g, r.section) && fr_config_kind_of(g, r.section) != FR_CONFIG_MAP) {
-        fr_refuse(g, FR_BAD_FILE, "config.json: %s must be an object", r.section);
-    }
+    fr_kit_rope_find_section(&r);
     r.magnitude = 1;
     r.context = fr_config_size(g, "max_position_embeddings");
     r.theta = fr_kit_rope_number(&r, "rope_theta", fr_config_real_or(g, "rope_theta", 1e4));

@@ -18,7 +18,7 @@ static inline int32_t fr_config_has(fr_graph *g, const char *key) {
     return fr_config_kind_of(g, key) > FR_CONFIG_NULL;
 }
 
-/* The length of a list. */
+/* The length of a list, or the number of keys in a map. */
 static inline int32_t fr_config_length(fr_graph *g, const char *key) {
     return g->api->config_length(g, key);
 }

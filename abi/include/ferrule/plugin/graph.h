@@ -71,6 +71,11 @@ static inline int32_t fr_width(fr_graph *g, fr_value value) { return g->api->wid
 /* Weights. The checkpoint must hold each in this shape, dimensions of size 1 aside. Declaring one
  * twice gives the same weight. */
 
+/* False for every name if the model has dummy weights, or none. */
+static inline int32_t fr_has_weight(fr_graph *g, const char *name) {
+    return g->api->has_weight(g, name);
+}
+
 static inline fr_value fr_matrix(fr_graph *g, const char *name, int64_t rows, int64_t columns) {
     return g->api->matrix(g, name, rows, columns);
 }

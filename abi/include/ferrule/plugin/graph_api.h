@@ -96,6 +96,7 @@ typedef struct fr_graph_api {
     fr_value (*find)(fr_graph *graph, const char *full_name);
     int32_t (*width)(fr_graph *graph, fr_value value);
 
+    int32_t (*has_weight)(fr_graph *graph, const char *name);
     fr_value (*matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
     fr_value (*vector)(fr_graph *graph, const char *name, int64_t size);
     fr_value (*constant)(fr_graph *graph, const float *elements, int64_t size);

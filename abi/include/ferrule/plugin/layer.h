@@ -5,6 +5,9 @@
  * Values are dense float32 [rows, width] in the device's memory, and a weight is its float32
  * elements. The output overlaps no input. All pointers live for the work of that one call.
  *
+ * A row's output must depend on that row alone: rows come from many sequences, and those that
+ * nothing needs are left out.
+ *
  * The CUDA function only enqueues on the stream. Under graphs it runs once, at capture, so anything
  * that varies by step must reach it through the device pointers. */
 #ifndef FERRULE_PLUGIN_LAYER_H
@@ -23,7 +26,8 @@
 #define FR_ARG_POSITIONS 0x004    /* const int32_t *, one for each row; -1 marks padding */
 #define FR_ARG_SCRATCH 0x005      /* void *, of unknown content */
 #define FR_ARG_STREAM 0x006       /* void *: the cudaStream_t, or NULL on the CPU */
-#define FR_ARG_INPUT(index) (0x100 + (index))       /* const float * */
+#define FR_ARG_INPUT(index) (0x100 + (index))       /* const float *, a vector for each row */
+#define FR_ARG_WEIGHT(index) (0x500 + (index))      /* const float *, an input that is a weight */
 #define FR_ARG_INPUT_WIDTH(index) (0x200 + (index)) /* int32_t */
 #define FR_ARG_INTEGER(index) (0x300 + (index))     /* int32_t, from fr_call.integers */
 #define FR_ARG_REAL(index) (0x400 + (index))        /* float, from fr_call.reals */
@@ -42,23 +46,19 @@ typedef struct fr_layer_shape {
     uint32_t struct_size;
     int32_t input_count;
     const int32_t *input_widths;
-    const int32_t *integers; /* FR_MAX_LAYER_SETTINGS of each */
+    const int32_t *input_rows; /* of a matrix; otherwise 0 */
+    const int32_t *integers;   /* FR_MAX_LAYER_SETTINGS of each */
     const float *reals;
     int32_t output_width;
     int32_t scratch_bytes_per_row;
 } fr_layer_shape;
 
-enum {
-    /* A row's output depends on that row alone, so rows that nothing needs can be left out. */
-    FR_LAYER_ROWWISE = 1 << 0,
-};
-
 typedef void (*fr_layer_function)(void);
 
 typedef struct fr_layer {
     uint32_t struct_size;
-    uint32_t flags;
-    const char *name; /* shared among all plugins, so give it a prefix: "acme.mixer" */
+    uint32_t reserved; /* zero */
+    const char *name;  /* shared among all plugins, so give it a prefix: "acme.mixer" */
     /* [build] Returns NULL, or a static text that says why the layer cannot take these inputs. */
     const char *(*shape)(fr_layer_shape *shape);
     const int32_t *signature;
