@@ -62,6 +62,23 @@ static void takes_freed_then_fresh_then_cached_blocks(void **state) {
     block_pool_free(&pool);
 }
 
+static void over_its_allowance_a_pool_evicts_before_it_grows(void **state) {
+    (void)state;
+    block_tables tables = make_tables(400, 4, 0);
+    block_pool *pool = &tables.groups[0].pool;
+    pool->max_cached = 4;
+    for (int32_t i = 0; i < 10; i++) {
+        block_tables_close(&tables, compute(&tables, counting + i, 8, 1));
+    }
+    assert_int_equal(pool->touched, 4 + 2);
+    assert_int_equal(hit_length(&tables, counting + 6, 8), 0);
+    assert_int_equal(hit_length(&tables, counting + 7, 8), 8);
+
+    assert_true(block_tables_reserve(&tables, block_tables_open(&tables), 400));
+    assert_counts(&tables, 100, 0);
+    block_tables_free(&tables);
+}
+
 static void an_equal_key_alone_is_no_hit(void **state) {
     (void)state;
     block_pool pool;
@@ -199,6 +216,7 @@ static void a_model_without_a_cache_needs_no_blocks(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(takes_freed_then_fresh_then_cached_blocks),
+        cmocka_unit_test(over_its_allowance_a_pool_evicts_before_it_grows),
         cmocka_unit_test(an_equal_key_alone_is_no_hit),
         cmocka_unit_test(a_large_pool_touches_only_what_it_uses),
         cmocka_unit_test(only_whole_blocks_after_the_same_prefix_hit),

@@ -24,6 +24,7 @@ bool block_pool_init(block_pool *pool, int32_t capacity, int32_t block_size) {
         .bucket_count = 1,
         .block_size = block_size,
         .capacity = capacity,
+        .max_cached = capacity,
     };
     return pool->blocks && pool->tokens && pool->buckets;
 }
@@ -92,7 +93,7 @@ static void unpublish(block_pool *pool, int32_t block) {
 }
 
 static void free_one_block(block_pool *pool) {
-    if (pool->touched == pool->capacity) {
+    if (pool->touched == pool->capacity || pool->cached > pool->max_cached) {
         unpublish(pool, pool->blocks[NULL_BLOCK].newer);
         return;
     }

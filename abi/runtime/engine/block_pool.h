@@ -34,6 +34,7 @@ typedef struct block_pool {
     int32_t first_free;
     int32_t held;
     int32_t cached;
+    int32_t max_cached; /* with more cached blocks than this, the pool stops growing */
 } block_pool;
 
 /* False if memory ran out. Either way, block_pool_free releases it. */
@@ -45,7 +46,8 @@ static inline int32_t block_pool_available(const block_pool *pool) {
 }
 
 /* Holds a block for writing: a freed one, or else an untouched one, or else the cached one that was
- * released longest ago. One must be available. */
+ * released longest ago. Over max_cached, a cached one goes before an untouched one. One must be
+ * available. */
 int32_t block_pool_take(block_pool *pool);
 void block_pool_share(block_pool *pool, int32_t block);
 void block_pool_release(block_pool *pool, int32_t block);

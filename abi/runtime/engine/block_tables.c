@@ -17,9 +17,12 @@ static bool init_group(block_tables *tables, int32_t index, const engine_setting
     group->rows = calloc(rows, sizeof *group->rows);
     tables->matrices[index] = group->table;
     tables->widths[index] = width;
-    return group->table && group->rows &&
-           block_pool_init(&group->pool, blocks_for(settings->cache_tokens, block_size),
-                           block_size);
+    bool has_pool =
+        block_pool_init(&group->pool, blocks_for(settings->cache_tokens, block_size), block_size);
+    if (settings->idle_tokens > 0) {
+        group->pool.max_cached = settings->idle_tokens / block_size;
+    }
+    return group->table && group->rows && has_pool;
 }
 
 bool block_tables_init(block_tables *tables, const engine_settings *settings, prefix_key root) {

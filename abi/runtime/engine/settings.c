@@ -9,6 +9,7 @@
 #include <string.h>
 
 enum { MAX_CACHE_TOKENS = 1 << 30, MAX_BLOCK_SIZE = 1 << 16 };
+enum { MIN_IDLE_BYTES = 96 * 1000 * 1000, IDLE_PERCENT_OF_WEIGHTS = 10 };
 
 typedef struct engine_options {
     int32_t cache_tokens; /* 0 if not given, as is block_size */
@@ -126,9 +127,18 @@ static fr_status size_cache(engine_settings *settings, fr_model *model, int32_t 
     return FR_OK;
 }
 
+/* A CPU block takes memory from its first use, so unused prefixes would grow the process. */
+static int32_t idle_allowance(const engine_settings *settings, json_object *description) {
+    uint64_t weight_bytes = json_object_get_uint64(json_find(description, "weight_bytes"));
+    uint64_t share = weight_bytes / 100 * IDLE_PERCENT_OF_WEIGHTS;
+    int32_t tokens = tokens_within(settings, share > MIN_IDLE_BYTES ? share : MIN_IDLE_BYTES);
+    return tokens > 0 ? tokens : 1;
+}
+
 static fr_status resolve(engine_settings *settings, fr_model *model, json_object *description,
                          const engine_options *options, fr_error *error) {
     const char *device = json_object_get_string(json_find(description, "device.kind"));
+    bool on_cpu = strcmp(device, "cpu") == 0;
     *settings = (engine_settings){
         .vocabulary = integer_at(description, "vocabulary"),
         .max_context = integer_at(description, "max_context"),
@@ -139,7 +149,7 @@ static fr_status resolve(engine_settings *settings, fr_model *model, json_object
         .max_queue = options->max_queue,
         .prefix_cache = options->prefix_cache,
         /* A CPU step is over when its call returns, so running ahead would only delay tokens. */
-        .overlap = options->overlap_given ? options->overlap : strcmp(device, "cpu") != 0,
+        .overlap = options->overlap_given ? options->overlap : !on_cpu,
     };
     FR_TRY(read_end_tokens(settings, json_find(description, "end_tokens"), error));
     FR_TRY(
@@ -148,6 +158,9 @@ static fr_status resolve(engine_settings *settings, fr_model *model, json_object
         return FR_OK;
     }
     bool fill_budget = json_find(description, "limits.memory_fraction") != NULL;
+    if (on_cpu && !fill_budget && options->cache_tokens == 0) {
+        settings->idle_tokens = idle_allowance(settings, description);
+    }
     return size_cache(settings, model, options->cache_tokens, fill_budget, error);
 }
 

@@ -18,6 +18,7 @@ typedef struct engine_settings {
     int32_t vocabulary;
     int32_t max_context;
     int32_t cache_tokens; /* in each group; 0 if there is none */
+    int32_t idle_tokens;  /* of unused prefixes that the cache may grow to keep; 0 is no limit */
     int32_t max_length;   /* of one request: the context, or the cache if that is smaller */
     int32_t max_batch_tokens;
     int32_t max_sequences;
