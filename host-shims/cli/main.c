@@ -88,7 +88,7 @@ int main(int count, char **words) {
         print_notice("%s", error.message);
     }
     if (status != USAGE_ERROR) {
-        return EXIT_FAILURE;
+        return status == FR_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
     }
     (void)fprintf(stderr, "See ferrule %s%s--help.\n", chosen ? chosen->name : "",
                   chosen ? " " : "");

@@ -4,17 +4,32 @@
 #include "terminal.h"
 
 #include <ferrule/kit/error.h>
+#include <stdio.h>
 #include <string.h>
 
+static const char *const engine_keys[] = {
+    "cache_tokens", "block_size", "prefix_cache", "max_queue", "overlap", "warm_up", NULL,
+};
+
 static bool is_engine_option(const char *key) {
-    static const char *const keys[] = {"cache_tokens", "block_size", "prefix_cache",
-                                       "max_queue",    "overlap",    "warm_up"};
-    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
-        if (strcmp(key, keys[i]) == 0) {
+    for (const char *const *each = engine_keys; *each; each++) {
+        if (strcmp(key, *each) == 0) {
             return true;
         }
     }
     return false;
+}
+
+/* Completes the list in a model's refusal of an unknown option, which has only its own. */
+static void name_engine_options(fr_error *error) {
+    static const char start[] = "unknown option";
+    if (strncmp(error->message, start, sizeof start - 1) != 0) {
+        return;
+    }
+    for (const char *const *each = engine_keys; *each; each++) {
+        size_t used = strlen(error->message);
+        (void)snprintf(error->message + used, sizeof error->message - used, ", %s", *each);
+    }
 }
 
 static void sort_options(session *self, json_object *options) {
@@ -79,7 +94,10 @@ fr_status session_reopen(session *self, fr_error *error) {
     FR_TRY(tree_to_msgpack(self->model_options, &options, error));
     fr_status status = fr_model_open(self->runtime, self->folder, &options, &self->model, error);
     fr_buffer_free(&options);
-    FR_TRY(status);
+    if (status != FR_OK) {
+        name_engine_options(error);
+        return status;
+    }
     return describe_model(self, error);
 }
 

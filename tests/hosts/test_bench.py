@@ -46,8 +46,8 @@ def test_the_peak_holds_the_weights_and_not_the_bandwidth_buffer(cli, smollm2):
         ("--batch 1,2,3 --prompt-tokens 8,8", 2, "--batch has 3 values, but --prompt-tokens has 2"),
         ("--batch 1,,2", 2, "--batch takes a whole number"),
         ("--repeats 0", 2, "must be at least 1"),
-        ("--prompt-tokens 1000", 1, "exceed the context of 1024"),
-        ("--batch 300", 1, "--option max_sequences=300"),
+        ("--prompt-tokens 1000", 2, "exceed the context of 1024"),
+        ("--batch 300", 2, "--option max_sequences=300"),
         ("--option cache_tokens=160 --json", 1, "the cache was full"),
     ],
 )

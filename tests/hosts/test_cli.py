@@ -26,6 +26,15 @@ def test_run_by_hub_name(cli, smollm2, device):
     assert (done.returncode, done.stdout, done.stderr) == (0, " Paris\n", "")
 
 
+def test_run_says_when_the_model_ends_at_once(cli, smollm2):
+    words = ("run", smollm2, "--device", "cpu", "--temperature", 0)
+    done = cli.run(*words, "What is the capital of France?")
+    assert (done.returncode, done.stdout) == (0, "\n")
+    assert re.fullmatch("ferrule: the model ended at once.* No chat template .*\n", done.stderr)
+    stopped = cli.run(*words, PROMPT, "--stop", " Paris")
+    assert (stopped.stdout, stopped.stderr) == ("\n", "")
+
+
 def test_the_prompt_from_standard_input_or_after_two_dashes(cli, model, smollm2):
     words = ("run", smollm2, "--device", "cpu", "--max-tokens", 5, "--temperature", 0)
     prompt = "- café\n- thé\n"
@@ -110,16 +119,25 @@ def test_warnings(cli, smollm2, tmp_path):
         (["--max-context", 64], b"word " * 9000, "64"),
         (["a", "--temperature", -1], b"", "temperature"),
         (["a", "--logit-bias", "49152=1"], b"", "49152"),
-        (["a", "--device", "cuda:99"], b"", "(?i)cuda"),
-        (["a", "--option", "colour=red"], b"", "colour"),
+        (["a", "--device", "gpu"], b"", "gpu"),
+        (["a", "--threads", 0], b"", "threads"),
+        (["a", "--stop-token-ids", 49152], b"", "49152"),
+        (["a", "--option", "cache_token=64"], b"", "option cache_token; .*threads.*, cache_tokens"),
         (["a", "--option", "cache_tokens=many"], b"", "cache_tokens"),
-        (["a", "--plugin", __file__], b"", "test_cli.py"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_failures_name_their_cause(cli, smollm2, words, stdin, message):
-    assert re.fullmatch("ferrule: .*\n", error := cli.failure("run", smollm2, *words, stdin=stdin))
+def test_refused_values_are_named(cli, smollm2, words, stdin, message):
+    error = cli.failure("run", smollm2, *words, stdin=stdin, status=2)
+    assert re.fullmatch("ferrule: .*\n", error)
     assert re.search(message, error)
+
+
+def test_other_failures_name_their_cause(cli, smollm2, config_only):
+    assert "cuda" in cli.failure("run", smollm2, "a", "--device", "cuda:99").lower()
+    assert "test_cli.py" in cli.failure("run", smollm2, "a", "--plugin", __file__)
+    edit_config(config_only, num_key_value_heads=3)
+    assert "heads" in cli.failure("inspect", config_only)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +158,8 @@ def test_failures_name_their_cause(cli, smollm2, words, stdin, message):
         ("run MODEL a --top-p 0", "top_p must be above 0"),
         ("run MODEL a --logit-bias a=1", "--logit-bias takes a token id"),
         ("run MODEL a --logprobs 1", "only printed with --json"),
+        ("run MODEL a --json --logprobs 40", "--logprobs takes a whole number from 0 to 32"),
+        ("run MODEL a --json --prompt-logprobs 33", "--prompt-logprobs takes a whole number"),
         ("inspect MODEL --option block_size=32", "inspect starts no engine"),
         ("path nowhere", "the folders are include, lib, plugins"),
     ],

@@ -261,7 +261,7 @@ def test_the_token_goes_to_the_hub_and_not_to_its_storage(cli, hub, cache, store
 
 def test_a_malformed_token_is_neither_sent_nor_shown(cli, hub):
     cli.environment["HF_TOKEN"] = "made-up\r\nX-Other: 1"
-    message = cli.failure("download", NAME)
+    message = cli.failure("download", NAME, status=2)
     assert "malformed" in message
     assert "made-up" not in message
     assert hub.requests == []

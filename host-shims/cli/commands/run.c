@@ -124,6 +124,29 @@ static fr_status generate_json(fr_engine *engine, const fr_request *request, jso
     return status;
 }
 
+static bool ended_at_once(const json_object *result, const json_object *description) {
+    json_object *tokens = tree_get(result, "token_ids");
+    json_object *ends = tree_get(description, "end_tokens");
+    if (tree_length(tokens) != 1 || strcmp(tree_text(result, "finish_reason"), "stop") != 0) {
+        return false;
+    }
+    int32_t token = json_object_get_int(json_object_array_get_idx(tokens, 0));
+    for (size_t i = 0; i < tree_length(ends); i++) {
+        if (json_object_get_int(json_object_array_get_idx(ends, i)) == token) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void end_output(const json_object *result, const json_object *description) {
+    putchar('\n');
+    if (ended_at_once(result, description)) {
+        print_notice("the model ended at once, with no text. No chat template is applied: give "
+                     "text for it to continue, or write the prompt in the model's chat format");
+    }
+}
+
 static fr_status load_and_generate(session *opened, run_request *job, const command_line *line,
                                    fr_error *error) {
     FR_TRY(session_open(opened, line, true, error));
@@ -139,7 +162,7 @@ static fr_status load_and_generate(session *opened, run_request *job, const comm
     } else {
         status = generate(opened->engine, &job->request, stdout, result, error);
         if (tree_get(result, "finish_reason")) {
-            putchar('\n');
+            end_output(result, opened->description);
         }
     }
     json_object_put(result);

@@ -159,6 +159,14 @@ static void set_stops(run_request *self, const json_object *flags) {
     self->request.stop_token_count = (int32_t)tree_length(tokens);
 }
 
+static fr_status check_top_count(const char *name, int32_t count, fr_error *error) {
+    if (count > FR_MAX_TOP_LOGPROBS) {
+        return FR_FAIL(error, USAGE_ERROR, "%s takes a whole number from 0 to %d, not %d", name,
+                       FR_MAX_TOP_LOGPROBS, count);
+    }
+    return FR_OK;
+}
+
 fr_status run_request_configure(run_request *self, const json_object *flags, const fr_model *model,
                                 fr_error *error) {
     fr_request *request = &self->request;
@@ -166,6 +174,8 @@ fr_status run_request_configure(run_request *self, const json_object *flags, con
     override_count(flags, "max_tokens", &request->max_tokens);
     override_count(flags, "logprobs", &request->top_logprobs);
     override_count(flags, "prompt_logprobs", &request->prompt_top_logprobs);
+    FR_TRY(check_top_count("--logprobs", request->top_logprobs, error));
+    FR_TRY(check_top_count("--prompt-logprobs", request->prompt_top_logprobs, error));
     request->flags = FR_REQUEST_STREAM;
     request->flags |= request->max_tokens == 0 ? FR_REQUEST_PROMPT_ONLY : 0;
     request->flags |= tree_bool(flags, "ignore_eos") ? FR_REQUEST_IGNORE_EOS : 0;
