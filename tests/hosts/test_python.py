@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -128,6 +129,7 @@ def test_stops(model):
     for prompt in (PROMPT, model.tokenize(PROMPT)):
         by_token = greedy(model, prompt, stop_token_ids=[whole.token_ids[1]])
         assert (by_token.text, by_token.token_ids) == (" Paris", whole.token_ids[:2])
+    assert greedy(model, stop_token_ids={whole.token_ids[1]}) == by_token
     end = model.description["end_tokens"][0]
     ended = greedy(model, logit_bias={end: 1000})
     assert (ended.text, ended.token_ids, ended.finish_reason) == ("", [end], "stop")
@@ -183,8 +185,87 @@ def test_with_ids_the_tokenizer_is_read_when_text_is(model, smollm2, tmp_path):
         result = greedy(other, model.tokenize(PROMPT))
     with pytest.raises(ferrule.Error, match=r"tokenizer\.json"):
         _ = result.text
+    assert repr(result).startswith(f"Result(text=<unreadable: {folder}/tokenizer.json")
+    assert f"token_ids={result.token_ids}" in repr(result)
     (folder / "tokenizer.json").write_bytes((smollm2 / "tokenizer.json").read_bytes())
     assert pickle.loads(pickle.dumps(result)) == greedy(model)
+
+
+def files_open_in(folder):
+    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    return [link for link in links if link.startswith(str(folder))]
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_text_outlives_the_models_folder(model, smollm2, tmp_path, closed):
+    content = (smollm2 / "tokenizer.json").read_text()
+    with ferrule.load(variant_of(smollm2, tmp_path, {"tokenizer.json": content}), "cpu") as other:
+        result = greedy(other, model.tokenize(PROMPT))
+        shutil.rmtree(tmp_path)
+        if closed:
+            other.close()
+        assert files_open_in(tmp_path)
+        assert repr(result) == repr(greedy(model))
+    assert not files_open_in(tmp_path)
+
+
+@pytest.mark.parametrize("use", ["tokenize", "generate", "stream"])
+def test_a_loaded_tokenizer_decodes_at_once(model, smollm2, use):
+    with ferrule.load(smollm2, "cpu") as other:
+        getattr(other, use)("a")
+        assert vars(greedy(other, model.tokenize(PROMPT)))["text"] == greedy(model).text
+
+
+def test_settings_by_position(model):
+    settings = {
+        "temperature": 3,
+        "top_p": 0.9,
+        "top_k": 40,
+        "seed": 7,
+        "stop": ["never"],
+        "ignore_eos": True,
+        "logprobs": 1,
+        "prompt_logprobs": 2,
+        "adapter": None,
+    }
+    expected = model.generate(PROMPT, 6, **settings)
+    assert model.generate(PROMPT, 6, *settings.values()) == expected
+    assert "".join(model.stream(PROMPT, 6, *settings.values())) == expected.text
+    assert model.generate(PROMPT, 6, 0) == greedy(model) != expected
+    with pytest.raises(ferrule.Error, match="temperature is given both"):
+        model.generate(PROMPT, 6, 0, temperature=1)
+    with pytest.raises(ferrule.Error, match="too many arguments"):
+        model.generate(PROMPT, 6, *settings.values(), 0)
+
+
+def test_options_by_position(config_only):
+    options = ("cpu", "float32", True, 1, [], None, True, 0.5, None, None, 96, 64, 32, False)
+    with ferrule.load(config_only, *options) as tiny:
+        expected = {"dtype": "float32", "exact": True, "weights": "dummy", "max_context": 96}
+        assert tiny.description.items() >= expected.items()
+        limits = {"memory_fraction": 0.5, "max_batch_tokens": 32}
+        assert tiny.description["limits"].items() >= limits.items()
+        assert (tiny.description["device"]["threads"], tiny.statistics()["cache_tokens"]) == (1, 64)
+        assert [tiny.generate([5] * 40, 1).cached_tokens for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_tokens": 2048}, {"memory_fraction": 0.9}])
+def test_unused_prefixes_fill_only_a_cache_that_was_asked_for(config_only, options):
+    file = config_only / "config.json"
+    wide = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256}
+    file.write_text(json.dumps(json.loads(file.read_text()) | wide))
+    with ferrule.load(
+        config_only, "cpu", "float32", dummy_weights=True, block_size=16, **options
+    ) as tiny:
+        for token in range(30):
+            tiny.generate([token] * 32, 1)
+        block_bytes = 16 * tiny.description["cache_groups"][0]["bytes_per_token"]
+        cached = tiny.statistics()["blocks_cached"]
+        if options:
+            assert cached == 60
+        else:
+            assert 90e6 < cached * block_bytes <= 96e6 + 2 * block_bytes < 60 * block_bytes
+        assert tiny.generate([29] * 33, 1).cached_tokens == 32
 
 
 def test_options_reach_the_model_and_the_engine(config_only):
@@ -226,6 +307,7 @@ def test_the_models_warnings_are_python_warnings(smollm2, tmp_path):
         ({"draft_tokens": 3}, "draft_tokens is not supported"),
         ({"adapter": "other"}, "adapter is not supported"),
         ({"colour": "red"}, "colour"),
+        ({"cache_token": 64}, "unknown option cache_token; .*threads.*, cache_tokens"),
         ({"device": "tpu"}, "tpu"),
         ({"device": "cpu\0more"}, "device"),
         ({"dtype": np.float32}, "dtype"),
@@ -272,6 +354,9 @@ def test_a_model_that_is_not_there(tmp_path, monkeypatch):
         ([1.5], {}, "must be an integer"),
         (b"bytes", {}, "must be text"),
         (None, {}, "must be text"),
+        ({"a": 1}, {}, "must be text"),
+        ({1, 2}, {}, "must be text"),
+        ([PROMPT, {1: 2}], {}, "must be a list of token ids"),
         ("\ud800", {}, "surrogate"),
         ([1] * 8193, {}, "8192"),
         ([PROMPT, [49152]], {}, "49152"),
@@ -283,7 +368,8 @@ def test_a_model_that_is_not_there(tmp_path, monkeypatch):
         (PROMPT, {"temperature": "hot"}, "temperature"),
         (PROMPT, {"top_p": 0}, "top_p"),
         (PROMPT, {"top_k": 2**32}, "top_k"),
-        (PROMPT, {"logprobs": 33}, "logprobs"),
+        (PROMPT, {"logprobs": 33}, "^logprobs 33 .* at most 32"),
+        (PROMPT, {"prompt_logprobs": 33}, "^prompt_logprobs 33 .* at most 32"),
         (PROMPT, {"logit_bias": {2**32: 1}}, "logit_bias"),
         (PROMPT, {"logit_bias": [1]}, "logit_bias"),
         (PROMPT, {"stop": ["a\0b"]}, "NUL"),

@@ -76,8 +76,12 @@ def test_another_thread_can_close_a_stream(model):
 def test_use_after_close_is_an_error(smollm2):
     model = ferrule.load(smollm2, device="cpu")
     stream = model.stream("one", **ENDLESS)
+    finished = model.stream("two", 1, ignore_eos=True)
+    list(finished)
     model.close()
     model.close()
+    assert stream.result.finish_reason == "cancelled"
+    assert (list(finished), finished.result.finish_reason) == ([], "length")
     for call in (
         lambda: model.generate("a"),
         lambda: model.stream("a"),

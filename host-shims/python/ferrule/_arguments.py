@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,8 +56,15 @@ def items(name: str, expected: str, values: Any) -> list[Any]:
         raise wrong_type(name, expected, values) from None
 
 
+def ordered_items(name: str, expected: str, values: object) -> list[Any]:
+    """As items(), where the order matters: a set has none, and a dict would give its keys."""
+    if isinstance(values, Mapping | Set):
+        raise wrong_type(name, expected, values)
+    return items(name, expected, values)
+
+
 def token_ids(name: str, ids: object) -> "ctypes.Array[ctypes.c_int32]":
-    values = items(name, "a list of token ids", ids)
+    values = ordered_items(name, "a list of token ids", ids)
     plain = set(map(type, values)) == {int}
     # Of plain integers only the extremes can be wrong, which spares a long prompt the slow loop.
     for token in (min(values), max(values)) if plain else values:

@@ -24,6 +24,7 @@ class Submission:
         self._requests = requests
         self._ids = (c_uint64 * len(requests))()  # zero until submitted
         self.lifetime = lifetime
+        self.abandoned = False
         self.results = [start_result(request) for request in requests]
 
     def submit(self) -> None:
@@ -61,6 +62,13 @@ class Submission:
                 with contextlib.suppress(Error):  # it failed, and is already forgotten
                     call("fr_engine_cancel", self._engine, self._ids[index])
                     self._drain(self._ids[index])
+
+    def abandon(self) -> None:
+        """Notes that the engine is going, with the unfinished requests."""
+        for result in self.results:
+            if result.finish_reason is None:
+                self.abandoned = True
+                result.finish_reason = "cancelled"
 
     def _drain(self, request: int) -> None:
         finished = False

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, c_float, c_void_p
 from typing import TYPE_CHECKING, Any, overload
 
@@ -23,12 +24,23 @@ from ferrule._lifetime import Lifetime, when_collected
 from ferrule._result import Result, defer_text
 from ferrule._settings import Settings
 from ferrule._stream import Stream
-from ferrule._tokenizer import BorrowedTokenizer, Tokenizer, tokenizer_file
+from ferrule._tokenizer import BorrowedTokenizer, HeldTokenizerFile, tokenizer_file
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _ENGINE_OPTIONS = ("cache_tokens", "block_size", "prefix_cache", "max_queue", "overlap", "warm_up")
+
+
+@contextlib.contextmanager
+def _naming_engine_options() -> Iterator[None]:
+    """Completes the list in a model's refusal of an unknown option, which has only its own."""
+    try:
+        yield
+    except Error as error:
+        if not str(error).startswith("unknown option"):
+            raise
+        raise Error(", ".join([str(error), *_ENGINE_OPTIONS]), error.status) from None
 
 
 class _Handles:
@@ -39,8 +51,14 @@ class _Handles:
         self.model = c_void_p()
         self.engine = c_void_p()
         self.lifetime = Lifetime("model", self._destroy)
+        self.streams: weakref.WeakSet[Submission] = weakref.WeakSet()
+        self.tokenizer_file: HeldTokenizerFile | None = None
+        self.tokenizer_loaded = False
 
     def _destroy(self) -> None:
+        for submission in self.streams:
+            submission.abandon()
+        self.tokenizer_file = None
         destroy("fr_engine_destroy", self.engine)
         destroy("fr_model_close", self.model)
 
@@ -58,21 +76,18 @@ class _Handles:
     def tokenizer(self) -> BorrowedTokenizer:
         pointer = c_void_p()
         call("fr_model_tokenizer", self.model, pointer)
+        self.tokenizer_loaded = True
         return BorrowedTokenizer(pointer)
 
-    @functools.cached_property
-    def _tokenizer_after_close(self) -> Tokenizer:
-        return Tokenizer(os.fsdecode(self.folder))
-
-    def continuation(self, prompt: Ids, tokens: Sequence[int]) -> str:
-        """The text of tokens that follow a prompt, whether or not the model is still open."""
+    def continuation(self, file: HeldTokenizerFile, prompt: Ids, tokens: Sequence[int]) -> str:
+        """The text of tokens that follow a prompt, even if the model or its folder is gone."""
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self.lifetime.use())
+                tokenizer = self.tokenizer()
             except Error:
-                decoder = self._tokenizer_after_close.stream_decoder(prompt)
-            else:
-                decoder = self.tokenizer().stream_decoder(prompt)
+                tokenizer = file.tokenizer
+            decoder = tokenizer.stream_decoder(prompt)
             text = "".join(map(decoder.push, tokens)) + decoder.finish()
             del decoder  # before the model, whose tokenizer it may borrow, can close
         return text
@@ -90,7 +105,8 @@ class Model:
         engine_options = {key: options[key] for key in options if key in _ENGINE_OPTIONS}
         model_options = {key: options[key] for key in options if key not in _ENGINE_OPTIONS}
         try:
-            handles.open(plugins, model_options)
+            with _naming_engine_options():
+                handles.open(plugins, model_options)
             with packed(engine_options) as msgpack:
                 call("fr_engine_create", handles.model, msgpack, handles.engine)
             self.description = call_for_map("fr_model_describe", handles.model)
@@ -100,7 +116,8 @@ class Model:
             self.close()
             raise
         self._vocabulary: int = self.description["vocabulary"]
-        self._has_tokenizer = os.path.exists(tokenizer_file(folder))
+        if os.path.exists(tokenizer_file(folder)):
+            handles.tokenizer_file = HeldTokenizerFile(folder)
 
     def close(self) -> None:
         """Cancels what is running, joins the model's threads and returns its memory."""
@@ -144,7 +161,11 @@ class Model:
     # A str is itself a sequence of str, so the first overload has to come first.
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: str | Ids, max_tokens: int | None = 16, **settings: Unpack[Settings]
+        self,
+        prompt: str | Ids,
+        max_tokens: int | None = 16,
+        *positional: object,
+        **settings: Unpack[Settings],
     ) -> Result: ...
 
     @overload
@@ -152,40 +173,58 @@ class Model:
         self,
         prompt: Sequence[str | Ids],
         max_tokens: int | Sequence[int | None] | None = 16,
+        *positional: object,
         **settings: Unpack[Settings],
     ) -> list[Result]: ...
 
     def generate(
-        self, prompt: object, max_tokens: object = 16, **settings: Unpack[Settings]
+        self,
+        prompt: object,
+        max_tokens: object = 16,
+        *positional: object,
+        **settings: Unpack[Settings],
     ) -> Result | list[Result]:
         """Continues a prompt of text or ids, or each of a list of prompts. See Settings.
+
+        By position, max_tokens is followed by temperature, top_p, top_k, seed, stop, ignore_eos,
+        logprobs, prompt_logprobs and adapter.
 
         With a list, `max_tokens` and `seed` may be lists too. max_tokens=None fills the context.
         """
         prompts, is_list = _settings.split_prompts(prompt)
         with self._handles.lifetime.use():
-            requests = self._requests(prompts, max_tokens, settings)
-            for request in filter(_needs_no_tokenizer, requests):
-                request.flags |= _abi.FR_REQUEST_NO_TEXT
-            results = self._submission(requests).run()
-        for request, result in zip(requests, results, strict=True):
-            if request.flags & _abi.FR_REQUEST_NO_TEXT and self._has_tokenizer:
-                self._decode_later(request, result)
+            requests = self._requests(prompts, _settings.by_name(max_tokens, positional, settings))
+            if self._handles.tokenizer_loaded or not all(map(_needs_no_tokenizer, requests)):
+                results = self._submission(requests).run()
+                self._handles.tokenizer_loaded = True
+            else:
+                results = self._run_without_tokenizer(requests)
         return results if is_list else results[0]
 
     def stream(
-        self, prompt: str | Ids, max_tokens: int | None = 16, **settings: Unpack[Settings]
+        self,
+        prompt: str | Ids,
+        max_tokens: int | None = 16,
+        *positional: object,
+        **settings: Unpack[Settings],
     ) -> Stream:
         """As generate() for one prompt, but yields the text in pieces while it is generated."""
         prompts, is_list = _settings.split_prompts(prompt)
         if is_list:
             raise Error("stream takes one prompt; open a stream for each, and they run together")
         with self._handles.lifetime.use():
-            (request,) = self._requests(prompts, max_tokens, settings)
-        request.flags |= _abi.FR_REQUEST_STREAM
-        if _needs_no_tokenizer(request) and not self._has_tokenizer:
-            request.flags |= _abi.FR_REQUEST_NO_TEXT
-        return Stream(self._submission([request]), self)
+            (request,) = self._requests(
+                prompts, _settings.by_name(max_tokens, positional, settings)
+            )
+            request.flags |= _abi.FR_REQUEST_STREAM
+            if _needs_no_tokenizer(request) and not self._handles.tokenizer_file:
+                request.flags |= _abi.FR_REQUEST_NO_TEXT
+            submission = self._submission([request])
+            self._handles.streams.add(submission)
+            stream = Stream(submission, self)
+            if not request.flags & _abi.FR_REQUEST_NO_TEXT:
+                self._handles.tokenizer_loaded = True
+        return stream
 
     def statistics(self) -> dict[str, Any]:
         """The model's counters and the engine's, in one dict."""
@@ -199,10 +238,9 @@ class Model:
             call("fr_engine_reset_prefix_cache", self._handles.engine)
 
     def _requests(
-        self, prompts: Sequence[object], max_tokens: object, settings: Settings
+        self, prompts: Sequence[object], settings: Mapping[str, object]
     ) -> list[fr_request]:
-        _settings.check_names(settings)
-        each = _settings.split_settings({**settings, "max_tokens": max_tokens}, len(prompts))
+        each = _settings.split_settings(settings, len(prompts))
         return [
             _settings.build_request(prompt, self._default_sampling, its_settings)
             for prompt, its_settings in zip(prompts, each, strict=True)
@@ -211,10 +249,18 @@ class Model:
     def _submission(self, requests: Sequence[fr_request]) -> Submission:
         return Submission(self._handles.engine, self._handles.lifetime, requests)
 
-    def _decode_later(self, request: fr_request, result: Result) -> None:
-        prompt = request.tokens[: request.token_count]
-        tokens = result.token_ids[: -1 if result.finish_reason == "stop" else None]
-        defer_text(result, functools.partial(self._handles.continuation, prompt, tokens))
+    def _run_without_tokenizer(self, requests: Sequence[fr_request]) -> list[Result]:
+        """Leaves each text until it is used, so that a caller of ids pays for no tokenizer."""
+        for request in requests:
+            request.flags |= _abi.FR_REQUEST_NO_TEXT
+        results = self._submission(requests).run()
+        if file := self._handles.tokenizer_file:
+            for request, result in zip(requests, results, strict=True):
+                prompt = request.tokens[: request.token_count]
+                tokens = result.token_ids[: -1 if result.finish_reason == "stop" else None]
+                decode = functools.partial(self._handles.continuation, file, prompt, tokens)
+                defer_text(result, decode)
+        return results
 
 
 def _needs_no_tokenizer(request: fr_request) -> bool:

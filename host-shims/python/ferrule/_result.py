@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule import _abi
 from ferrule._abi import fr_event, fr_logprobs, fr_request
+from ferrule._errors import Error
 from ferrule._library import to_exception
 
 _FINISH_REASONS = {
@@ -41,11 +42,22 @@ class Result:
 
     def __getattr__(self, name: str) -> Any:
         """Computes `text` on first use, after defer_text()."""
-        decode = vars(self).get("_decode")
-        if name != "text" or decode is None:
+        state = vars(self)
+        if name == "text" and (decode := state.get("_decode")):
+            self.text = decode()
+            state.pop("_decode", None)  # it keeps a file open
+        if name not in state:
             raise AttributeError(f"'Result' object has no attribute '{name}'")
-        self.text = decode()
-        return self.text
+        return state[name]
+
+    def __repr__(self) -> str:
+        def show(name: str) -> str:
+            try:
+                return f"{name}={getattr(self, name)!r}"
+            except Error as error:
+                return f"{name}=<unreadable: {error}>"
+
+        return f"Result({', '.join(show(field.name) for field in dataclasses.fields(self))})"
 
     def __getstate__(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -35,6 +35,17 @@ class Settings(TypedDict, total=False):
 _REAL_SETTINGS = ("temperature", "min_p", "frequency_penalty", "presence_penalty")
 _POSITIVE_SETTINGS = ("top_p", "repetition_penalty")  # the ABI reads zero as "off"
 _PER_PROMPT_SETTINGS = ("max_tokens", "seed", "adapter")
+_POSITIONAL_SETTINGS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "stop",
+    "ignore_eos",
+    "logprobs",
+    "prompt_logprobs",
+    "adapter",
+)
 
 
 def refuse_unsupported(**arguments: object) -> None:
@@ -43,11 +54,21 @@ def refuse_unsupported(**arguments: object) -> None:
             raise Error(f"{name} is not supported by this version of Ferrule", Status.UNSUPPORTED)
 
 
-def check_names(settings: Mapping[str, object]) -> None:
-    for name in settings:
+def by_name(
+    max_tokens: object, positional: Sequence[object], keywords: Mapping[str, object]
+) -> dict[str, object]:
+    """All the settings of one call."""
+    if len(positional) > len(_POSITIONAL_SETTINGS):
+        order = ", ".join(_POSITIONAL_SETTINGS)
+        raise Error(f"too many arguments: after the prompt come max_tokens, {order}")
+    settings = dict(zip(_POSITIONAL_SETTINGS, positional, strict=False), max_tokens=max_tokens)
+    for name in keywords:
+        if name in settings:
+            raise Error(f"{name} is given both by position and by name")
         if name not in Settings.__annotations__:
             known = ", ".join(["max_tokens", *Settings.__annotations__])
             raise Error(f'unknown setting "{name}"; the settings are {known}')
+    return {**settings, **keywords}
 
 
 def _is_list(value: object) -> bool:
@@ -60,7 +81,7 @@ def split_prompts(prompt: object) -> tuple[list[Any], bool]:
     """The prompts, and whether they came as a list of prompts."""
     if isinstance(prompt, str):
         return [prompt], False
-    parts = _arguments.items("the prompt", "text, token ids or a list of those", prompt)
+    parts = _arguments.ordered_items("the prompt", "text, token ids or a list of those", prompt)
     if parts and (isinstance(parts[0], str) or _is_list(parts[0])):
         return parts, True
     return [parts], False
@@ -82,7 +103,7 @@ def _set_bias(sampling: fr_sampling, logit_bias: object) -> None:
     for token, value in logit_bias.items():
         bias[_arguments.integer("logit_bias token", token)] = _arguments.real("logit_bias", value)
     sampling.bias_count = len(bias)
-    sampling.bias_tokens = _arguments.token_ids("logit_bias", bias)
+    sampling.bias_tokens = _arguments.token_ids("logit_bias", list(bias))
     sampling.bias_values = (c_float * len(bias))(*bias.values())
 
 
@@ -108,7 +129,8 @@ def _set_stops(request: fr_request, given: Mapping[str, Any]) -> None:
     strings = [_arguments.c_string("a stop string", string) for string in stops]
     request.stop_strings = (c_char_p * len(strings))(*strings)
     request.stop_string_count = len(strings)
-    tokens = _arguments.token_ids("stop_token_ids", given.get("stop_token_ids", ()))
+    ids = _arguments.items("stop_token_ids", "a list of token ids", given.get("stop_token_ids", ()))
+    tokens = _arguments.token_ids("stop_token_ids", ids)
     request.stop_tokens = tokens
     request.stop_token_count = len(tokens)
     if given.get("ignore_eos"):
@@ -122,11 +144,13 @@ def _set_outputs(request: fr_request, given: Mapping[str, Any]) -> None:
             request.flags |= _abi.FR_REQUEST_PROMPT_ONLY
     if "logprobs" in given:
         request.flags |= _abi.FR_REQUEST_LOGPROBS
-        request.top_logprobs = _arguments.integer("logprobs", given["logprobs"], 0)
+        request.top_logprobs = _arguments.integer(
+            "logprobs", given["logprobs"], 0, _abi.FR_MAX_TOP_LOGPROBS
+        )
     if "prompt_logprobs" in given:
         request.flags |= _abi.FR_REQUEST_PROMPT_LOGPROBS
         request.prompt_top_logprobs = _arguments.integer(
-            "prompt_logprobs", given["prompt_logprobs"], 0
+            "prompt_logprobs", given["prompt_logprobs"], 0, _abi.FR_MAX_TOP_LOGPROBS
         )
 
 

@@ -39,6 +39,8 @@ class Stream:
         except BaseException:
             self.close()
             raise
+        if self._submission.abandoned:
+            self._submission.lifetime.check_open()  # a reader must not take the text for whole
         raise StopIteration
 
     def close(self) -> None:

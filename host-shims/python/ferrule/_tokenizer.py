@@ -1,12 +1,14 @@
 """Text to token ids and back."""
 
 import ctypes
+import functools
 import os
 import threading
 from ctypes import c_uint64, c_void_p
 
 from ferrule import _abi, _arguments
 from ferrule._arguments import Ids, PathName
+from ferrule._errors import Error
 from ferrule._library import call, call_for_bytes, destroy
 from ferrule._lifetime import when_collected
 
@@ -62,6 +64,27 @@ class Tokenizer(BorrowedTokenizer):
             tokenizer_file(file) if os.path.isdir(file) else file,
             self._pointer,
         )
+
+
+class HeldTokenizerFile:
+    """A tokenizer.json that is kept open, so that it can still be read after it is removed."""
+
+    def __init__(self, folder: bytes) -> None:
+        self._name = self._path = os.fsdecode(tokenizer_file(folder))
+        try:
+            descriptor = os.open(self._name, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block
+        except OSError:
+            return  # reading it by name will say why
+        when_collected(self, os.close, descriptor)
+        if os.path.exists(path := f"/proc/self/fd/{descriptor}"):
+            self._path = path
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return Tokenizer(self._path)
+        except Error as error:
+            raise Error(str(error).replace(self._path, self._name), error.status) from None
 
 
 class StreamDecoder:
