@@ -1,0 +1,158 @@
+// Dividing a step's attention among the two kernels and their blocks.
+#include "attention.cuh"
+
+namespace {
+
+constexpr int32_t never_split = 1 << 30;
+constexpr int32_t shortest_piece = 64; // below this, merging costs more than splitting saves
+
+bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
+    return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
+}
+
+// Calls visit(first, length) for each run of rows that belong to one sequence.
+template <typename Visit>
+void for_each_run(const frk_row *rows, int32_t count, Visit visit) {
+    for (int32_t first = 0, end = 0; first < count; first = end) {
+        while (end < count && rows[end].sequence == rows[first].sequence) {
+            end++;
+        }
+        visit(first, end - first);
+    }
+}
+
+class decode_planner {
+  public:
+    decode_planner(const frk_device *device, const frk_cache_group &group, const group_data &work)
+        : group(group), work(work), fixed(device->settings.exact || group.split_is_fixed),
+          resident_blocks(decode_blocks_per_processor * device->properties.multiProcessorCount) {}
+
+    // Every row is counted before any is added.
+    void count(int32_t position) { total_keys += position + 1 - first_key(position); }
+
+    void add(int32_t row, int32_t position) {
+        decode_item whole = {row,
+                             work.table_starts[row],
+                             first_key(position),
+                             position + 1,
+                             fixed ? group.split_tokens : never_split,
+                             0,
+                             0,
+                             1};
+        // Without room for partial results, one block takes the pieces in turn, to the same bits.
+        int32_t length = piece_length(whole.end - whole.begin);
+        int32_t origin = fixed ? whole.begin / length * length : whole.begin / 16 * 16;
+        int32_t pieces = divide_up(whole.end - origin, length);
+        if (pieces == 1 || partials + pieces > max_attention_partials) {
+            work.decode_items[items++] = whole;
+            return;
+        }
+        for (int32_t i = 0; i < pieces; i++) {
+            work.decode_items[items++] = {row,
+                                          whole.table_start,
+                                          std::max(whole.begin, origin + i * length),
+                                          std::min(whole.end, origin + (i + 1) * length),
+                                          whole.split,
+                                          partials,
+                                          i,
+                                          pieces};
+        }
+        partials += pieces;
+    }
+
+    int32_t items = 0;
+
+  private:
+    int32_t first_key(int32_t position) const { return frk_first_visible(group.window, position); }
+
+    // If it is free to, cuts so that all the work makes about one wave of equal blocks.
+    int32_t piece_length(int32_t keys) const {
+        if (fixed) {
+            return group.split_tokens;
+        }
+        int64_t share = total_keys * (group.heads / group.heads_per_task) / resident_blocks;
+        share = std::max<int64_t>(share, shortest_piece);
+        int32_t pieces = (int32_t)std::max<int64_t>(1, (keys + share / 3) / share);
+        return (int32_t)frk_round_up(divide_up(keys + 15, pieces), 16);
+    }
+
+    const frk_cache_group &group;
+    const group_data &work;
+    bool fixed;
+    int32_t resident_blocks;
+    int64_t total_keys = 0;
+    int32_t partials = 0;
+};
+
+} // namespace
+
+attention_load plan_attention(const frk_device *device, const frk_cache_group &group,
+                              const frk_row *rows, int32_t count, const group_data &work) {
+    bool may_prefill = runs_on_tensor_cores(device, group) && !device->settings.exact &&
+                       !group.split_is_fixed && prefill_fits(device, group.head_size);
+    auto for_each_decode_row = [&](auto visit) {
+        for_each_run(rows, count, [&](int32_t first, int32_t length) {
+            for (int32_t i = 0; (!may_prefill || length <= max_decode_run) && i < length; i++) {
+                visit(first + i);
+            }
+        });
+    };
+    decode_planner decodes(device, group, work);
+    for_each_decode_row([&](int32_t row) { decodes.count(rows[row].position); });
+    for_each_decode_row([&](int32_t row) { decodes.add(row, rows[row].position); });
+    *work.decode_count = decodes.items;
+
+    int32_t prefill_items = 0;
+    for_each_run(rows, count, [&](int32_t first, int32_t length) {
+        int32_t pairs =
+            may_prefill && length > max_decode_run ? length * (group.heads / group.kv_heads) : 0;
+        // The tiles with the most keys go first, so that the last blocks to start are short.
+        for (int32_t tile = divide_up(pairs, prefill_tile_pairs) - 1; tile >= 0; tile--) {
+            work.prefill_items[prefill_items++] = {first, length, rows[first].position,
+                                                   work.table_starts[first],
+                                                   tile * prefill_tile_pairs};
+        }
+    });
+    return {decodes.items > 0, prefill_items};
+}
+
+void add_attention_needs(const frk_program &program, workspace_needs &needs) {
+    for (int32_t g = 0; g < program.group_count; g++) {
+        const frk_cache_group &group = program.groups[g];
+        size_t heads = (size_t)max_attention_partials * group.heads;
+        raise_to(needs.counters, heads);
+        raise_to(needs.partial_bytes, heads * (group.head_size + partial_extra) * sizeof(float));
+    }
+}
+
+cudaError_t configure_attention_kernels(const frk_device *device) {
+    cudaError_t result = configure_decode_kernels();
+    return result == cudaSuccess ? configure_prefill_kernels(device) : result;
+}
+
+void enqueue_attention(pass &p, const frk_attention &op) {
+    const frk_program &program = *p.device->program;
+    const frk_cache_group &group = program.groups[op.cache.group];
+    cache_view keys = view_of_cache(p, op.cache, false);
+    attention_arguments arguments = {p.resolve(op.queries),
+                                     p.resolve(op.out),
+                                     keys,
+                                     group.kv_heads * keys.head_bytes,
+                                     group.heads,
+                                     group.heads / group.kv_heads,
+                                     group.heads_per_task,
+                                     group.head_size,
+                                     group.window,
+                                     op.scale,
+                                     op.soft_cap,
+                                     group_in_step(program, p.data, op.cache.group, p.set),
+                                     reinterpret_cast<float *>(p.device->workspace.partials),
+                                     p.device->workspace.counters};
+    attention_load load = p.loads[op.cache.group * FRK_ROW_SET_COUNT + p.set];
+    if (load.decodes) {
+        launch_decode(p, arguments, runs_on_tensor_cores(p.device, group));
+    }
+    if (load.prefill_items > 0) {
+        launch_prefill(p, arguments, load.prefill_items);
+    }
+}

@@ -1,0 +1,388 @@
+// Attention for one query row. A block takes one item for the heads of one task. Its warps take
+// turns at the tiles of 16 keys in a piece, reading the cache straight into registers; their
+// results merge into the piece's, and the pieces' fold together in order.
+#include "attention.cuh"
+
+namespace {
+
+constexpr int tile_keys = 16;
+
+struct key_range {
+    const char *head; // in block 0
+    int32_t table_start, begin, end;
+};
+
+// A weighted sum of values, with weights relative to the highest score.
+template <int size>
+struct head_state {
+    float values[size / 32]; // elements lane, lane + 32, ...
+    float highest;
+    float weight;
+
+    __device__ static head_state empty() { return {{}, -INFINITY, 0}; }
+
+    __device__ static head_state load(const float *from, int32_t head_size) {
+        head_state state = {{}, from[head_size], from[head_size + 1]};
+#pragma unroll
+        for (int i = 0; i < size / 32; i++) {
+            int element = i * 32 + threadIdx.x % 32;
+            state.values[i] = element < head_size ? from[element] : 0;
+        }
+        return state;
+    }
+
+    template <typename Store>
+    __device__ void for_each_value(int32_t head_size, Store store) const {
+#pragma unroll
+        for (int i = 0; i < size / 32; i++) {
+            int element = i * 32 + threadIdx.x % 32;
+            if (element < head_size) {
+                store(element, values[i]);
+            }
+        }
+    }
+
+    __device__ void save(float *to, int32_t head_size) const {
+        for_each_value(head_size, [&](int element, float value) { to[element] = value; });
+        if (threadIdx.x % 32 == 0) {
+            to[head_size] = highest;
+            to[head_size + 1] = weight;
+        }
+    }
+
+    // At least one of the two has seen a key.
+    __device__ void fold(const head_state &next) {
+        float top = fmaxf(highest, next.highest);
+        float mine = power_of_two(highest - top);
+        float theirs = power_of_two(next.highest - top);
+#pragma unroll
+        for (int i = 0; i < size / 32; i++) {
+            values[i] = fmaf(next.values[i], theirs, values[i] * mine);
+        }
+        weight = fmaf(next.weight, theirs, weight * mine);
+        highest = top;
+    }
+};
+
+__device__ inline uint4 load_if(bool exists, const char *address) {
+    uint4 words = {};
+    if (exists) {
+        words = __ldcs(reinterpret_cast<const uint4 *>(address));
+    }
+    return words;
+}
+
+// Keys outside the range stand in for the nearest one inside, so nothing else is read.
+__device__ inline size_t lane_key_offset(const attention_arguments &a, const key_range &range,
+                                         int32_t tile) {
+    int32_t key = tile + threadIdx.x % tile_keys;
+    return a.keys.offset(range.table_start, min(max(key, range.begin), range.end - 1));
+}
+
+// Scores are Q K^T with the heads as rows, which leaves the weights laid out as the right operand
+// of V^T P^T. A dot product does not care about the order of its terms, so each lane loads 16
+// adjacent bytes and they count as whichever columns the instruction expects of it.
+template <int size, int warps>
+__device__ void attend_on_tensor_cores(const attention_arguments &a, const key_range &range,
+                                       const uint4 *queries, float *results) {
+    constexpr int span = size < 128 ? size : 128; // elements whose loads are in flight together
+    int g = threadIdx.x % 32 / 4;
+    int t = threadIdx.x % 4;
+    float sums[size / 16][4] = {};
+    float highest = -INFINITY;
+    float weight = 0;
+    int32_t tile = (range.begin / tile_keys + threadIdx.x / 32) * tile_keys;
+    size_t next_offset = lane_key_offset(a, range, tile);
+    for (; tile < range.end; tile += warps * tile_keys) {
+        size_t offset = next_offset;
+        auto key_at = [&](int index) {
+            return range.head + __shfl_sync(whole_warp, offset, index);
+        };
+        const char *key_rows[2] = {key_at(g) + t * 16, key_at(g + 8) + t * 16};
+        const char *value_rows[4];
+        uint4 values[span / 64][4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            value_rows[i] = key_at(2 * t + i % 2 + i / 2 * 8) + a.to_values + g * 16;
+        }
+        auto load_values = [&](int first) {
+#pragma unroll
+            for (int i = 0; i < span / 16; i++) {
+                int element = first + i / 4 * 64;
+                values[i / 4][i % 4] =
+                    load_if(element + g * 8 < a.head_size, value_rows[i % 4] + element * 2);
+            }
+        };
+
+        float scores[2][4] = {};
+#pragma unroll
+        for (int first = 0; first < size; first += span) {
+            uint4 keys[span / 32][2];
+#pragma unroll
+            for (int i = 0; i < span / 16; i++) {
+                int element = first + i / 2 * 32;
+                keys[i / 2][i % 2] =
+                    load_if(element + t * 8 < a.head_size, key_rows[i % 2] + element * 2);
+            }
+            if (first + span == size) {
+                load_values(0);
+                next_offset = lane_key_offset(a, range, tile + warps * tile_keys);
+            }
+#pragma unroll
+            for (int i = 0; i < span / 16; i++) {
+                uint4 q = queries[(first / 32 + i / 2) * 32 + threadIdx.x % 32];
+                uint4 k = keys[i / 2][i % 2];
+                multiply_add(scores[i % 2], {q.x, 0, q.y, 0}, k.x, k.y);
+                multiply_add(scores[i % 2], {q.z, 0, q.w, 0}, k.z, k.w);
+            }
+        }
+
+        float p[4];
+        float top = highest;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int32_t key = tile + 2 * t + i % 2 + i / 2 * 8;
+            p[i] =
+                key >= range.begin && key < range.end ? a.score(scores[i / 2][i % 2]) : -INFINITY;
+            top = fmaxf(top, p[i]);
+        }
+        top = warp_reduce<4>(top, larger());
+        float decay = power_of_two(highest - top);
+        highest = top;
+        weight *= decay;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            p[i] = power_of_two(p[i] - top);
+            weight += p[i];
+        }
+        uint32_t near = pack_bfloat16(p[0], p[1]);
+        uint32_t far = pack_bfloat16(p[2], p[3]);
+        float decays[2] = {__shfl_sync(whole_warp, decay, 8 * t),
+                           __shfl_sync(whole_warp, decay, 8 * t + 4)};
+#pragma unroll
+        for (int first = 0; first < size; first += span) {
+            if (first > 0) {
+                load_values(first);
+            }
+#pragma unroll
+            for (int i = 0; i < span / 16; i++) {
+                auto word = [&](int key) {
+                    const uint4 &v = values[i / 4][key];
+                    return i % 4 == 0 ? v.x : i % 4 == 1 ? v.y : i % 4 == 2 ? v.z : v.w;
+                };
+                uint4 transposed = {
+                    __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                    __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+                float(&sum)[4] = sums[first / 16 + i];
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    sum[j] *= decays[j % 2];
+                }
+                multiply_add(sum, transposed, near, far);
+            }
+        }
+    }
+
+    int32_t stride = a.head_size + partial_extra;
+    weight = warp_reduce<4>(weight, add());
+    if (t == 0 && g < a.heads_per_task) {
+        results[g * stride + a.head_size] = highest;
+        results[g * stride + a.head_size + 1] = weight;
+    }
+#pragma unroll
+    for (int i = 0; i < size / 16; i++) {
+        int element = i / 4 * 64 + g * 8 + i % 4 * 2;
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            if (element < a.head_size && 2 * t + h < a.heads_per_task) {
+                *reinterpret_cast<float2 *>(results + (2 * t + h) * stride +
+                                            element) = {sums[i][h], sums[i][h + 2]};
+            }
+        }
+    }
+}
+
+// In float32, for any type of cache.
+template <int size, int warps>
+__device__ void attend_in_float32(const attention_arguments &a, const key_range &range, int32_t row,
+                                  int32_t first_head, float *results) {
+    auto element_of = [&](const char *vector, fr_dtype type, int i) {
+        int element = i * 32 + threadIdx.x % 32;
+        return element < a.head_size ? frk_load(vector, type, element) : 0;
+    };
+    for (int32_t h = 0; h < a.heads_per_task; h++) {
+        const char *query_row =
+            a.queries.row(row) + (first_head + h) * a.head_size * frk_type_size(a.queries.type);
+        float query[size / 32];
+#pragma unroll
+        for (int i = 0; i < size / 32; i++) {
+            query[i] = element_of(query_row, a.queries.type, i);
+        }
+        auto state = head_state<size>::empty();
+        for (int32_t key = range.begin + threadIdx.x / 32; key < range.end; key += warps) {
+            const char *stored = range.head + a.keys.offset(range.table_start, key);
+            head_state<size> one = {{}, 0, 1};
+#pragma unroll
+            for (int i = 0; i < size / 32; i++) {
+                one.highest = fmaf(query[i], element_of(stored, a.keys.type, i), one.highest);
+                one.values[i] = element_of(stored + a.to_values, a.keys.type, i);
+            }
+            one.highest = a.score(warp_reduce(one.highest, add()));
+            state.fold(one);
+        }
+        state.save(results + h * (a.head_size + partial_extra), a.head_size);
+    }
+}
+
+// Entry [element / 32][lane] holds what that lane multiplies; heads past the task's are zero.
+template <int size, int threads>
+__device__ void stage_queries(const attention_arguments &a, int32_t row, int32_t first_head,
+                              uint4 *queries) {
+    for (int i = threadIdx.x; i < size; i += threads) {
+        int head = i % 32 / 4;
+        int element = i / 32 * 32 + i % 4 * 8;
+        queries[i] =
+            head < a.heads_per_task && element < a.head_size
+                ? load_query_chunk(a.queries, row, (first_head + head) * a.head_size + element)
+                : uint4{};
+    }
+}
+
+// Older keys do not depend on the kernel before, so they can be on their way while it finishes.
+template <int threads>
+__device__ void prefetch_first_keys(const attention_arguments &a, const key_range &range) {
+    int32_t key = range.begin + threadIdx.x;
+    if (key < range.end) {
+        const char *stored = range.head + a.keys.offset(range.table_start, key);
+        prefetch_to_l2(stored, a.keys.token_bytes);
+        prefetch_to_l2(stored + a.to_values, a.keys.token_bytes);
+    }
+}
+
+template <int size, int warps, bool on_tensor_cores>
+__global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decode_kernel(
+    const __grid_constant__ attention_arguments a) {
+    using state = head_state<size>;
+    constexpr int heads_per_warp = FRK_MAX_HEADS_PER_TASK / warps;
+    extern __shared__ __align__(128) char shared[];
+    __shared__ uint4 queries[size];
+    float *results = reinterpret_cast<float *>(shared); // [warp][head][stride]
+    let_next_kernel_start();
+
+    int warp = threadIdx.x / 32;
+    int32_t stride = a.head_size + partial_extra;
+    int32_t tasks = a.heads / a.heads_per_task;
+    int32_t jobs = *a.work.decode_count * tasks;
+    if (jobs == 0) {
+        wait_for_earlier_kernels();
+    }
+    auto for_each_of_my_heads = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < heads_per_warp; i++) {
+            if (i * warps + warp < a.heads_per_task) {
+                visit(i, i * warps + warp);
+            }
+        }
+    };
+    for (int32_t job = blockIdx.x; job < jobs; job += gridDim.x) {
+        decode_item item = a.work.decode_items[job / tasks];
+        int32_t first_head = job % tasks * a.heads_per_task;
+        key_range range = {a.keys.first_head + first_head / a.group_heads * a.keys.head_bytes,
+                           item.table_start, item.begin, item.end};
+        if (job == blockIdx.x) {
+            prefetch_first_keys<warps * 32>(a, range);
+            wait_for_earlier_kernels();
+        }
+        if (on_tensor_cores) {
+            stage_queries<size, warps * 32>(a, item.row, first_head, queries);
+        }
+        state total[heads_per_warp];
+        for_each_of_my_heads([&](int i, int) { total[i] = state::empty(); });
+        for (; range.begin < item.end; range.begin = range.end) {
+            range.end = min(item.end, (range.begin / item.split + 1) * item.split);
+            float *mine = results + warp * a.heads_per_task * stride;
+            __syncthreads();
+            if constexpr (on_tensor_cores) {
+                attend_on_tensor_cores<size, warps>(a, range, queries, mine);
+            } else {
+                attend_in_float32<size, warps>(a, range, item.row, first_head, mine);
+            }
+            __syncthreads();
+            for_each_of_my_heads([&](int i, int head) {
+                state piece = state::load(results + head * stride, a.head_size);
+#pragma unroll
+                for (int other = 1; other < warps; other++) {
+                    piece.fold(state::load(results + (other * a.heads_per_task + head) * stride,
+                                           a.head_size));
+                }
+                total[i].fold(piece);
+            });
+        }
+        if (item.count > 1) {
+            auto partial = [&](int32_t index, int head) {
+                return a.partials +
+                       ((size_t)(item.first_partial + index) * a.heads + first_head + head) *
+                           stride;
+            };
+            for_each_of_my_heads(
+                [&](int i, int head) { total[i].save(partial(item.index, head), a.head_size); });
+            if (!arrives_last(a.counters + item.first_partial * tasks + job % tasks, 1,
+                              item.count)) {
+                continue;
+            }
+            for_each_of_my_heads([&](int i, int head) {
+                total[i] = state::empty();
+#pragma unroll 4
+                for (int32_t index = 0; index < item.count; index++) {
+                    total[i].fold(state::load(partial(index, head), a.head_size));
+                }
+            });
+        }
+        for_each_of_my_heads([&](int i, int head) {
+            total[i].for_each_value(a.head_size, [&](int element, float value) {
+                frk_store(a.out.row(item.row), a.out.type,
+                          (first_head + head) * a.head_size + element, value / total[i].weight);
+            });
+        });
+    }
+}
+
+struct variant {
+    void (*kernels[2])(attention_arguments); // in float32, and on tensor cores
+    int size;
+    int warps;
+
+    size_t shared_bytes(int32_t heads, int32_t head_size) const {
+        return (size_t)warps * heads * (head_size + partial_extra) * sizeof(float);
+    }
+};
+
+template <int size, int warps>
+constexpr variant make_variant() {
+    return {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>}, size, warps};
+}
+
+const variant variants[] = {make_variant<64, 8>(), make_variant<128, 8>(), make_variant<256, 4>(),
+                            make_variant<512, 4>()};
+
+} // namespace
+
+cudaError_t configure_decode_kernels() {
+    cudaError_t result = cudaSuccess;
+    for (const variant &each : variants) {
+        for (auto kernel : each.kernels) {
+            size_t bytes = each.shared_bytes(FRK_MAX_HEADS_PER_TASK, each.size);
+            result = result == cudaSuccess ? allow_shared(kernel, bytes) : result;
+        }
+    }
+    return result;
+}
+
+void launch_decode(pass &p, const attention_arguments &a, bool on_tensor_cores) {
+    const variant &chosen = variants[size_class(a.head_size)];
+    // The count of items is on the device, so that a graph can be replayed; spare blocks just end.
+    int32_t blocks = p.rows() * (a.heads / a.heads_per_task) +
+                     decode_blocks_per_processor * p.device->properties.multiProcessorCount;
+    p.launch(chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
+             chosen.shared_bytes(a.heads_per_task, a.head_size), a);
+}

@@ -1,0 +1,278 @@
+// Choosing how a product runs, and the kernels before and after one that is not fused.
+#include "blas.cuh"
+#include "linear_epilogue.cuh"
+
+#include <numeric>
+
+namespace {
+
+constexpr int finishing_rows = 32;
+constexpr int32_t max_splits = 8;
+constexpr int32_t exact_processors = 128; // in place of the real number, on which no bit may depend
+constexpr size_t most_partial_bytes = size_t{512} << 20;
+
+// Takes the input's sum of squares and, times the gain, its bfloat16 form. Either may be unwanted.
+__global__ void stage_input_kernel(view in, const float *gain, uint16_t *staged,
+                                   float *square_sums) {
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    const char *from = in.row(blockIdx.x);
+    float squares = 0;
+#pragma unroll 4
+    for (int32_t i = 4 * threadIdx.x; i < in.width; i += 4 * linear_threads) {
+        float4 x = load_four(from, in.type, i, in.width - i);
+        squares += sum_of_squares(x);
+        if (staged) {
+            store_four(staged + (size_t)blockIdx.x * in.width, FR_BFLOAT16, i, 4,
+                       gain ? x * load_four(gain, FR_FLOAT32, i, 4) : x);
+        }
+    }
+    squares = block_reduce<linear_threads>(squares, add());
+    if (square_sums && threadIdx.x == 0) {
+        square_sums[blockIdx.x] = squares;
+    }
+}
+
+__global__ __launch_bounds__(linear_threads,
+                             4) void finish_kernel(const __grid_constant__ linear_arguments a) {
+    __shared__ __align__(16) float sums[sum_capacity];
+    __shared__ float scales[tile_rows];
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    work_unit unit = find_unit(a, blockIdx.x, blockIdx.y * finishing_rows, finishing_rows);
+    compute_row_scales(a, unit, scales);
+    finish_unit<4, 1>(a, unit, sums, scales, false);
+}
+
+bool starts_on_16_bytes(const void *address) {
+    return reinterpret_cast<uintptr_t>(address) % 16 == 0;
+}
+
+bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
+    return device->settings.compute == FR_BFLOAT16 && op.in.width % 8 == 0 &&
+           std::all_of(op.segments, op.segments + op.segment_count, [](const frk_segment &s) {
+               return s.weight.type == FR_BFLOAT16 && starts_on_16_bytes(s.weight.data);
+           });
+}
+
+// The tensor cores take an input as it is only if it is plain, aligned bfloat16.
+bool needs_staging(const frk_device *device, const frk_linear &op) {
+    const frk_view &in = op.in;
+    return runs_on_tensor_cores(device, op) &&
+           (in.type != FR_BFLOAT16 || in.gathered || op.norm.size || !starts_on_16_bytes(in.data) ||
+            in.stride % 16 != 0 || in.stride == 0);
+}
+
+// Whether the operation before this one leaves it its input staged.
+bool input_is_handed_over(const frk_device *device, const frk_program &program, int32_t index) {
+    if (index < 1 || index >= program.op_count) {
+        return false;
+    }
+    const frk_op &before = program.ops[index - 1];
+    const frk_op &op = program.ops[index];
+    if (before.kind != FRK_OP_LINEAR || op.kind != FRK_OP_LINEAR || before.rows != op.rows) {
+        return false;
+    }
+    const frk_view &made = before.linear.segments[0].out;
+    const frk_view &in = op.linear.in;
+    return before.linear.epilogue == FRK_RESIDUAL && made.data == in.data &&
+           made.width == in.width && made.stride == in.stride && !in.gathered &&
+           op.linear.norm.size && runs_on_tensor_cores(device, op.linear);
+}
+
+// A split has to be worth its start and its partial sums.
+int32_t least_steps_per_split(int32_t steps) { return std::max(4, divide_up(steps, max_splits)); }
+
+// All that follows from the matrices alone.
+linear_arguments divide_work(const frk_device *device, const frk_linear &op) {
+    linear_arguments a = {};
+    a.in.width = op.in.width;
+    a.epilogue = op.epilogue;
+    a.segment_count = op.segment_count;
+    a.partial_type = FR_FLOAT32;
+    a.unit_features = op.epilogue == FRK_HEADS
+                          ? std::lcm(op.segments[0].heads.head_size, tile_features)
+                          : tile_features;
+    a.sum_rows = sum_capacity / (a.unit_features + sum_padding);
+    for (int32_t s = 0; s < op.segment_count; s++) {
+        const frk_segment &segment = op.segments[s];
+        a.segments[s] = {segment.weight, segment.bias, a.partial_stride, a.units};
+        a.units += divide_up(segment.weight.rows, a.unit_features);
+        a.partial_stride += (int32_t)frk_round_up(segment.weight.rows, 8);
+    }
+    if (op.epilogue == FRK_GATED) {
+        a.units = divide_up(op.segments[0].weight.rows, tile_features / 2);
+    }
+    int32_t tiles = a.units * (a.unit_features / tile_features);
+    int32_t steps = divide_up(op.in.width, step_columns);
+    int32_t processors =
+        device->settings.exact ? exact_processors : device->properties.multiProcessorCount;
+    if (runs_on_tensor_cores(device, op)) {
+        // A round number of blocks more often ends their stretches where tiles end.
+        int32_t blocks = std::max(processors / 8 * 8, 1) * blocks_per_processor;
+        a.steps_per_tile = steps;
+        a.steps_per_block =
+            std::max(divide_up(tiles * steps, blocks), least_steps_per_split(steps));
+        a.splits = divide_up(steps - 1, a.steps_per_block) + 1;
+    } else {
+        int32_t wanted = std::max(processors / tiles, 1);
+        a.split_columns =
+            std::max(divide_up(steps, wanted), least_steps_per_split(steps)) * step_columns;
+        a.splits = divide_up(op.in.width, a.split_columns);
+    }
+    return a;
+}
+
+void bind_epilogue(const pass &p, int32_t index, linear_arguments &a) {
+    const frk_program &program = *p.device->program;
+    const frk_linear &op = program.ops[index].linear;
+    a.activation = op.activation;
+    a.residual = p.resolve(op.residual);
+    a.scale = op.scale;
+    for (int32_t s = 0; s < op.segment_count; s++) {
+        a.segments[s].out = p.resolve(op.segments[s].out);
+        if (op.epilogue == FRK_HEADS) {
+            a.segments[s].heads = resolve_head_steps(p, op.segments[s].heads);
+        }
+    }
+    if (input_is_handed_over(p.device, program, index + 1)) {
+        a.next_input = p.device->workspace.staged_inputs[(index + 1) % 2];
+        a.next_square_sums = p.device->workspace.square_sums[(index + 1) % 2];
+        a.next_gain = program.ops[index + 1].linear.norm.gain;
+    }
+}
+
+void bind_input(pass &p, int32_t index, linear_arguments &a) {
+    const frk_linear &op = p.device->program->ops[index].linear;
+    a.in = p.resolve(op.in);
+    a.gain = op.norm.size ? op.norm.gain : nullptr;
+    a.epsilon = op.norm.epsilon;
+    uint16_t *staged =
+        needs_staging(p.device, op) ? p.device->workspace.staged_inputs[index % 2] : nullptr;
+    float *square_sums = op.norm.size ? p.device->workspace.square_sums[index % 2] : nullptr;
+    a.square_sums = square_sums;
+    a.sums_per_row = 1;
+    if (input_is_handed_over(p.device, *p.device->program, index)) {
+        a.sums_per_row = divide_up(a.in.width, tile_features);
+    } else if (staged || square_sums) {
+        p.launch(stage_input_kernel, p.rows(), linear_threads, 0, a.in, a.gain, staged,
+                 square_sums);
+    }
+    if (staged) {
+        a.in = {reinterpret_cast<char *>(staged), a.in.width * sizeof *staged, nullptr, a.in.width,
+                FR_BFLOAT16};
+        a.gain = nullptr;
+    }
+}
+
+// One call for each run of matrices that lie end to end.
+fr_status multiply_with_blas(pass &p, const linear_arguments &a, fr_error *error) {
+    for (int32_t s = 0; s < a.segment_count;) {
+        const segment_arguments &first = a.segments[s];
+        frk_matrix joined = first.weight;
+        auto end = [&] {
+            return static_cast<const uint16_t *>(joined.data) +
+                   (size_t)joined.rows * joined.columns;
+        };
+        while (++s < a.segment_count && joined.rows % 8 == 0 &&
+               a.segments[s].weight.data == end()) {
+            joined.rows += a.segments[s].weight.rows;
+        }
+        blas_product product = {joined,
+                                a.in.data + a.first_row * a.in.stride,
+                                (int64_t)(a.in.stride / sizeof(uint16_t)),
+                                a.row_count,
+                                static_cast<char *>(a.partials) +
+                                    first.first_partial * frk_type_size(a.partial_type),
+                                a.partial_stride,
+                                a.partial_type};
+        FR_TRY(run_blas(p.device, product, error));
+    }
+    p.follows_kernel = false;
+    return FR_OK;
+}
+
+size_t partial_bytes_per_row(const linear_arguments &a) {
+    return (size_t)a.splits * a.partial_stride * frk_type_size(a.partial_type);
+}
+
+// A result that is about to be rounded anyway can travel in half the bytes.
+bool ends_as_bfloat16(const linear_arguments &a) {
+    const segment_arguments *end = a.segments + (a.epilogue == FRK_HEADS ? a.segment_count : 1);
+    return std::all_of(a.segments, end, [](const segment_arguments &s) {
+        return (s.heads.table_starts ? s.heads.cache.type : s.out.type) == FR_BFLOAT16;
+    });
+}
+
+// Calls run(arguments) for as many rows at a time as have room for their partial sums.
+template <typename Run>
+fr_status for_each_launch(const pass &p, linear_arguments a, Run run) {
+    size_t tiles = p.device->workspace.partial_bytes / partial_bytes_per_row(a) / tile_rows;
+    for (; a.first_row < p.rows(); a.first_row += a.row_count) {
+        a.row_count = (int32_t)std::min<size_t>(p.rows() - a.first_row, tiles * tile_rows);
+        FR_TRY(run(a));
+    }
+    return FR_OK;
+}
+
+void launch_finish(pass &p, const linear_arguments &a) {
+    p.launch(finish_kernel, dim3(a.units, divide_up(a.row_count, finishing_rows)), linear_threads,
+             0, a);
+}
+
+fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
+    whole.splits = 1;
+    whole.steps_per_block = 0;
+    whole.partial_type = ends_as_bfloat16(whole) ? FR_BFLOAT16 : FR_FLOAT32;
+    return for_each_launch(p, whole, [&](const linear_arguments &a) -> fr_status {
+        FR_TRY(multiply_with_blas(p, a, error));
+        launch_finish(p, a);
+        return FR_OK;
+    });
+}
+
+} // namespace
+
+void add_linear_needs(const frk_device *device, const frk_program &program,
+                      workspace_needs &needs) {
+    for (int32_t i = 0; i < program.op_count; i++) {
+        if (program.ops[i].kind != FRK_OP_LINEAR) {
+            continue;
+        }
+        const frk_linear &op = program.ops[i].linear;
+        size_t rows = frk_round_up(program.max_rows[program.ops[i].rows], tile_rows);
+        linear_arguments a = divide_work(device, op);
+        raise_to(needs.counters, a.units * (rows / tile_rows));
+        raise_to(needs.partial_bytes, tile_rows * partial_bytes_per_row(a));
+        raise_to(needs.partial_bytes,
+                 std::min(rows * partial_bytes_per_row(a), most_partial_bytes));
+        raise_to(needs.staged_elements, needs_staging(device, op) ? rows * op.in.width : 0);
+        raise_to(needs.square_sums, rows * divide_up(op.in.width, tile_features));
+    }
+}
+
+fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
+    const frk_linear &op = p.device->program->ops[op_index].linear;
+    bool on_tensor_cores = runs_on_tensor_cores(p.device, op);
+    linear_arguments whole = divide_work(p.device, op);
+    bind_epilogue(p, op_index, whole);
+    bind_input(p, op_index, whole);
+    whole.partials = p.device->workspace.partials;
+    whole.counters = p.device->workspace.counters;
+    if (on_tensor_cores && p.rows() > tile_rows && find_blas(p.device)) {
+        fr_error cause;
+        fr_status status = enqueue_with_blas(p, whole, &cause);
+        if (status != FR_UNSUPPORTED) {
+            return status == FR_OK ? status : FR_FAIL(error, status, "%s", cause.message);
+        }
+    }
+    return for_each_launch(p, whole, [&](const linear_arguments &a) {
+        if (on_tensor_cores) {
+            launch_tensor_product(p, a);
+        } else {
+            launch_general_product(p, a);
+            launch_finish(p, a);
+        }
+        return FR_OK;
+    });
+}

@@ -1,0 +1,75 @@
+// A fused product: norm, matrices and epilogue.
+//
+// The norm is split in two. Its gain goes onto the input, and its scale, one number a row, onto the
+// result. So the product before can hand over both from its own epilogue, and no kernel is spent on
+// it. The columns are cut into splits by the matrix's shape alone, and their partial
+// sums are added in order, so a row's bits do not depend on how many rows there are.
+#ifndef FERRULE_CUDA_LINEAR_CUH
+#define FERRULE_CUDA_LINEAR_CUH
+
+#include "heads.cuh"
+
+constexpr int linear_threads = 256;
+constexpr int tile_features = 128;
+constexpr int tile_rows = 64;
+constexpr int step_columns = 64;
+constexpr int blocks_per_processor = 2; // of the tensor-core kernel
+
+struct segment_arguments {
+    frk_matrix weight;
+    const float *bias;
+    int32_t first_partial; // its column among the partial sums
+    int32_t first_unit;
+    head_steps heads;
+    view out;
+};
+
+// A unit is the features that one block finishes: a tile, or enough tiles to make whole heads. With
+// a gate it is half a tile of each segment.
+struct linear_arguments {
+    int32_t first_row; // of this launch; the partial sums count from it
+    int32_t row_count;
+    view in;
+    const float *gain;      // still to be applied to `in`
+    int32_t splits;         // the most that any tile has
+    int32_t split_columns;  // of the general kernel
+    int32_t steps_per_tile; // these two are the tensor-core kernel's, or 0
+    int32_t steps_per_block;
+    int32_t unit_features;
+    int32_t units;
+    int32_t sum_rows; // how many rows of a unit fit in shared memory
+
+    void *partials; // [split][row][partial_stride]
+    fr_dtype partial_type;
+    int32_t partial_stride;
+    uint32_t *counters;
+
+    const float *square_sums; // [row][sums_per_row] of the input; null without a norm
+    int32_t sums_per_row;
+    float epsilon;
+
+    frk_epilogue epilogue;
+    fr_unary_function activation;
+    view residual;
+    float scale;
+
+    // Where the next product wants the output, if it does.
+    uint16_t *next_input;
+    const float *next_gain;
+    float *next_square_sums;
+
+    int32_t segment_count;
+    segment_arguments segments[FRK_MAX_SEGMENTS];
+};
+
+void add_linear_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
+cudaError_t configure_linear_kernels(const frk_device *device);
+fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error);
+
+// The product and its epilogue in one kernel, for bfloat16 matrices and a bfloat16 input.
+void launch_tensor_product(pass &p, linear_arguments arguments);
+
+// For any types and shapes; leaves partial sums.
+void launch_general_product(pass &p, const linear_arguments &arguments);
+
+#endif

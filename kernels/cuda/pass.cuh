@@ -1,0 +1,105 @@
+// One forward pass being enqueued: where its data lies on the device, and launching its kernels.
+#ifndef FERRULE_CUDA_PASS_CUH
+#define FERRULE_CUDA_PASS_CUH
+
+#include "device.cuh"
+#include "primitives.cuh"
+
+// One query row against the keys [begin, end), which it takes in pieces cut at multiples of split.
+// If other items share the row, this one is `index` of `count` and leaves a partial result.
+struct decode_item {
+    int32_t row, table_start;
+    int32_t begin, end, split;
+    int32_t first_partial, index, count;
+};
+
+// Some of the (row, query head) pairs of a run of one sequence's rows, numbered row by row.
+struct prefill_item {
+    int32_t first_row, row_count;
+    int32_t first_position, table_start;
+    int32_t first_pair;
+};
+
+// What the rows of one set need of one cache group.
+struct group_data {
+    int32_t *table_starts; // by row
+    int32_t *decode_count;
+    decode_item *decode_items;
+    prefill_item *prefill_items;
+};
+
+// A step's data, in the staging buffer or on the device. Where each part lies depends on the padded
+// row counts alone, so a captured graph finds it again.
+struct step_data {
+    int32_t rows[FRK_ROW_SET_COUNT];
+    int32_t *tokens;                       // below zero: -1 - an index into the sampled tokens
+    int32_t *positions[FRK_ROW_SET_COUNT]; // -1 for padding
+    int32_t *sources;                      // of the output rows
+    char *groups;
+    size_t group_bytes[FRK_ROW_SET_COUNT];
+    int32_t *blocks;
+    size_t bytes_before_blocks;
+};
+
+step_data lay_out_step(const frk_program &program, char *base,
+                       const int32_t rows[FRK_ROW_SET_COUNT]);
+group_data group_in_step(const frk_program &program, const step_data &step, int32_t group,
+                         frk_row_set set);
+
+// The host's copy of how much attention there is to launch.
+struct attention_load {
+    bool decodes;
+    int32_t prefill_items;
+};
+
+struct pass {
+    frk_device *device;
+    int32_t slot;
+    step_data data;
+    const attention_load *loads; // [group][row set]
+    frk_row_set set;             // of the operation being enqueued
+    bool follows_kernel;
+    cudaError_t failure;
+
+    int32_t rows() const { return data.rows[set]; }
+    const int32_t *positions() const { return data.positions[set]; }
+
+    view resolve(const frk_view &v) const {
+        return {v.data ? v.data + slot * v.slot_stride : nullptr, v.stride,
+                v.gathered ? data.sources : nullptr, v.width, v.type};
+    }
+
+    // The first failure sticks.
+    template <typename... Parameters, typename... Arguments>
+    void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes,
+                Arguments... arguments) {
+        cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+        overlap.val.programmaticStreamSerializationAllowed = 1;
+        cudaLaunchConfig_t config = {grid,           dim3(threads), shared_bytes,
+                                     device->stream, &overlap,      0};
+        config.numAttrs = follows_kernel && device->overlaps_launches;
+        if (failure == cudaSuccess) {
+            failure = cudaLaunchKernelEx(&config, kernel, arguments...);
+        }
+        follows_kernel = true;
+    }
+};
+
+// Lets a kernel use this much dynamic shared memory. Kernels that are to overlap on a
+// multiprocessor must also agree on how it divides its memory, so all ask for the most.
+template <typename Kernel>
+cudaError_t allow_shared(Kernel *kernel, size_t bytes) {
+    cudaError_t result =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes);
+    return result != cudaSuccess
+               ? result
+               : cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      cudaSharedmemCarveoutMaxShared);
+}
+
+// The whole program, on the step whose data is on the device, with these padded row counts.
+fr_status enqueue_pass(frk_device *device, int32_t slot, const int32_t *rows, fr_error *error);
+
+void enqueue_rowwise(pass &p, const frk_op &op);
+
+#endif

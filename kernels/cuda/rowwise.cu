@@ -1,0 +1,145 @@
+// The operations that need no product: one block for each row.
+#include "heads.cuh"
+
+namespace {
+
+constexpr int threads = 256;
+constexpr int warps = threads / 32;
+
+__device__ void start_after_earlier_kernels() {
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+}
+
+// With `sampled`, the indices are tokens; without, they are positions.
+__global__ void embed_kernel(frk_matrix table, const int32_t *indices, const int32_t *gather,
+                             const int32_t *sampled, view out) {
+    start_after_earlier_kernels();
+    int32_t index = indices[gather ? gather[blockIdx.x] : blockIdx.x];
+    if (index < 0) {
+        index = sampled ? max(sampled[-1 - index], 0) : 0;
+    }
+    const char *from = static_cast<const char *>(table.data) +
+                       (size_t)index * table.columns * frk_type_size(table.type);
+#pragma unroll 4
+    for (int32_t i = 4 * threadIdx.x; i < out.width; i += 4 * threads) {
+        store_four(out.row(blockIdx.x), out.type, i, out.width - i,
+                   load_four(from, table.type, i, out.width - i));
+    }
+}
+
+__global__ void heads_kernel(view in, head_steps steps, view out) {
+    start_after_earlier_kernels();
+    const char *from = in.row(blockIdx.x);
+    for (int32_t head = threadIdx.x / 32; head < in.width / steps.head_size; head += warps) {
+        finish_head(steps, out, blockIdx.x, head,
+                    [&](int i) { return frk_load(from, in.type, head * steps.head_size + i); });
+    }
+}
+
+// Each run goes to `team` threads: a warp, or the whole block.
+template <int team>
+__global__ void norm_kernel(view in, frk_norm norm, view out) {
+    start_after_earlier_kernels();
+    const char *from = in.row(blockIdx.x);
+    auto mean_over_run = [&](int32_t first, auto term) {
+        float sum = 0;
+        for (int32_t i = threadIdx.x % team; i < norm.size; i += team) {
+            sum += term(frk_load(from, in.type, first + i));
+        }
+        return (team == 32 ? warp_reduce(sum, add()) : block_reduce<threads>(sum, add())) /
+               norm.size;
+    };
+    for (int32_t first = threadIdx.x / team * norm.size; first < in.width;
+         first += threads / team * norm.size) {
+        float mean = norm.centred ? mean_over_run(first, [](float x) { return x; }) : 0;
+        float variance = mean_over_run(first, [&](float x) { return (x - mean) * (x - mean); });
+        float scale = rsqrtf(variance + norm.epsilon);
+        for (int32_t i = first + threadIdx.x % team; i < first + norm.size; i += team) {
+            float y = (frk_load(from, in.type, i) - mean) * scale;
+            y = norm.gain ? y * norm.gain[i % norm.period] : y;
+            y = norm.bias ? y + norm.bias[i % norm.period] : y;
+            frk_store(out.row(blockIdx.x), out.type, i, y);
+        }
+    }
+}
+
+__global__ void unary_kernel(view in, fr_unary_function function, float parameter, view out) {
+    start_after_earlier_kernels();
+    for (int32_t i = blockIdx.y * threads + threadIdx.x; i < out.width; i += gridDim.y * threads) {
+        float x = frk_load(in.row(blockIdx.x), in.type, i);
+        frk_store(out.row(blockIdx.x), out.type, i, frk_apply_unary(function, x, parameter));
+    }
+}
+
+__global__ void binary_kernel(view left, view right, fr_binary_function function, view out) {
+    start_after_earlier_kernels();
+    for (int32_t i = blockIdx.y * threads + threadIdx.x; i < out.width; i += gridDim.y * threads) {
+        float a = frk_load(left.row(blockIdx.x), left.type, left.width == 1 ? 0 : i);
+        float b = frk_load(right.row(blockIdx.x), right.type, right.width == 1 ? 0 : i);
+        frk_store(out.row(blockIdx.x), out.type, i, frk_apply_binary(function, a, b));
+    }
+}
+
+__global__ void reduce_kernel(view in, fr_reduce_function function, view out) {
+    start_after_earlier_kernels();
+    int32_t size = in.width / out.width;
+    // Unlike fmaxf, this lets a NaN through to where the sampler reports it.
+    auto combine = [&](float a, float b) {
+        return function != FR_MAX ? a + b : a > b || isnan(a) ? a : b;
+    };
+    for (int32_t run = threadIdx.x / 32; run < out.width; run += warps) {
+        float result = function == FR_MAX ? -INFINITY : 0;
+        for (int32_t i = threadIdx.x % 32; i < size; i += 32) {
+            result = combine(result, frk_load(in.row(blockIdx.x), in.type, run * size + i));
+        }
+        result = warp_reduce(result, combine);
+        if (threadIdx.x % 32 == 0) {
+            frk_store(out.row(blockIdx.x), out.type, run,
+                      function == FR_MEAN ? result / size : result);
+        }
+    }
+}
+
+dim3 elementwise_grid(const pass &p, const frk_view &out) {
+    return dim3(p.rows(), divide_up(out.width, 8 * threads));
+}
+
+void enqueue_embed(pass &p, const frk_embed &op) {
+    const int32_t *none = nullptr;
+    if (op.by_position) {
+        p.launch(embed_kernel, p.rows(), threads, 0, op.table, p.positions(), none, none,
+                 p.resolve(op.out));
+    } else {
+        p.launch(embed_kernel, p.rows(), threads, 0, op.table, p.data.tokens,
+                 p.set == FRK_ALL_ROWS ? none : p.data.sources, p.device->workspace.sampled_tokens,
+                 p.resolve(op.out));
+    }
+}
+
+} // namespace
+
+void enqueue_rowwise(pass &p, const frk_op &op) {
+    switch (op.kind) {
+    case FRK_OP_EMBED:
+        return enqueue_embed(p, op.embed);
+    case FRK_OP_HEADS:
+        return p.launch(heads_kernel, p.rows(), threads, 0, p.resolve(op.heads.in),
+                        resolve_head_steps(p, op.heads.steps), p.resolve(op.heads.out));
+    case FRK_OP_NORMALISE:
+        return p.launch(op.normalise.norm.size > 512 ? norm_kernel<threads> : norm_kernel<32>,
+                        p.rows(), threads, 0, p.resolve(op.normalise.in), op.normalise.norm,
+                        p.resolve(op.normalise.out));
+    case FRK_OP_UNARY:
+        return p.launch(unary_kernel, elementwise_grid(p, op.unary.out), threads, 0,
+                        p.resolve(op.unary.in), op.unary.function, op.unary.parameter,
+                        p.resolve(op.unary.out));
+    case FRK_OP_BINARY:
+        return p.launch(binary_kernel, elementwise_grid(p, op.binary.out), threads, 0,
+                        p.resolve(op.binary.left), p.resolve(op.binary.right), op.binary.function,
+                        p.resolve(op.binary.out));
+    default:
+        return p.launch(reduce_kernel, p.rows(), threads, 0, p.resolve(op.reduce.in),
+                        op.reduce.function, p.resolve(op.reduce.out));
+    }
+}

@@ -1,0 +1,91 @@
+// Laying out a step's data and writing it to the staging buffer.
+#include "attention.cuh"
+#include "step_data.cuh"
+
+namespace {
+
+group_data carve_group(carver &block, const frk_program &program, int32_t rows) {
+    int32_t most_pairs = 0;
+    for (int32_t g = 0; g < program.group_count; g++) {
+        const frk_cache_group &group = program.groups[g];
+        most_pairs = std::max(most_pairs, group.heads / group.kv_heads);
+    }
+    // A run that goes to the prefill kernel is longer than max_decode_run, and may end in a part
+    // tile.
+    size_t prefill_items =
+        (size_t)rows * most_pairs / prefill_tile_pairs + rows / max_decode_run + 1;
+    return {block.take<int32_t>(rows), block.take<int32_t>(1),
+            block.take<decode_item>(rows + max_attention_partials),
+            block.take<prefill_item>(prefill_items)};
+}
+
+void write_rows(const frk_device *device, const frk_step &step, const step_data &to) {
+    int32_t first_sampled = step.previous_slot * device->program->max_rows[FRK_OUTPUT_ROWS];
+    for (int32_t i = 0; i < to.rows[FRK_ALL_ROWS]; i++) {
+        int32_t token = i < step.row_counts[FRK_ALL_ROWS] ? step.tokens[i] : 0;
+        to.tokens[i] = token >= 0 ? token : -1 - (first_sampled + FR_PREVIOUS_TOKEN(token));
+    }
+    for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
+        for (int32_t i = 0; i < to.rows[set]; i++) {
+            frk_row row = i < step.row_counts[set] ? step.rows[set][i] : frk_row{0, -1, 0};
+            to.positions[set][i] = row.position;
+            if (set == FRK_OUTPUT_ROWS) {
+                to.sources[i] = row.source;
+            }
+        }
+    }
+}
+
+} // namespace
+
+step_data lay_out_step(const frk_program &program, char *base,
+                       const int32_t rows[FRK_ROW_SET_COUNT]) {
+    step_data step = {};
+    carver block = {base, 0};
+    step.tokens = block.take<int32_t>(rows[FRK_ALL_ROWS]);
+    step.sources = block.take<int32_t>(rows[FRK_OUTPUT_ROWS]);
+    for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
+        step.rows[set] = rows[set];
+        step.positions[set] = block.take<int32_t>(rows[set]);
+        carver sizing = {};
+        carve_group(sizing, program, rows[set]);
+        step.group_bytes[set] = sizing.used;
+    }
+    step.groups = block.take<char>(
+        program.group_count * (step.group_bytes[FRK_ALL_ROWS] + step.group_bytes[FRK_OUTPUT_ROWS]));
+    step.bytes_before_blocks = block.used;
+    step.blocks = block.take<int32_t>(0);
+    return step;
+}
+
+group_data group_in_step(const frk_program &program, const step_data &step, int32_t group,
+                         frk_row_set set) {
+    size_t first_of_set = set == FRK_ALL_ROWS ? 0 : program.group_count * step.group_bytes[0];
+    carver block = {step.groups, first_of_set + group * step.group_bytes[set]};
+    return carve_group(block, program, step.rows[set]);
+}
+
+size_t most_step_bytes(const frk_program &program) {
+    return lay_out_step(program, nullptr, program.max_rows).bytes_before_blocks +
+           program.max_blocks * sizeof(int32_t);
+}
+
+size_t write_step(const frk_device *device, const frk_step &step, const step_data &to,
+                  attention_load *loads) {
+    const frk_program &program = *device->program;
+    write_rows(device, step, to);
+    for (int32_t g = 0; g < program.group_count; g++) {
+        const int32_t *starts = step.table_starts + g * step.sequence_count;
+        for (frk_row_set set : {FRK_ALL_ROWS, FRK_OUTPUT_ROWS}) {
+            group_data group = group_in_step(program, to, g, set);
+            for (int32_t i = 0; i < to.rows[set]; i++) {
+                group.table_starts[i] =
+                    i < step.row_counts[set] ? starts[step.rows[set][i].sequence] : 0;
+            }
+            loads[g * FRK_ROW_SET_COUNT + set] = plan_attention(
+                device, program.groups[g], step.rows[set], step.row_counts[set], group);
+        }
+    }
+    std::copy_n(step.blocks, step.block_count, to.blocks);
+    return to.bytes_before_blocks + step.block_count * sizeof(int32_t);
+}
