@@ -142,13 +142,7 @@ static void build(fr_graph *g, const void *data) {
         fr_leave(g);
     }
     x = fr_rms_norm(g, fr_name(g, x, "model.norm.input"), "model.norm", hidden, epsilon);
-
-    /* A stored head wins over the config, as in the reference: fine-tuning can untie it. */
-    if (fr_config_bool_or(g, "tie_word_embeddings", false) && !fr_has_weight(g, "lm_head.weight")) {
-        fr_set_logits(g, fr_name(g, fr_matmul(g, x, table, (fr_value){0}), "lm_head"));
-    } else {
-        fr_set_logits(g, fr_linear(g, x, "lm_head", vocabulary, false));
-    }
+    fr_set_logits(g, fr_kit_head(g, x, table, vocabulary, false));
     fr_ignore(g, "*.rotary_emb.inv_freq");
 }
 

@@ -27,9 +27,11 @@ def claims():
             yield f"sizeof({member}) == {ctypes.sizeof(kind)}"
             if kind in C_NAMES:
                 yield f"_Generic({member}, {C_NAMES[kind]}: 1, default: 0)"
-    yield from (
-        f"{name} == {value}" for name, value in vars(_abi).items() if name.startswith("FR_")
-    )
+    constants = {name: value for name, value in vars(_abi).items() if name.startswith("FR_")}
+    # A host asks for the oldest ABI that it needs, which the plugins' side may have outgrown.
+    major, minor = divmod(constants.pop("FR_ABI_VERSION"), 1 << 16)
+    yield f"FR_ABI_MAJOR == {major} && FR_ABI_MINOR >= {minor}"
+    yield from (f"{name} == {value}" for name, value in constants.items())
     yield from (f"FR_{status.name} == {status.value}" for status in _abi.Status)
 
 

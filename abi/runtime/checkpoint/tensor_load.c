@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { ALIGNMENT = 256, CHUNK_ELEMENTS = 1 << 20 };
+enum { ALIGNMENT = 256, CHUNK_ELEMENTS = 1 << 20, TILE_COLUMNS = 16 };
+
+static size_t least(size_t one, size_t other) { return one < other ? one : other; }
 
 static size_t device_bytes(const tensor *each) {
     return tensor_elements(each) * frk_type_size(each->type);
@@ -20,7 +22,8 @@ static fr_dtype device_type(const tensor *each, device on, fr_dtype compute) {
 }
 
 static bool is_stored_as_needed(const tensor *each) {
-    return each->stored && each->type == each->stored_type && each->kind == TENSOR_WEIGHT;
+    return each->stored && each->type == each->stored_type && each->kind == TENSOR_WEIGHT &&
+           !each->transposed;
 }
 
 static bool is_used_in_place(const tensor *each, device on) {
@@ -51,14 +54,15 @@ static fr_status fill_dummy(const tensor *each, device on, fr_error *error) {
                                    each->is_gain ? 1.0F : 0.0F, spread, error);
 }
 
-static void convert(const tensor *each, const char *from, void *to, size_t count) {
+/* Reads every `stride`th element. */
+static void convert(const tensor *each, const char *from, size_t stride, void *to, size_t count) {
     size_t size = frk_type_size(each->stored_type);
     for (size_t i = 0; i < count; i++) {
         union {
             float single;
             uint16_t half;
         } aligned;
-        memcpy(&aligned, from + i * size, size == 4 ? 4 : 2);
+        memcpy(&aligned, from + i * stride * size, size == 4 ? 4 : 2);
         float value = frk_load(&aligned, each->stored_type, 0);
         frk_store(to, each->type, i, each->kind == TENSOR_DERIVED ? value + each->offset : value);
     }
@@ -69,17 +73,53 @@ static fr_status fill_from_file(const tensor *each, device on, void *chunk, fr_e
     size_t from_size = frk_type_size(each->stored_type);
     size_t to_size = frk_type_size(each->type);
     for (size_t done = 0; done < elements; done += CHUNK_ELEMENTS) {
-        size_t count = elements - done < CHUNK_ELEMENTS ? elements - done : CHUNK_ELEMENTS;
+        size_t count = least(elements - done, CHUNK_ELEMENTS);
         const char *from = each->stored->data + done * from_size;
         const void *ready = from;
         if (!is_stored_as_needed(each)) {
-            convert(each, from, chunk, count);
+            convert(each, from, 1, chunk, count);
             ready = chunk;
         }
         FR_TRY(on.backend->upload(on.handle, each->data + done * to_size, ready, count * to_size,
                                   error));
         file_drop_pages(from, count * from_size);
     }
+    return FR_OK;
+}
+
+/* Makes a block of the matrix from its stored transpose. It takes a few stored rows at a time, so
+ * that each line of the processor's cache is fetched once. */
+static void turn(const tensor *each, size_t top, size_t left, size_t height, size_t width,
+                 char *to) {
+    size_t stride = (size_t)each->rows;
+    size_t from_size = frk_type_size(each->stored_type);
+    size_t to_size = frk_type_size(each->type);
+    const char *from = each->stored->data + (left * stride + top) * from_size;
+    for (size_t column = 0; column < width; column += TILE_COLUMNS) {
+        for (size_t row = 0; row < height; row++) {
+            convert(each, from + (column * stride + row) * from_size, stride,
+                    to + (row * width + column) * to_size, least(width - column, TILE_COLUMNS));
+        }
+    }
+}
+
+/* A chunk is whole rows, or a part of one. Each reads from all over the stored matrix, whose pages
+ * are therefore dropped only at the end. */
+static fr_status fill_transposed(const tensor *each, device on, void *chunk, fr_error *error) {
+    size_t rows = (size_t)each->rows;
+    size_t columns = (size_t)each->columns;
+    size_t size = frk_type_size(each->type);
+    size_t chunk_rows = CHUNK_ELEMENTS / least(columns, CHUNK_ELEMENTS);
+    for (size_t top = 0; top < rows; top += chunk_rows) {
+        for (size_t left = 0; left < columns; left += CHUNK_ELEMENTS) {
+            size_t height = least(rows - top, chunk_rows);
+            size_t width = least(columns - left, CHUNK_ELEMENTS);
+            turn(each, top, left, height, width, chunk);
+            FR_TRY(on.backend->upload(on.handle, each->data + (top * columns + left) * size, chunk,
+                                      height * width * size, error));
+        }
+    }
+    file_drop_pages(each->stored->data, each->stored->bytes);
     return FR_OK;
 }
 
@@ -92,7 +132,11 @@ static fr_status fill(tensor_table *table, tensor *each, device on, void *chunk,
         table->mapped_bytes += each->stored->bytes;
         return FR_OK;
     }
-    return each->stored ? fill_from_file(each, on, chunk, error) : fill_dummy(each, on, error);
+    if (!each->stored) {
+        return fill_dummy(each, on, error);
+    }
+    return each->transposed ? fill_transposed(each, on, chunk, error)
+                            : fill_from_file(each, on, chunk, error);
 }
 
 fr_status tensor_table_load(tensor_table *table, device on, fr_dtype compute, fr_error *error) {

@@ -31,7 +31,8 @@ static name_list shape_text(const int64_t *shape, int32_t rank, bool with_ones) 
 }
 
 static fr_status check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error) {
-    const int64_t both[] = {wanted->rows, wanted->columns};
+    const int64_t both[] = {wanted->transposed ? wanted->columns : wanted->rows,
+                            wanted->transposed ? wanted->rows : wanted->columns};
     const int64_t *shape = wanted->rows ? both : both + 1;
     int32_t rank = wanted->rows ? 2 : 1;
     name_list ours = shape_text(shape, rank, false);
@@ -40,14 +41,26 @@ static fr_status check_stored(const tensor *wanted, const stored_tensor *stored,
         ours = shape_text(shape, rank, true);
         theirs = shape_text(stored->shape, stored->rank, true);
         return FR_FAIL(error, FR_BAD_FILE, "the tensor %s has shape %s, but the config implies %s",
-                       wanted->name, theirs.text, ours.text);
+                       stored->name, theirs.text, ours.text);
     }
     if (stored->type == FR_DTYPE_DEFAULT) {
         return FR_FAIL(error, FR_UNSUPPORTED,
                        "the tensor %s is stored as %s; F32, F16 and BF16 can be loaded",
-                       wanted->name, stored->type_name);
+                       stored->name, stored->type_name);
     }
     return FR_OK;
+}
+
+/* The name, or the pattern, as a checkpoint that leaves off the optional prefix has it. */
+static const char *without_prefix(const tensor_table *table, const char *name) {
+    const char *prefix = table->optional_prefix;
+    return prefix && strncmp(name, prefix, strlen(prefix)) == 0 ? name + strlen(prefix) : name;
+}
+
+const stored_tensor *tensor_table_find_stored(const tensor_table *table, const checkpoint *files,
+                                              const char *name) {
+    const stored_tensor *found = checkpoint_find(files, name);
+    return found ? found : checkpoint_find(files, without_prefix(table, name));
 }
 
 static fr_status match_weights(tensor_table *table, const checkpoint *files, bool *used,
@@ -55,7 +68,7 @@ static fr_status match_weights(tensor_table *table, const checkpoint *files, boo
     name_list missing = {0};
     for (size_t i = 0; i < table->tensors.count; i++) {
         tensor *each = &table->tensors.items[i];
-        each->stored = each->name ? checkpoint_find(files, each->name) : NULL;
+        each->stored = each->name ? tensor_table_find_stored(table, files, each->name) : NULL;
         if (each->stored) {
             FR_TRY(check_stored(each, each->stored, error));
             each->stored_type = each->stored->type;
@@ -73,7 +86,9 @@ static fr_status match_weights(tensor_table *table, const checkpoint *files, boo
 
 static bool is_ignored(const tensor_table *table, const char *name) {
     for (size_t i = 0; i < table->ignored_patterns.count; i++) {
-        if (fnmatch(table->ignored_patterns.items[i], name, 0) == 0) {
+        const char *pattern = table->ignored_patterns.items[i];
+        if (fnmatch(pattern, name, 0) == 0 ||
+            fnmatch(without_prefix(table, pattern), name, 0) == 0) {
             return true;
         }
     }
@@ -128,4 +143,5 @@ void tensor_table_release(tensor_table *table) {
     }
     free(table->tensors.items);
     free(table->ignored_patterns.items);
+    free(table->optional_prefix);
 }

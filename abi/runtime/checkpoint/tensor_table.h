@@ -21,6 +21,7 @@ typedef struct tensor {
     tensor_class kind;
     int32_t rows; /* 0 for a vector */
     int32_t columns;
+    bool transposed;    /* stored as [columns, rows], and turned as it arrives */
     bool needs_float32; /* as every vector does */
     bool is_gain;       /* so its dummy values lie near 1 */
     float offset;       /* what a derived tensor adds to its weight */
@@ -40,6 +41,7 @@ typedef struct tensor_region {
 typedef struct tensor_table {
     ARRAY(tensor) tensors;
     ARRAY(char *) ignored_patterns;
+    char *optional_prefix; /* which a checkpoint may leave off the names; or NULL */
     tensor_region regions[TENSOR_CLASS_COUNT];
     size_t mapped_bytes; /* of weights that are used where they lie in their file */
 } tensor_table;
@@ -51,6 +53,10 @@ typedef struct device {
 } device;
 
 size_t tensor_elements(const tensor *each);
+
+/* The checkpoint's tensor for a weight's full name, or NULL. */
+const stored_tensor *tensor_table_find_stored(const tensor_table *table, const checkpoint *files,
+                                              const char *name);
 
 /* Finds each weight in the checkpoint and checks its shape and type. `unused` lists the
  * checkpoint's other tensors, except those that the plugin said to ignore. */

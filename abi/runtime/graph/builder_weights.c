@@ -32,20 +32,26 @@ static bool check_dimension(graph *g, const char *name, int64_t size) {
     return builder_ok(g);
 }
 
-static fr_value declare(graph *g, const char *name, bool is_matrix, int64_t rows, int64_t columns) {
+typedef enum weight_form { VECTOR, MATRIX, TRANSPOSED_MATRIX } weight_form;
+
+static fr_value declare(graph *g, const char *name, weight_form form, int64_t rows,
+                        int64_t columns) {
+    bool transposed = form == TRANSPOSED_MATRIX;
     char full[FR_MAX_NAME];
-    if (!builder_full_name(g, name, full) || (is_matrix && !check_dimension(g, full, rows)) ||
+    if (!builder_full_name(g, name, full) || (form != VECTOR && !check_dimension(g, full, rows)) ||
         !check_dimension(g, full, columns)) {
         return (fr_value){0};
     }
     fr_value value = builder_recall(g->weights_by_name, full);
     if (value.id) {
         const tensor *earlier = graph_tensor(g, value.id);
-        return earlier->rows == rows && earlier->columns == columns
+        return earlier->rows == rows && earlier->columns == columns &&
+                       earlier->transposed == transposed
                    ? value
                    : builder_fail(g, FR_PLUGIN_ERROR, "%s is declared in two shapes", full);
     }
-    value = add_tensor(g, (tensor){strdup(full), TENSOR_WEIGHT, (int32_t)rows, (int32_t)columns});
+    value = add_tensor(
+        g, (tensor){strdup(full), TENSOR_WEIGHT, (int32_t)rows, (int32_t)columns, transposed});
     if (value.id) {
         builder_remember(g, g->weights_by_name, full, value);
     }
@@ -55,15 +61,20 @@ static fr_value declare(graph *g, const char *name, bool is_matrix, int64_t rows
 static int32_t has_weight(fr_graph *handle, const char *name) {
     graph *g = graph_of(handle);
     char full[FR_MAX_NAME];
-    return builder_full_name(g, name, full) && checkpoint_find(g->files, full);
+    return builder_full_name(g, name, full) && tensor_table_find_stored(g->table, g->files, full);
 }
 
 static fr_value matrix(fr_graph *handle, const char *name, int64_t rows, int64_t columns) {
-    return declare(graph_of(handle), name, true, rows, columns);
+    return declare(graph_of(handle), name, MATRIX, rows, columns);
+}
+
+static fr_value transposed_matrix(fr_graph *handle, const char *name, int64_t rows,
+                                  int64_t columns) {
+    return declare(graph_of(handle), name, TRANSPOSED_MATRIX, rows, columns);
 }
 
 static fr_value vector(fr_graph *handle, const char *name, int64_t size) {
-    return declare(graph_of(handle), name, false, 0, size);
+    return declare(graph_of(handle), name, VECTOR, 0, size);
 }
 
 static fr_value add_constant(graph *g, const float *elements, int32_t size, float offset) {
@@ -102,10 +113,24 @@ static void ignore(fr_graph *handle, const char *pattern) {
     }
 }
 
+static void optional_prefix(fr_graph *handle, const char *prefix) {
+    graph *g = graph_of(handle);
+    if (!prefix || g->table->optional_prefix || json_object_object_length(g->weights_by_name)) {
+        builder_fail(g, FR_PLUGIN_ERROR, "fr_optional_prefix takes one prefix, before any weight");
+        return;
+    }
+    g->table->optional_prefix = strdup(prefix);
+    if (!g->table->optional_prefix) {
+        builder_fail_memory(g);
+    }
+}
+
 void add_weight_slots(fr_graph_api *api) {
     api->has_weight = has_weight;
     api->matrix = matrix;
     api->vector = vector;
     api->constant = constant;
     api->ignore = ignore;
+    api->transposed_matrix = transposed_matrix;
+    api->optional_prefix = optional_prefix;
 }

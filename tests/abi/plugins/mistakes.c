@@ -26,6 +26,12 @@ static fr_value misuse(fr_graph *g, fr_value x, fr_value table) {
     if (makes(g, "two shapes")) {
         return fr_vector(g, "table", 16);
     }
+    if (makes(g, "both ways round")) {
+        return fr_embed(g, fr_transposed_matrix(g, "table", 20, 16), FR_BY_TOKEN);
+    }
+    if (makes(g, "late prefix")) {
+        fr_optional_prefix(g, "model.");
+    }
     if (makes(g, "head size")) {
         return fr_attention(g, x, x, x, (fr_attention_desc){.head_size = 4});
     }

@@ -1,4 +1,4 @@
-/* The attention and MLP blocks of a decoder, with Hugging Face's weight names. [build]; faults
+/* The attention, MLP and head of a decoder, with Hugging Face's weight names. [build]; faults
  * stick to the graph. */
 #ifndef FERRULE_KIT_BLOCKS_H
 #define FERRULE_KIT_BLOCKS_H
@@ -13,9 +13,10 @@ static inline fr_unary_function fr_kit_read_activation(fr_graph *g, const char *
         const char *name;
         fr_unary_function function;
     } known[] = {
-        {"silu", FR_SILU},          {"swish", FR_SILU}, {"gelu", FR_GELU},
-        {"gelu_new", FR_GELU_TANH}, {"relu", FR_RELU},  {"gelu_pytorch_tanh", FR_GELU_TANH},
-        {"relu2", FR_RELU_SQUARED},
+        {"silu", FR_SILU},          {"swish", FR_SILU},
+        {"gelu", FR_GELU},          {"gelu_new", FR_GELU_TANH},
+        {"relu", FR_RELU},          {"gelu_pytorch_tanh", FR_GELU_TANH},
+        {"relu2", FR_RELU_SQUARED}, {"gelu_fast", FR_GELU_TANH},
     };
     const char *name = fr_config_string_or(g, key, fallback);
     for (size_t i = 0; i < sizeof known / sizeof known[0]; i++) {
@@ -96,6 +97,18 @@ static inline fr_value fr_kit_gated_mlp(fr_graph *g, fr_value x, const char *nam
     fr_value y = fr_linear(g, gated, "down_proj", fr_width(g, x), block->bias);
     fr_leave(g);
     return y;
+}
+
+/* The logits: by lm_head.weight, or by the embedding table if tie_word_embeddings says so. A stored
+ * head wins over the config, as in the reference: fine-tuning can untie it. */
+static inline fr_value fr_kit_head(fr_graph *g, fr_value x, fr_value table, int32_t vocabulary,
+                                   int32_t tied_by_default) {
+    if (fr_config_bool_or(g, "tie_word_embeddings", tied_by_default) &&
+        !fr_has_weight(g, "lm_head.weight")) {
+        fr_value no_bias = {0};
+        return fr_name(g, fr_matmul(g, x, table, no_bias), "lm_head");
+    }
+    return fr_linear(g, x, "lm_head", vocabulary, 0);
 }
 
 #endif

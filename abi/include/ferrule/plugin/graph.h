@@ -71,6 +71,12 @@ static inline int32_t fr_width(fr_graph *g, fr_value value) { return g->api->wid
 /* Weights. The checkpoint must hold each in this shape, dimensions of size 1 aside. Declaring one
  * twice gives the same weight. */
 
+/* A checkpoint may leave this prefix, such as "transformer.", off the full names that begin with
+ * it. The graph's names keep it either way. Call it at most once, before naming any weight. */
+static inline void fr_optional_prefix(fr_graph *g, const char *prefix) {
+    g->api->optional_prefix(g, prefix);
+}
+
 /* False for every name if the model has dummy weights, or none. */
 static inline int32_t fr_has_weight(fr_graph *g, const char *name) {
     return g->api->has_weight(g, name);
@@ -78,6 +84,13 @@ static inline int32_t fr_has_weight(fr_graph *g, const char *name) {
 
 static inline fr_value fr_matrix(fr_graph *g, const char *name, int64_t rows, int64_t columns) {
     return g->api->matrix(g, name, rows, columns);
+}
+
+/* A matrix of [rows, columns] that the checkpoint holds as [columns, rows]. It is turned as it is
+ * loaded, and is then like any other. */
+static inline fr_value fr_transposed_matrix(fr_graph *g, const char *name, int64_t rows,
+                                            int64_t columns) {
+    return g->api->transposed_matrix(g, name, rows, columns);
 }
 
 /* A vector can stand wherever a value can, as the same vector for every token. */
@@ -106,11 +119,12 @@ static inline fr_value fr_matmul(fr_graph *g, fr_value x, fr_value matrix, fr_va
     return g->api->linear(g, x, matrix, bias);
 }
 
-/* fr_matmul with the weights NAME.weight and, if biased, NAME.bias. */
-static inline fr_value fr_linear(fr_graph *g, fr_value x, const char *name, int64_t outputs,
-                                 int32_t biased) {
+/* What the next two share. `declare` is fr_matrix or fr_transposed_matrix. */
+static inline fr_value
+fr_linear_with(fr_graph *g, fr_value x, const char *name, int64_t outputs, int32_t biased,
+               fr_value (*declare)(fr_graph *g, const char *name, int64_t rows, int64_t columns)) {
     fr_enter(g, "%s", name);
-    fr_value matrix = fr_matrix(g, "weight", outputs, fr_width(g, x));
+    fr_value matrix = declare(g, "weight", outputs, fr_width(g, x));
     fr_value bias = {0};
     if (biased) {
         bias = fr_vector(g, "bias", outputs);
@@ -118,6 +132,18 @@ static inline fr_value fr_linear(fr_graph *g, fr_value x, const char *name, int6
     fr_value y = fr_matmul(g, x, matrix, bias);
     fr_leave(g);
     return y;
+}
+
+/* fr_matmul with the weights NAME.weight and, if biased, NAME.bias. */
+static inline fr_value fr_linear(fr_graph *g, fr_value x, const char *name, int64_t outputs,
+                                 int32_t biased) {
+    return fr_linear_with(g, x, name, outputs, biased, fr_matrix);
+}
+
+/* The same, where NAME.weight is stored as [inputs, outputs]. */
+static inline fr_value fr_transposed_linear(fr_graph *g, fr_value x, const char *name,
+                                            int64_t outputs, int32_t biased) {
+    return fr_linear_with(g, x, name, outputs, biased, fr_transposed_matrix);
 }
 
 static inline fr_value fr_norm(fr_graph *g, fr_value x, fr_norm_desc desc) {
@@ -130,6 +156,20 @@ static inline fr_value fr_rms_norm(fr_graph *g, fr_value x, const char *name, in
                                    float epsilon) {
     fr_enter(g, "%s", name);
     fr_norm_desc desc = {0, size, epsilon, 0, fr_vector(g, "weight", size), {0}, 0};
+    fr_value y = fr_norm(g, x, desc);
+    fr_leave(g);
+    return y;
+}
+
+/* LayerNorm over each run of `size` elements, with the gain NAME.weight and, if biased, NAME.bias.
+ */
+static inline fr_value fr_layer_norm(fr_graph *g, fr_value x, const char *name, int32_t size,
+                                     float epsilon, int32_t biased) {
+    fr_enter(g, "%s", name);
+    fr_norm_desc desc = {0, size, epsilon, 1, fr_vector(g, "weight", size), {0}, 0};
+    if (biased) {
+        desc.bias = fr_vector(g, "bias", size);
+    }
     fr_value y = fr_norm(g, x, desc);
     fr_leave(g);
     return y;

@@ -116,6 +116,10 @@ typedef struct fr_graph_api {
     fr_value (*call)(fr_graph *graph, const char *layer, const fr_call *call);
 
     void (*set_logits)(fr_graph *graph, fr_value logits);
+
+    /* Since ABI 0.2. */
+    fr_value (*transposed_matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
+    void (*optional_prefix)(fr_graph *graph, const char *prefix);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */
