@@ -8,3 +8,14 @@ endif()
 
 add_executable(generate generate.c)
 target_link_libraries(generate PRIVATE Ferrule::ferrule)
+
+# An example plugin is not a bundled one, so it lies where the runtime does not look by itself.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib/examples)
+add_subdirectory(gpt2)
+
+if(NOT PROJECT_IS_TOP_LEVEL)
+    # For the tests: an architecture that no host can have heard of.
+    ferrule_add_plugin(renamed-gpt2 gpt2/gpt2.c)
+    target_compile_definitions(renamed-gpt2 PRIVATE
+        GPT2_MODEL_TYPE="quillon" GPT2_CLASS_NAME="QuillonForCausalLM")
+endif()

@@ -43,17 +43,27 @@ def build_dir():
     return BUILD_DIR
 
 
-@pytest.fixture(scope="session")
-def smollm2():
+def published(name):
     """The folder of a small published model, downloaded if need be."""
     import huggingface_hub
 
-    return Path(
-        huggingface_hub.snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            allow_patterns=["config.json", "generation_config.json", "tokenizer*", "*.safetensors"],
-        )
-    )
+    files = ["config.json", "generation_config.json", "tokenizer*", "model.safetensors"]
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return published("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return published("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return published("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -19,7 +19,7 @@ def random_model(model_type, device="cpu", **settings):
             if weight.ndim == 2:
                 weight.normal_(0, weight.shape[1] ** -0.5)
             else:
-                weight.normal_(1 if "norm" in name else 0, 0.3)
+                weight.normal_(1 if name.endswith("weight") else 0, 0.3)
             weight.copy_(weight.bfloat16())
     return model.eval()
 
