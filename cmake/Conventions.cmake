@@ -32,12 +32,14 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 
 # Makes a shared library export only the symbols that match a pattern, so that nothing linked into
-# it can capture, or be captured by, a symbol of the host process.
+# it can capture, or be captured by, a symbol of the host process. Its calls to its own exports stay
+# within it too, although the host may hold another release with the same names.
 function(ferrule_export_only target pattern)
     set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.version)
     file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${pattern}; local: *; };\n")
     target_link_options(${target} PRIVATE
-        LINKER:--version-script=${script} LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+        LINKER:--version-script=${script} LINKER:--exclude-libs,ALL LINKER:-Bsymbolic
+        LINKER:-z,nodelete)
     if(NOT FERRULE_SANITIZE)
         target_link_options(${target} PRIVATE LINKER:-z,defs)
     endif()
