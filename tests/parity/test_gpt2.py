@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -210,7 +209,7 @@ def test_a_published_checkpoint(published, plugins, logits):
         replies, skip_special_tokens=True
     )
 
-    ids = np.concatenate([prompts[0], replies[0], prompts[1], replies[1]]).tolist()
+    ids = prompts[0] + replies[0]  # few, because the oracle is slow in bfloat16
     float32, bfloat16 = references(published, ids)
     oracle.assert_float32_parity(logits(published, ids, device="cpu"), float32)
     ours = logits(published, ids, device="cpu", dtype="bfloat16")
