@@ -49,6 +49,7 @@ extern const command inspect_command;
 extern const command path_command;
 extern const command plugins_command;
 extern const command run_command;
+extern const command validate_command;
 
 /* Parses the words after the command's name, which is words[0], and runs it or prints its help. */
 fr_status command_execute(const command *chosen, int count, char **words, fr_error *error);

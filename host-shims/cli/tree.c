@@ -73,6 +73,10 @@ void tree_set_integer(json_object *map, const char *key, int64_t value) {
     tree_set(map, key, allocated(json_object_new_int64(value)));
 }
 
+void tree_set_bool(json_object *map, const char *key, bool value) {
+    tree_set(map, key, allocated(json_object_new_boolean(value)));
+}
+
 static const char *serialise(json_object *tree) {
     return allocated((char *)json_object_to_json_string_ext(
         tree, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE));

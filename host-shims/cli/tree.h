@@ -29,6 +29,7 @@ void tree_append(json_object *list, json_object *value);
 
 void tree_set_text(json_object *map, const char *key, const char *value);
 void tree_set_integer(json_object *map, const char *key, int64_t value);
+void tree_set_bool(json_object *map, const char *key, bool value);
 
 /* Writes one line of JSON to standard output. */
 void tree_print(json_object *tree);

@@ -97,7 +97,7 @@ static bool reset_peak_resident_bytes(void) {
 
 static void set_default(json_object *options, const char *key, bool value) {
     if (!tree_get(options, key)) {
-        tree_set(options, key, allocated(json_object_new_boolean(value)));
+        tree_set_bool(options, key, value);
     }
 }
 

@@ -1,0 +1,315 @@
+#include "validate/rig.h"
+
+#include "terminal.h"
+
+#include <ferrule/kit/error.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    PAST_WINDOW = 96, /* enough for whole blocks to leave the window before the watched positions */
+    WIDEST_WINDOW = 1 << 16,
+    WIDEST_SPLIT = 1024,
+    MAX_OUTPUTS = 128,
+};
+
+static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
+
+static int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+
+static int32_t blocks_for(const rig_group *group, int32_t tokens) {
+    return (tokens + group->block_size - 1) / group->block_size;
+}
+
+static int32_t *new_integers(int32_t count) {
+    return allocated(calloc((size_t)count + 1, sizeof(int32_t)));
+}
+
+/* Knuth's 64-bit linear congruential generator, of which only the high bits are good. */
+static int32_t draw_below(uint64_t *state, int32_t limit) {
+    *state = *state * 6364136223846793005U + 1442695040888963407U;
+    return (int32_t)(((*state >> 32) * (uint64_t)limit) >> 32);
+}
+
+static void choose_lengths(rig *self) {
+    const json_object *model = self->opened.description;
+    int32_t context = (int32_t)tree_integer(model, "max_context");
+    int32_t window = 0;
+    int32_t split = 0;
+    self->vocabulary = (int32_t)tree_integer(model, "vocabulary");
+    self->group_count = (int32_t)tree_length(tree_get(model, "cache_groups"));
+    self->groups = allocated(calloc((size_t)self->group_count + 1, sizeof *self->groups));
+    for (int32_t g = 0; g < self->group_count; g++) {
+        json_object *described =
+            json_object_array_get_idx(tree_get(model, "cache_groups"), (size_t)g);
+        rig_group *group = &self->groups[g];
+        group->window = (int32_t)tree_integer(described, "window");
+        group->block_size = (int32_t)tree_integer(described, "block_size");
+        window = larger(window, group->window);
+        split = larger(split, (int32_t)tree_integer(described, "split_tokens"));
+    }
+    self->window_length = smaller(context, smaller(window, WIDEST_WINDOW) + PAST_WINDOW);
+    self->long_length = larger(self->window_length,
+                               smaller(context, smaller(split, WIDEST_SPLIT) + RIG_WATCHED / 2));
+}
+
+fr_status rig_open(rig *self) {
+    FR_TRY(subject_open(self->tested, &self->opened, self->out));
+    choose_lengths(self);
+    for (int32_t g = 0; g < self->group_count; g++) {
+        rig_group *group = &self->groups[g];
+        self->columns = larger(self->columns, blocks_for(group, self->long_length));
+        group->deck_size = 2 * blocks_for(group, self->long_length) +
+                           RIG_SEQUENCES * blocks_for(group, RIG_SHORT_LENGTH);
+        group->deck = new_integers(group->deck_size);
+    }
+    json_object *options = self->opened.model_options;
+    tree_set_bool(options, "graphs", false);
+    tree_set_integer(options, "max_sequences", RIG_SEQUENCES);
+    tree_set_integer(options, "max_outputs", MAX_OUTPUTS);
+    tree_set_integer(options, "max_batch_tokens",
+                     self->long_length + RIG_SEQUENCES * RIG_SHORT_LENGTH);
+    return FR_OK;
+}
+
+void rig_free_blocks(rig *self) {
+    for (int32_t g = 0; g < self->group_count; g++) {
+        rig_group *group = &self->groups[g];
+        for (int32_t i = 0; i < group->deck_size; i++) {
+            int32_t other = draw_below(&self->shuffle_state, i + 1);
+            group->deck[i] = group->deck[other];
+            group->deck[other] = i + 1;
+        }
+        group->dealt = 0;
+    }
+}
+
+fr_status rig_load(rig *self) {
+    fr_error *error = &self->out->result;
+    outcome_announce(self->out, "loading the model on %s",
+                     tree_text(self->opened.model_options, "device"));
+    FR_TRY(session_reopen(&self->opened, error));
+    FR_TRY(fr_model_load(self->opened.model, error));
+    int32_t *counts = new_integers(self->group_count);
+    int32_t *arenas = new_integers(self->group_count);
+    for (int32_t g = 0; g < self->group_count; g++) {
+        counts[g] = self->groups[g].deck_size + 1;
+        arenas[g] = g;
+    }
+    fr_cache_layout layout = {FR_SIZED(fr_cache_layout), self->group_count, counts, arenas};
+    fr_status status = fr_model_allocate_cache(self->opened.model, &layout, error);
+    free(counts);
+    free(arenas);
+    rig_free_blocks(self);
+    return status;
+}
+
+void rig_end(rig *self) {
+    outcome_announce(self->out, "closing the model");
+    session_end(&self->opened);
+    while (self->newest) {
+        sequence *each = self->newest;
+        self->newest = each->older;
+        for (int32_t i = 0; i < each->length; i++) {
+            free(each->logits[i]);
+        }
+        free(each->logits);
+        free(each->tokens);
+        free(each->blocks);
+        free(each);
+    }
+    for (int32_t g = 0; g < self->group_count; g++) {
+        free(self->groups[g].deck);
+    }
+    free(self->groups);
+}
+
+sequence *rig_sequence(rig *self, uint64_t seed, int32_t length) {
+    sequence *made = allocated(malloc(sizeof *made));
+    *made = (sequence){.length = length,
+                       .tokens = new_integers(length),
+                       .blocks = new_integers(self->group_count * self->columns),
+                       .logits = allocated(calloc((size_t)length, sizeof(float *))),
+                       .older = self->newest};
+    for (int32_t i = 0; i < length; i++) {
+        made->tokens[i] = draw_below(&seed, self->vocabulary);
+    }
+    return self->newest = made;
+}
+
+sequence *rig_twin(rig *self, const sequence *original) {
+    sequence *twin = rig_sequence(self, 0, original->length);
+    memcpy(twin->tokens, original->tokens, (size_t)original->length * sizeof(int32_t));
+    return twin;
+}
+
+static int32_t *blocks_of(const rig *self, const sequence *of, int32_t group) {
+    return of->blocks + (ptrdiff_t)group * self->columns;
+}
+
+static fr_status deal_block(rig *self, int32_t g, int32_t *block) {
+    rig_group *group = &self->groups[g];
+    if (group->dealt == group->deck_size) {
+        return FR_FAIL(&self->out->result, FR_OUT_OF_MEMORY, "the check has used up its cache");
+    }
+    *block = group->deck[group->dealt++];
+    return FR_OK;
+}
+
+fr_status rig_hit_prefix(rig *self, sequence *fresh, const sequence *donor, int32_t length) {
+    for (int32_t g = 0; g < self->group_count; g++) {
+        int32_t whole = length / self->groups[g].block_size;
+        const int32_t *from = blocks_of(self, donor, g);
+        int32_t *to = blocks_of(self, fresh, g);
+        memcpy(to, from, (size_t)whole * sizeof *to);
+        if (length % self->groups[g].block_size) {
+            FR_TRY(deal_block(self, g, &to[whole]));
+            FR_TRY(fr_cache_copy_blocks(self->opened.model, g, &from[whole], &to[whole], 1,
+                                        &self->out->result));
+        }
+    }
+    fresh->computed = length;
+    return FR_OK;
+}
+
+void rig_inherit_blocks(const rig *self, sequence *fresh, const sequence *finished) {
+    memcpy(fresh->blocks, finished->blocks,
+           (size_t)self->group_count * (size_t)self->columns * sizeof(int32_t));
+}
+
+piece next_piece(sequence *of, int32_t most) {
+    int32_t count = smaller(most, of->length - of->computed);
+    int32_t watched = of->computed + count - (of->length - RIG_WATCHED);
+    return (piece){of, count, larger(0, smaller(count, watched))};
+}
+
+/* Columns before the window stay null, as under a host that has freed those blocks. */
+static fr_status fill_table(rig *self, int32_t g, const piece *pieces, int32_t count,
+                            int32_t *table) {
+    const rig_group *group = &self->groups[g];
+    for (int32_t s = 0; s < count; s++) {
+        const sequence *of = pieces[s].of;
+        int32_t *blocks = blocks_of(self, of, g);
+        int32_t first_visible = group->window ? larger(0, of->computed - group->window + 1) : 0;
+        int32_t end = blocks_for(group, of->computed + pieces[s].count);
+        for (int32_t column = first_visible / group->block_size; column < end; column++) {
+            if (!blocks[column]) {
+                FR_TRY(deal_block(self, g, &blocks[column]));
+            }
+            table[s * self->columns + column] = blocks[column];
+        }
+    }
+    return FR_OK;
+}
+
+static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step **step) {
+    int32_t starts[RIG_SEQUENCES];
+    int32_t counts[RIG_SEQUENCES];
+    int32_t outputs[RIG_SEQUENCES];
+    int32_t *tokens = new_integers(count * self->long_length);
+    for (int32_t s = 0, row = 0; s < count; row += counts[s++]) {
+        starts[s] = pieces[s].of->computed;
+        counts[s] = pieces[s].count;
+        outputs[s] = pieces[s].outputs;
+        memcpy(tokens + row, pieces[s].of->tokens + starts[s], (size_t)counts[s] * sizeof *tokens);
+    }
+    int32_t *widths = new_integers(self->group_count);
+    int32_t **tables = allocated(calloc((size_t)self->group_count + 1, sizeof *tables));
+    fr_status status = FR_OK;
+    for (int32_t g = 0; g < self->group_count && status == FR_OK; g++) {
+        widths[g] = self->columns;
+        tables[g] = new_integers(count * self->columns);
+        status = fill_table(self, g, pieces, count, tables[g]);
+    }
+    if (status == FR_OK) {
+        fr_batch batch = {FR_SIZED(fr_batch),
+                          .sequence_count = count,
+                          .tokens = tokens,
+                          .starts = starts,
+                          .counts = counts,
+                          .outputs = outputs,
+                          .block_tables = (const int32_t *const *)tables,
+                          .table_widths = widths};
+        status = fr_step_forward(self->opened.model, &batch, step, &self->out->result);
+    }
+    for (int32_t g = 0; g < self->group_count; g++) {
+        free(tables[g]);
+    }
+    free(tables);
+    free(widths);
+    free(tokens);
+    return status;
+}
+
+/* Minus infinity is how a model forbids a token. */
+static fr_status require_numbers(rig *self, const sequence *of, int32_t position) {
+    static const char cause[] =
+        "A layer divides by zero, overflows, or reads memory that it has not written.";
+    bool any_finite = false;
+    for (int32_t token = 0; token < self->vocabulary; token++) {
+        float logit = of->logits[position][token];
+        if (isnan(logit) || logit == INFINITY) {
+            return outcome_fail(self->out, cause,
+                                "while %s: the logit of token %d is %s at position %d of %d",
+                                self->out->activity, token, isnan(logit) ? "NaN" : "infinite",
+                                position, of->length);
+        }
+        any_finite |= logit != -INFINITY;
+    }
+    return any_finite
+               ? FR_OK
+               : outcome_fail(self->out, cause, "while %s: no logit is finite at position %d of %d",
+                              self->out->activity, position, of->length);
+}
+
+static fr_status collect(rig *self, const piece *pieces, int32_t count, fr_step *step) {
+    FR_TRY(fr_step_wait(step, NULL, &self->out->result));
+    for (int32_t s = 0, row = 0; s < count; s++) {
+        sequence *of = pieces[s].of;
+        of->computed += pieces[s].count;
+        for (int32_t position = of->computed - pieces[s].outputs; position < of->computed;
+             position++) {
+            free(of->logits[position]);
+            of->logits[position] = allocated(malloc((size_t)self->vocabulary * sizeof(float)));
+            FR_TRY(fr_step_read_logits(step, row++, 1, of->logits[position], &self->out->result));
+            FR_TRY(require_numbers(self, of, position));
+        }
+    }
+    return FR_OK;
+}
+
+fr_status rig_step(rig *self, const piece *pieces, int32_t count) {
+    self->out->heartbeats++;
+    fr_step *step = NULL;
+    fr_status status = submit(self, pieces, count, &step);
+    if (status == FR_OK) {
+        status = collect(self, pieces, count, step);
+    }
+    fr_step_release(step);
+    if (status == FR_OK || status == CHECK_FAILED) {
+        return status;
+    }
+    fr_error refusal = self->out->result;
+    return outcome_fail(self->out,
+                        status == FR_DEVICE_ERROR
+                            ? "A kernel goes outside its buffers, as by indexing with the position "
+                              "of a padding row, which is -1."
+                            : "",
+                        "while %s: %s", self->out->activity, refusal.message);
+}
+
+fr_status rig_advance(rig *self, sequence *of, int32_t most) {
+    piece alone = next_piece(of, most);
+    return rig_step(self, &alone, 1);
+}
+
+fr_status rig_statistic(rig *self, const char *key, int64_t *value) {
+    fr_buffer msgpack = {0};
+    json_object *statistics = NULL;
+    FR_TRY(fr_model_statistics(self->opened.model, &msgpack, &self->out->result));
+    FR_TRY(tree_from_msgpack(&msgpack, &statistics, &self->out->result));
+    *value = tree_integer(statistics, key);
+    json_object_put(statistics);
+    return FR_OK;
+}

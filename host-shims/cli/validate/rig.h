@@ -1,0 +1,91 @@
+/* A small host for the checks. It drives the step API with seeded tokens and shuffled blocks, and
+ * keeps the logits. Errors go to the outcome. */
+#ifndef FERRULE_CLI_VALIDATE_RIG_H
+#define FERRULE_CLI_VALIDATE_RIG_H
+
+#include "validate/subject.h"
+
+enum {
+    RIG_SEQUENCES = 16,    /* in one step */
+    RIG_SHORT_LENGTH = 48, /* the cache holds that many of this length, and two long ones */
+    RIG_WATCHED = 40,      /* the last positions of a sequence, whose logits are compared */
+};
+
+typedef struct sequence {
+    int32_t length;
+    int32_t computed; /* positions in the cache */
+    int32_t *tokens;
+    int32_t *blocks; /* [group][column]; 0 until it is needed */
+    float **logits;  /* by position; NULL where they were not asked for */
+    struct sequence *older;
+} sequence;
+
+/* A sequence's share of a step: its next tokens, and how many of the last need logits. */
+typedef struct piece {
+    sequence *of;
+    int32_t count;
+    int32_t outputs;
+} piece;
+
+/* A cache group, in an arena of its own. */
+typedef struct rig_group {
+    int32_t window;
+    int32_t block_size;
+    int32_t *deck; /* the block ids, shuffled */
+    int32_t deck_size;
+    int32_t dealt;
+} rig_group;
+
+typedef struct rig {
+    const subject *tested;
+    outcome *out;
+    session opened;
+    int32_t vocabulary;
+    int32_t window_length; /* well past every window, as far as the context allows */
+    int32_t long_length;   /* also past the first split of attention */
+    int32_t group_count;
+    rig_group *groups;
+    int32_t columns;
+    uint64_t shuffle_state;
+    sequence *newest;
+} rig;
+
+/* Start with `tested` and `out` set, and call rig_end whatever happens. Opens the model with
+ * graphs off. */
+fr_status rig_open(rig *self);
+
+/* Loads the model anew, with opened.model_options as they now are, and an empty cache. Earlier
+ * sequences keep their logits, but cannot be continued. */
+fr_status rig_load(rig *self);
+
+void rig_end(rig *self);
+
+/* Makes every block free, in a new order, with its content left in it. Earlier sequences cannot be
+ * continued. */
+void rig_free_blocks(rig *self);
+
+/* The same seed gives the same tokens. It lives as long as the rig. */
+sequence *rig_sequence(rig *self, uint64_t seed, int32_t length);
+
+/* A new sequence with the same tokens. */
+sequence *rig_twin(rig *self, const sequence *original);
+
+/* Starts a new sequence after a prefix of the donor: it shares whole blocks, and copies a part. */
+fr_status rig_hit_prefix(rig *self, sequence *fresh, const sequence *donor, int32_t length);
+
+/* Gives a new sequence the blocks of a finished one, to overwrite. */
+void rig_inherit_blocks(const rig *self, sequence *fresh, const sequence *finished);
+
+/* The next tokens, at most `most`, with the logits of those that are watched. */
+piece next_piece(sequence *of, int32_t most);
+
+/* Fails if a logit is NaN or +infinity, or a row has no finite one. */
+fr_status rig_step(rig *self, const piece *pieces, int32_t count);
+
+/* One step of next_piece alone. */
+fr_status rig_advance(rig *self, sequence *of, int32_t most);
+
+/* A figure of fr_model_statistics. */
+fr_status rig_statistic(rig *self, const char *key, int64_t *value);
+
+#endif
