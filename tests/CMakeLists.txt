@@ -2,3 +2,4 @@ ferrule_find(cmocka libcmocka-dev cmocka.h cmocka)
 
 add_subdirectory(unit)
 add_subdirectory(abi)
+add_subdirectory(validate)
