@@ -322,7 +322,7 @@ def test_the_report_for_people(validate, toy):
 def test_padding_taken_for_the_end_of_the_rows(validate, toy):
     report = validate(toy("skips_tiles"), device="cuda")
     report.expect(failed=["padding"])
-    report.says("padding", f"a step of 3 rows.*{DIFFERENCE}", "position is -1")
+    report.says("padding", f"a 3-row step.*{DIFFERENCE}", "position is -1")
 
 
 @pytest.mark.cuda

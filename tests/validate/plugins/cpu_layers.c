@@ -40,14 +40,14 @@ enum { STATES = 64 };
 
 typedef struct state {
     int32_t next_position;
-    int64_t last_use;
+    int32_t last_use;
     float previous;
 } state;
 
 /* The latest state that waits for this position, or else the oldest, cleared. */
 static state *find_state(int32_t position) {
     static state states[STATES];
-    static int64_t uses;
+    static int32_t uses;
     state *waiting = NULL;
     state *oldest = states;
     for (state *each = states; each < states + STATES; each++) {

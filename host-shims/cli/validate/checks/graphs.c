@@ -40,9 +40,9 @@ static fr_status run_prompts(rig *self, run *current) {
 
 static fr_status run_step(rig *self, const plan *followed, const step_shape *shape, run *current) {
     outcome *out = self->out;
-    outcome_announce(out, "%s a step of %d rows from %d sequences",
+    outcome_announce(out, "%s a %d-row step",
                      current->eager ? "comparing graph with eager in" : "running eagerly",
-                     shape->sequences * shape->tokens, shape->sequences);
+                     shape->sequences * shape->tokens);
     piece pieces[RIG_SEQUENCES];
     for (int32_t s = 0; s < shape->sequences; s++) {
         pieces[s] = (piece){current->sequences[s], shape->tokens, shape->outputs};
@@ -60,7 +60,7 @@ static fr_status run_step(rig *self, const plan *followed, const step_shape *sha
         outcome_fail(out,
                      "A layer allocates, waits for the device or uses another stream, which "
                      "breaks the capture. Mend that, or declare FR_CAPTURE_NEVER.",
-                     "a step of %d rows replayed no graph, though graph_capture is \"%s\"",
+                     "a %d-row step replayed no graph, though graph_capture is \"%s\"",
                      shape->sequences * shape->tokens, self->tested->found.graph_capture);
         return followed->without_graph;
     }
