@@ -57,6 +57,11 @@ fr_status find_gpu(frk_device *device, fr_error *error) {
     if (started == CUDA_ERROR_NO_DEVICE || started == CUDA_ERROR_STUB_LIBRARY) {
         return FR_FAIL(error, FR_NOT_FOUND, "no CUDA device can be used: the driver sees no GPU");
     }
+    if (started == CUDA_ERROR_NOT_INITIALIZED) {
+        return FR_FAIL(error, FR_WRONG_STATE,
+                       "CUDA cannot start, as happens in a process that was forked after its "
+                       "parent had started CUDA; fork earlier, or use spawn");
+    }
     FR_TRY(check_driver(device, started, "starting the driver", error));
     int count = 0;
     int ordinal = device->settings.ordinal;

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from ferrule import _abi
+from ferrule import _abi, _steps
 
 STRUCTS = [value for name, value in vars(_abi).items() if name.startswith("fr_")]
 C_NAMES = {
@@ -47,6 +47,10 @@ def test_sizes_offsets_and_constants(build_dir):
     assert _abi.fr_event in STRUCTS
     source = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims())
     compile_c(build_dir, source, "-fsyntax-only")
+
+
+def test_a_packed_sample_row_is_the_struct():
+    assert _steps.SAMPLE_ROW.pack(*range(1, 9)) == bytes(_abi.fr_sample_row(*range(1, 9)))
 
 
 @pytest.fixture(scope="module")

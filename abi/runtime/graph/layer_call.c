@@ -91,8 +91,8 @@ fr_status layer_call_run(void *call, const frk_call_site *site, fr_error *error)
     ffi_sarg result = 0;
     ffi_call(&bound->interface, bound->function, &result, addresses);
     if ((int32_t)result != 0) {
-        return FR_FAIL(error, FR_PLUGIN_ERROR, "the layer %s failed with code %d (in %s)",
-                       layer->name, (int32_t)result, bound->node->scope);
+        return FR_FAIL(error, FR_PLUGIN_ERROR, "the layer %s failed with code %d%s%s", layer->name,
+                       (int32_t)result, *bound->node->scope ? ", in " : "", bound->node->scope);
     }
     return FR_OK;
 }

@@ -12,6 +12,11 @@ FR_DECODE_KEEP_SPECIAL = 1 << 0
 
 FR_MAX_TOP_LOGPROBS = 32
 
+FR_NO_TOKEN = -1
+
+FR_ROW_LOGPROBS = 1 << 0
+FR_ROW_SCORE = 1 << 1
+
 FR_REQUEST_IGNORE_EOS = 1 << 0
 FR_REQUEST_NO_TEXT = 1 << 1
 FR_REQUEST_LOGPROBS = 1 << 2
@@ -68,6 +73,56 @@ class fr_sampling(SizedStructure):
         ("bias_count", c_int32),
         ("bias_tokens", POINTER(c_int32)),
         ("bias_values", POINTER(c_float)),
+    )
+
+
+class fr_cache_layout(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("arena_count", c_int32),
+        ("block_counts", POINTER(c_int32)),
+        ("arenas", POINTER(c_int32)),
+        ("block_sizes", POINTER(c_int32)),
+    )
+
+
+class fr_batch(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("sequence_count", c_int32),
+        ("tokens", c_void_p),
+        ("starts", c_void_p),
+        ("counts", c_void_p),
+        ("outputs", c_void_p),
+        ("block_tables", POINTER(c_void_p)),
+        ("table_widths", POINTER(c_int32)),
+        ("table_rows", c_void_p),
+    )
+
+
+class fr_sample_row(ctypes.Structure):
+    _fields_ = (
+        ("sampling", c_void_p),
+        ("bitmask", c_void_p),
+        ("history", c_void_p),
+        ("history_length", c_int32),
+        ("prompt_length", c_int32),
+        ("flags", c_uint32),
+        ("token", c_int32),
+        ("top_logprobs", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+class fr_step_result(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("row_count", c_int32),
+        ("tokens", POINTER(c_int32)),
+        ("logprobs", POINTER(c_float)),
+        ("ranks", POINTER(c_int32)),
+        ("top_tokens", POINTER(c_int32)),
+        ("top_logprobs", POINTER(c_float)),
     )
 
 
@@ -138,6 +193,10 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_runtime_create": (c_uint32, _buffer, _handle_out),
     "fr_model_open": (_handle, c_char_p, _buffer, _handle_out),
     "fr_model_describe": (_handle, _buffer),
+    "fr_model_load": (_handle,),
+    "fr_model_cache_budget": (_handle, POINTER(c_uint64)),
+    "fr_model_allocate_cache": (_handle, POINTER(fr_cache_layout)),
+    "fr_model_warm_up": (_handle,),
     "fr_model_statistics": (_handle, _buffer),
     "fr_model_default_sampling": (_handle, POINTER(fr_sampling)),
     "fr_model_tokenizer": (_handle, _handle_out),
@@ -147,6 +206,10 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_detokenizer_create": (_handle, _ids, c_uint64, c_uint32, _handle_out),
     "fr_detokenizer_push": (_handle, c_int32, *_text_out),
     "fr_detokenizer_finish": (_handle, *_text_out),
+    "fr_step_forward": (_handle, POINTER(fr_batch), _handle_out),
+    "fr_step_sample": (_handle, c_void_p, c_uint32),
+    "fr_step_wait": (_handle, POINTER(fr_step_result)),
+    "fr_cache_copy_blocks": (_handle, c_int32, _ids, _ids, c_int32),
     "fr_engine_create": (_handle, _buffer, _handle_out),
     "fr_engine_submit": (_handle, POINTER(POINTER(fr_request)), c_int32, POINTER(c_uint64)),
     "fr_engine_poll": (_handle, c_uint64, c_int32, POINTER(POINTER(fr_event))),
@@ -162,6 +225,7 @@ DESTRUCTORS = (
     "fr_model_close",
     "fr_tokenizer_close",
     "fr_detokenizer_destroy",
+    "fr_step_release",
     "fr_event_free",
     "fr_engine_destroy",
 )

@@ -44,7 +44,8 @@ def _library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _function(name: str) -> Any:
+def bind(name: str) -> Any:
+    """The C function, with its prototype."""
     try:
         function = _library()[name]
     except AttributeError:
@@ -64,13 +65,13 @@ def to_exception(error: fr_error) -> Error:
 def call(name: str, *arguments: object) -> None:
     """Calls a function that can fail. Other Python threads run meanwhile."""
     error = fr_error()
-    if _function(name)(*arguments, error) != Status.OK:
+    if bind(name)(*arguments, error) != Status.OK:
         raise to_exception(error)
 
 
 def destroy(name: str, pointer: object) -> None:
     if pointer:
-        _function(name)(pointer)
+        bind(name)(pointer)
 
 
 @contextmanager
@@ -124,3 +125,18 @@ def packed(options: Mapping[str, object]) -> Iterator[fr_buffer]:
     text = "{" + ", ".join(_option_as_json(key, value) for key, value in options.items()) + "}"
     with _returned_buffer("fr_msgpack_from_json", text.encode(errors="surrogatepass")) as msgpack:
         yield msgpack
+
+
+def open_model(
+    folder: bytes, plugins: object, options: Mapping[str, object], model: ctypes.c_void_p
+) -> None:
+    """Fills `model`, in a runtime of its own."""
+    paths = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    runtime = ctypes.c_void_p()
+    try:
+        with packed({"plugins": paths}) as msgpack:
+            call("fr_runtime_create", _abi.FR_ABI_VERSION, msgpack, runtime)
+        with packed(options) as msgpack:
+            call("fr_model_open", runtime, folder, msgpack, model)
+    finally:
+        destroy("fr_runtime_destroy", runtime)

@@ -33,6 +33,11 @@ class Lifetime:
 
     @contextmanager
     def use(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            # The lock may have been forked while held, and nothing is destroyed here anyway.
+            self.check_open()
+            yield
+            return
         thread = threading.get_ident()
         with self._changed:
             self._users.append(thread)
@@ -58,5 +63,4 @@ class Lifetime:
         if self.closed and not self._users and not self._destroyed:
             self._destroyed = True
             self._changed.notify_all()  # they wake when the lock is released, after the next line
-            if os.getpid() == self._process:
-                self._destroy()
+            self._destroy()

@@ -19,7 +19,7 @@ from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._arguments import Ids, PathName
 from ferrule._engine import Submission
 from ferrule._errors import Error
-from ferrule._library import call, call_for_map, destroy, packed
+from ferrule._library import call, call_for_map, destroy, open_model, packed
 from ferrule._lifetime import Lifetime, when_collected
 from ferrule._result import Result, defer_text
 from ferrule._settings import Settings
@@ -62,17 +62,6 @@ class _Handles:
         destroy("fr_engine_destroy", self.engine)
         destroy("fr_model_close", self.model)
 
-    def open(self, plugins: object, options: Mapping[str, object]) -> None:
-        paths = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
-        runtime = c_void_p()
-        try:
-            with packed({"plugins": paths}) as msgpack:
-                call("fr_runtime_create", _abi.FR_ABI_VERSION, msgpack, runtime)
-            with packed(options) as msgpack:
-                call("fr_model_open", runtime, self.folder, msgpack, self.model)
-        finally:
-            destroy("fr_runtime_destroy", runtime)
-
     def tokenizer(self) -> BorrowedTokenizer:
         pointer = c_void_p()
         call("fr_model_tokenizer", self.model, pointer)
@@ -106,7 +95,7 @@ class Model:
         model_options = {key: options[key] for key in options if key not in _ENGINE_OPTIONS}
         try:
             with _naming_engine_options():
-                handles.open(plugins, model_options)
+                open_model(folder, plugins, model_options, handles.model)
             with packed(engine_options) as msgpack:
                 call("fr_engine_create", handles.model, msgpack, handles.engine)
             self.description = call_for_map("fr_model_describe", handles.model)
@@ -317,7 +306,7 @@ def inspect(model: PathName, plugins: Sequence[PathName] = (), **options: object
     """The description of a model under these model options. Reads and downloads no weights."""
     handles = _Handles(_hub.resolve(model, weights=False))
     try:
-        handles.open(plugins, options)
+        open_model(handles.folder, plugins, options, handles.model)
         return call_for_map("fr_model_describe", handles.model)
     finally:
         handles.lifetime.close()

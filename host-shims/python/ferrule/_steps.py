@@ -1,0 +1,154 @@
+"""The step API, for the shims of hosts that have their own scheduler."""
+
+import os
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from ctypes import c_int32, c_uint64, c_void_p, pointer
+from typing import Any
+
+from ferrule._abi import fr_batch, fr_cache_layout, fr_error, fr_step_result
+from ferrule._library import bind, call, call_for_map, destroy, open_model, to_exception
+
+# An fr_sample_row, without the cost of a ctypes object: the addresses of the settings, the bitmask
+# and the history; the lengths of the history and the prompt; flags, token and top_logprobs.
+SAMPLE_ROW = struct.Struct("PPPiiIii4x")
+
+
+def address(numbers: "array[int]") -> int:
+    return numbers.buffer_info()[0]
+
+
+def _int32s(values: Sequence[int]) -> Any:
+    return (c_int32 * len(values))(*values)
+
+
+class BlockTables:
+    """A matrix of block ids for each cache group, with a row for each live sequence."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        self.widths = _int32s(widths)
+        self.addresses = (c_void_p * len(widths))()
+        self._matrices = [array("i") for _ in widths]
+        self._ends: list[list[int]] = []  # [row][group]: the first unused index in the matrix
+        self._free_rows: list[int] = []
+
+    def take_row(self) -> int:
+        if not self._free_rows:
+            self._free_rows.append(len(self._ends))
+            self._ends.append([])
+            for group, matrix in enumerate(self._matrices):
+                matrix.frombytes(bytes(self.widths[group] * matrix.itemsize))
+                self.addresses[group] = address(matrix)
+        row = self._free_rows.pop()
+        self._ends[row] = [row * width for width in self.widths]
+        return row
+
+    def release_row(self, row: int) -> None:
+        self._free_rows.append(row)
+
+    def append(self, row: int, group: int, blocks: Sequence[int]) -> None:
+        first = self._ends[row][group]
+        end = self._ends[row][group] = first + len(blocks)
+        if end > (row + 1) * self.widths[group]:
+            raise RuntimeError("a sequence was given more blocks than its context can use")
+        self._matrices[group][first:end] = array("i", blocks)
+
+
+class StepModel:
+    """A loaded model with no engine. One thread at a time may use it."""
+
+    def __init__(self, folder: str, options: Mapping[str, object]) -> None:
+        self._handle = c_void_p()
+        self._arena_count = 0
+        self._batch = fr_batch()
+        self._result = fr_step_result()
+        self._error = fr_error()
+        self._error_pointer = pointer(self._error)
+        self._forward = bind("fr_step_forward")
+        self._sample = bind("fr_step_sample")
+        self._wait = bind("fr_step_wait")
+        self.release = bind("fr_step_release")
+        self.tables = BlockTables([])
+        try:
+            open_model(os.fsencode(folder), (), options, self._handle)
+            call("fr_model_load", self._handle)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        destroy("fr_model_close", self._handle)
+        self._handle.value = None
+
+    def describe(self) -> dict[str, Any]:
+        return call_for_map("fr_model_describe", self._handle)
+
+    def statistics(self) -> dict[str, Any]:
+        return call_for_map("fr_model_statistics", self._handle)
+
+    def cache_budget(self) -> int:
+        budget = c_uint64()
+        call("fr_model_cache_budget", self._handle, budget)
+        return budget.value
+
+    def allocate_cache(
+        self, block_count: int, arenas: Sequence[int], block_sizes: Sequence[int]
+    ) -> None:
+        """Gives every arena the same number of blocks. The lists have an entry for each group."""
+        self._arena_count = max(arenas, default=-1) + 1
+        layout = fr_cache_layout(
+            arena_count=self._arena_count,
+            block_counts=_int32s([block_count] * self._arena_count),
+            arenas=_int32s(arenas),
+            block_sizes=_int32s(block_sizes),
+        )
+        call("fr_model_allocate_cache", self._handle, layout)
+        context = self.describe()["max_context"]
+        self.tables = BlockTables([context // size + 1 for size in block_sizes])
+        self._batch.block_tables = self.tables.addresses
+        self._batch.table_widths = self.tables.widths
+
+    def warm_up(self) -> None:
+        call("fr_model_warm_up", self._handle)
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copies each source to its destination, in every arena."""
+        sources, destinations = map(_int32s, zip(*pairs, strict=True))
+        for arena in range(self._arena_count):
+            call("fr_cache_copy_blocks", self._handle, arena, sources, destinations, len(pairs))
+
+    def forward(
+        self,
+        tokens: list[int],
+        starts: list[int],
+        counts: list[int],
+        outputs: list[int],
+        table_rows: list[int],
+    ) -> c_void_p:
+        """Submits a pass, and returns its step. The arguments are fr_batch's."""
+        numbers = array("i", starts + counts + outputs + table_rows + tokens)
+        first = address(numbers)
+        stride = len(starts) * numbers.itemsize
+        batch = self._batch
+        batch.sequence_count = len(starts)
+        batch.starts = first
+        batch.counts = first + stride
+        batch.outputs = first + 2 * stride
+        batch.table_rows = first + 3 * stride
+        batch.tokens = first + 4 * stride
+        step = c_void_p()
+        if self._forward(self._handle, batch, step, self._error_pointer):
+            raise to_exception(self._error)
+        return step
+
+    def sample(self, step: c_void_p, rows: bytes) -> None:
+        """`rows` holds a SAMPLE_ROW for each output row."""
+        if self._sample(step, rows, SAMPLE_ROW.size, self._error_pointer):
+            raise to_exception(self._error)
+
+    def wait(self, step: c_void_p) -> fr_step_result:
+        """The result holds until the next wait, or the step's release."""
+        if self._wait(step, self._result, self._error_pointer):
+            raise to_exception(self._error)
+        return self._result

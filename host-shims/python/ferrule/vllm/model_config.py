@@ -1,0 +1,80 @@
+"""What vLLM is told about any architecture: a neutral config, and one stub class."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+from vllm import ModelRegistry
+from vllm.transformers_utils.config import register_config_parser
+from vllm.transformers_utils.config_parser_base import ConfigParserBase
+
+import ferrule
+from ferrule.vllm import model_files
+
+
+class FerruleConfig(PretrainedConfig):
+    model_type = "ferrule"
+
+
+class FerruleForCausalLM(torch.nn.Module):
+    """Never built. vLLM reads from its methods that the model generates text."""
+
+    def __init__(self, vllm_config: object, prefix: str = "") -> None:
+        raise NotImplementedError("the model runs in Ferrule's worker, and has no torch module")
+
+    def embed_input_ids(self, input_ids: object) -> None: ...
+
+    def forward(self, input_ids: object, positions: object) -> None: ...
+
+    def compute_logits(self, hidden_states: object) -> None: ...
+
+
+def _longest_context(folder: Path, default: int) -> int:
+    """Some models give more than their default context to a host that asks for it."""
+    offered = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings")
+    if isinstance(offered, int) and offered > default:
+        with contextlib.suppress(ferrule.Error):
+            ferrule.inspect(folder, dummy_weights=True, max_context=offered)
+            return offered
+    return default
+
+
+class FerruleConfigParser(ConfigParserBase):
+    def parse(
+        self,
+        model: str | Path,
+        trust_remote_code: bool,
+        revision: str | None = None,
+        code_revision: str | None = None,
+        **options: Any,
+    ) -> tuple[dict[str, Any], FerruleConfig]:
+        token = options.get("token")
+        folder = Path(model_files.fetch(str(model), weights=False, revision=revision, token=token))
+        # A hub model's weights may be absent or half there, and must not change the answer.
+        described = ferrule.inspect(folder, dummy_weights=not os.path.exists(model))
+        # vLLM hides whether --dtype was named, and a named float32 rules out a narrower cache.
+        narrows = any(group["dtype"] != "float32" for group in described["cache_groups"])
+        fields = {
+            "architectures": [FerruleForCausalLM.__name__],
+            "vocab_size": described["vocabulary"],
+            "max_position_embeddings": _longest_context(folder, described["max_context"]),
+            "default_context": described["max_context"],
+            "eos_token_id": described["end_tokens"] or None,
+            "dtype": "bfloat16" if narrows else described["dtype"],
+            # Nothing that runs depends on these. vLLM divides the heads by a parallel size before
+            # Ferrule can refuse that flag, so their number has many divisors.
+            "hidden_size": 6720,
+            "num_attention_heads": 6720,
+            "num_hidden_layers": 1,
+        }
+        return fields, FerruleConfig(**fields)
+
+
+def register() -> None:
+    ModelRegistry.register_model(FerruleForCausalLM.__name__, FerruleForCausalLM)
+    for stock_format in ("hf", "mistral"):  # those that --config-format auto can choose
+        register_config_parser(stock_format)(FerruleConfigParser)

@@ -1,0 +1,71 @@
+"""The platform that puts Ferrule's worker under vLLM's scheduler."""
+
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from ferrule.vllm import flags
+
+_WORKER = "ferrule.vllm.worker.FerruleWorker"
+
+
+class FerrulePlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "ferrule"
+    device_type = "cpu"  # torch's, whichever device Ferrule uses
+    dispatch_key = "CPU"
+
+    # vLLM does not say which model a request is for, so with several this is the largest.
+    _vocabulary = 0
+
+    @property
+    def supported_dtypes(self) -> list[Any]:
+        # With float32 first, --dtype auto keeps the type that Ferrule would choose.
+        return [torch.float32, torch.bfloat16]
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        """Runs before vLLM fills in its defaults, so what is set here is what the user set."""
+        from vllm.config import CompilationMode
+
+        model = vllm_config.model_config
+        if model is not None and vllm_config.parallel_config.worker_cls != _WORKER:
+            flags.check(vllm_config)
+            if model.original_max_model_len is None:
+                model.max_model_len = min(model.max_model_len, model.hf_config.default_context)
+            if vllm_config.compilation_config.cudagraph_mode is not None:  # and so is NONE
+                model.enforce_eager = True
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        vllm_config.parallel_config.worker_cls = _WORKER
+        if vllm_config.model_config is not None:
+            cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from ferrule.vllm import parameters  # needs parts of vLLM that first need a platform
+
+        parameters.check_request(processed_inputs, params, cls._vocabulary)
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sleep_mode_available(cls) -> bool:
+        return True  # so that flags.check gets to refuse it by name
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """None of vLLM's kernels runs."""
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """Every block size suits Ferrule's attention."""

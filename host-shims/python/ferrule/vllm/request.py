@@ -1,0 +1,119 @@
+"""What the worker keeps for one request: its tokens, and how the next one is sampled."""
+
+import ctypes
+from array import array
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ferrule._abi import FR_ROW_LOGPROBS, fr_sampling
+from ferrule._steps import SAMPLE_ROW, address
+from ferrule.vllm.logprobs import PromptScores
+from ferrule.vllm.parameters import MOST_BIAS
+
+Mask = npt.NDArray[np.uint32]
+
+_LEAST_TOP_P = float(np.finfo(np.float32).tiny)  # what rounds to zero would keep every token
+
+
+def _settings(params: Any, seed: int, vocabulary: int) -> fr_sampling:
+    bias = params.logit_bias or {}
+    return fr_sampling(
+        temperature=params.temperature,
+        seed=seed % 2**64,
+        top_k=min(max(params.top_k, 0), vocabulary),
+        top_p=max(params.top_p, _LEAST_TOP_P),
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        bias_count=len(bias),
+        bias_tokens=(ctypes.c_int32 * len(bias))(*bias),
+        # Finite, so that a bias alone never leaves a row without a token.
+        bias_values=(ctypes.c_float * len(bias))(*(max(v, -MOST_BIAS) for v in bias.values())),
+    )
+
+
+def _mask_of(tokens: Any, vocabulary: int) -> Mask:
+    bits = np.zeros(-(-vocabulary // 32) * 32, np.bool_)
+    bits[tokens] = True
+    return np.packbits(bits, bitorder="little").view(np.uint32)
+
+
+def _without(mask: Mask, tokens: Any) -> Mask:
+    mask = mask.copy()
+    for token in tokens:
+        if 0 <= token < 32 * len(mask):
+            mask[token // 32] &= ~np.uint32(1 << token % 32)
+    return mask
+
+
+class Request:
+    def __init__(
+        self, params: Any, tokens: list[int], prompt_length: int, seed: int, vocabulary: int
+    ) -> None:
+        self.params = params
+        self.tokens = array("i", tokens)  # without one that a running step is sampling
+        self.prompt_length = prompt_length
+        self.computed = 0
+        self.table_row = -1
+        self.output_row = -1  # in the last step that sampled for it
+        self.scores: PromptScores | None = None
+        if params.prompt_logprobs is not None and len(tokens) == prompt_length:
+            self.scores = PromptScores(prompt_length - 1, params.prompt_logprobs)
+
+        self._settings = _settings(params, seed, vocabulary)
+        self._vocabulary = vocabulary
+        self._mask: Mask | None = None  # the last row's, which must outlive the call that reads it
+        self._allowed: Mask | None = None
+        self._bad_words: list[list[int]] = params.bad_words_token_ids or []
+        has_penalty = params.repetition_penalty != 1 or params.frequency_penalty
+        self.reads_history = bool(has_penalty or params.presence_penalty or self._bad_words)
+        if params.allowed_token_ids:
+            self._allowed = _mask_of(params.allowed_token_ids, vocabulary)
+        # Empty if it changes from step to step.
+        varies = self.reads_history or params.min_tokens
+        self.fixed_row = b"" if varies else self._pack(self._allowed)
+
+    def _pack(self, mask: Mask | None) -> bytes:
+        self._mask = mask
+        history = self.tokens if self.reads_history else array("i")
+        return SAMPLE_ROW.pack(
+            ctypes.addressof(self._settings),
+            0 if mask is None else mask.ctypes.data,
+            address(history),
+            len(history),
+            self.prompt_length if history else 0,
+            0 if self.params.logprobs is None else FR_ROW_LOGPROBS,
+            0,
+            self.params.logprobs or 0,
+        )
+
+    def _would_finish_bad_words(self) -> list[int]:
+        outputs = len(self.tokens) - self.prompt_length
+        return [
+            last
+            for *start, last in self._bad_words
+            if len(start) <= outputs
+            and self.tokens[len(self.tokens) - len(start) :].tolist() == start
+        ]
+
+    def row(self, position: int, grammar: Mask | None) -> bytes:
+        """The row that samples the token at this position."""
+        too_short = position - self.prompt_length < self.params.min_tokens
+        if grammar is None and not too_short and not self._bad_words:
+            return self._pack(self._allowed)
+        if self._allowed is None:
+            self._allowed = _mask_of(slice(self._vocabulary), self._vocabulary)
+        mask = self._allowed if grammar is None else self._allowed & grammar[: len(self._allowed)]
+        if self._bad_words:
+            mask = _without(mask, self._would_finish_bad_words())
+        if too_short:
+            # As in vLLM's own sampler, min_tokens gives way when nothing but the end is left.
+            going_on = _without(mask, self.params.all_stop_token_ids)
+            mask = going_on if going_on.any() else mask
+        if grammar is not None and not mask.any():
+            # A token that the grammar rejects is the only way to have vLLM fail just this request.
+            mask = ~grammar
+        return self._pack(mask)

@@ -1,0 +1,282 @@
+"""Turning what vLLM's scheduler decided into steps.
+
+vLLM may schedule a step while the one before still runs. The new step then names that one's sampled
+tokens by row, on the device, and only a row that needs its whole history waits for them.
+"""
+
+import random
+from collections.abc import Sequence
+from ctypes import c_void_p
+from typing import Any
+
+import numpy as np
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from ferrule._abi import FR_NO_TOKEN, FR_ROW_LOGPROBS, FR_ROW_SCORE
+from ferrule._errors import Error
+from ferrule._steps import SAMPLE_ROW, StepModel
+from ferrule.vllm import logprobs, seam
+from ferrule.vllm.request import Request
+
+_WANTS_INDEX = seam.has_field(ModelRunnerOutput, "req_id_to_index")
+_FIRST_PREVIOUS_TOKEN = -2  # FR_PREVIOUS_TOKEN(0); later rows count down
+
+
+def _nan_error(request_id: str) -> Error:
+    return Error(f"the model's logits for request {request_id} were NaN, or allowed no token")
+
+
+class Members:
+    """The requests in a step. Those that get a token come first, in the order of their rows."""
+
+    def __init__(self, ids: list[str], sampled: list[Request]) -> None:
+        self.ids = ids
+        self.sampled = sampled
+        self.table_rows = [request.table_row for request in sampled]
+        self.tops = [request.params.logprobs for request in sampled]
+        self.has_logprobs = self.tops.count(None) < len(sampled)
+        rows = [request.fixed_row for request in sampled]
+        self.fixed_rows = b"".join(rows) if all(rows) else None
+        self.index = (
+            {"req_id_to_index": {id: i for i, id in enumerate(ids)}} if _WANTS_INDEX else {}
+        )
+
+
+class Step(AsyncModelRunnerOutput):
+    def __init__(
+        self,
+        model: StepModel,
+        handle: c_void_p | None,
+        members: Members,
+        positions: list[int],
+        prompt_scores: dict[str, Any],
+    ) -> None:
+        self._model = model
+        self.handle = handle
+        self.members = members
+        self.positions = positions  # of the tokens to be sampled
+        self._prompt_scores = prompt_scores
+        self._output: Any = None
+
+    def get_output(self) -> Any:
+        """Waits for the step, and gives its requests their tokens. May be called again."""
+        if self._output is not None:
+            return self._output
+        members = self.members
+        tokens: list[int] = []
+        scores = None
+        if self.handle:
+            result = self._model.wait(self.handle)
+            tokens = result.tokens[: result.row_count]
+            if members.has_logprobs:
+                scores = logprobs.of_samples(result, members.tops)
+            self._model.release(self.handle)
+        if FR_NO_TOKEN in tokens:
+            raise _nan_error(members.ids[tokens.index(FR_NO_TOKEN)])
+        lists = []
+        for request, token in zip(members.sampled, tokens, strict=True):
+            request.tokens.append(token)
+            lists.append([token])
+        if len(lists) < len(members.ids):
+            lists += [[] for _ in members.ids[len(lists) :]]
+        self._output = ModelRunnerOutput(
+            req_ids=members.ids,
+            sampled_token_ids=lists,
+            logprobs=scores,
+            prompt_logprobs_dict=self._prompt_scores,
+            **members.index,
+        )
+        return self._output
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
+class Runner:
+    def __init__(self, model: StepModel, tables: Sequence[int], seed: int) -> None:
+        """`tables` says which of a request's lists of block ids each cache group follows."""
+        described = model.describe()
+        self._model = model
+        self._tables = list(enumerate(tables))
+        self._vocabulary: int = described["vocabulary"]
+        self._max_outputs: int = described["limits"]["max_outputs"]
+        self._seeds = random.Random(seed)
+        self._requests: dict[str, Request] = {}
+        self._scoring = 0  # an upper bound on the requests that have a prompt to score
+        self._previous = self._latest = Step(model, None, Members([], []), [], {})
+
+    def finish(self) -> None:
+        """Waits for every step. The latest must have been sampled."""
+        self._previous.get_output()
+        self._latest.get_output()
+
+    def _forget(self, request_id: str) -> None:
+        if request := self._requests.pop(request_id, None):
+            self._model.tables.release_row(request.table_row)
+
+    def _add_blocks(self, request: Request, blocks: Sequence[Sequence[int]]) -> None:
+        for group, table in self._tables:
+            self._model.tables.append(request.table_row, group, blocks[table])
+
+    def _admit(
+        self, request_id: str, params: Any, tokens: list[int], prompt_length: int
+    ) -> Request:
+        """Always makes a new object, so a token that vLLM has discarded goes to the old one."""
+        self._forget(request_id)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        request = Request(params, tokens, prompt_length, seed, self._vocabulary)
+        request.table_row = self._model.tables.take_row()
+        self._requests[request_id] = request
+        self._scoring += request.scores is not None
+        return request
+
+    def _update(self, scheduled: Any) -> None:
+        """A preempted request comes back either as new or, in older releases, as resumed."""
+        for request_id in scheduled.finished_req_ids:
+            self._forget(request_id)
+        for new in scheduled.scheduled_new_reqs:
+            tokens = new.prefill_token_ids or new.prompt_token_ids
+            request = self._admit(
+                new.req_id, new.sampling_params, tokens, len(new.prompt_token_ids)
+            )
+            request.computed = new.num_computed_tokens
+            self._add_blocks(request, new.block_ids)
+        cached = scheduled.scheduled_cached_reqs
+        for request_id in getattr(cached, "resumed_req_ids", ()):
+            old = self._requests[request_id]
+            self._admit(request_id, old.params, cached.all_token_ids[request_id], old.prompt_length)
+        if any(cached.new_block_ids):
+            for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+                if blocks:
+                    self._add_blocks(self._requests[request_id], blocks)
+        if scheduled.kv_cache_block_copies:
+            self._model.copy_blocks(scheduled.kv_cache_block_copies)
+
+    def _score(self, request_id: str, scores: logprobs.PromptScores, end: int) -> None:
+        """Runs the prompt up to `end` in steps of its own, as many rows as have room for logits."""
+        request = self._requests[request_id]
+        flags = FR_ROW_SCORE | FR_ROW_LOGPROBS
+        while (start := request.computed) < end:
+            count = min(end - start, self._max_outputs)
+            tokens = request.tokens[start : start + count + 1].tolist()
+            step = self._model.forward(tokens[:-1], [start], [count], [count], [request.table_row])
+            rows = (SAMPLE_ROW.pack(0, 0, 0, 0, 0, flags, each, scores.top) for each in tokens[1:])
+            self._model.sample(step, b"".join(rows))
+            result = self._model.wait(step)
+            if FR_NO_TOKEN in result.tokens[:count]:
+                raise _nan_error(request_id)
+            scores.store(start, result)
+            self._model.release(step)
+            request.computed += count
+
+    def _score_prompts(self, counts: dict[str, int], finished: dict[str, Any]) -> dict[str, int]:
+        """Adds the prompts that end here to `finished`, and returns what is left to run."""
+        counts = dict(counts)
+        for request_id, count in counts.items():
+            request = self._requests[request_id]
+            if request.scores is not None:
+                self.finish()
+                end = request.computed + count
+                self._score(request_id, request.scores, min(end, request.prompt_length - 1))
+                counts[request_id] = end - request.computed
+                if end == request.prompt_length:
+                    finished[request_id] = request.scores.tensors()
+                    request.scores = None
+        self._scoring = sum(request.scores is not None for request in self._requests.values())
+        return counts
+
+    def _submit_any(self, scheduled: Any) -> Step:
+        requests, cached = self._requests, scheduled.scheduled_cached_reqs
+        for request_id, computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
+            requests[request_id].computed = computed
+        scheduled_counts = scheduled.num_scheduled_tokens
+        prompt_scores: dict[str, Any] = {}
+        if self._scoring:
+            scheduled_counts = self._score_prompts(scheduled_counts, prompt_scores)
+        tokens: list[int] = []
+        ids: list[str] = []
+        outputs: list[int] = []
+        starts, counts, table_rows = [], [], []
+        sampled, positions, unsampled_ids = [], [], []
+        for request_id, count in scheduled_counts.items():
+            request = requests[request_id]
+            start = request.computed
+            end = start + count
+            known = len(request.tokens)
+            if start < known:
+                tokens += request.tokens[start:end]
+            if end > known:
+                tokens.append(_FIRST_PREVIOUS_TOKEN - request.output_row)
+            if end >= known:
+                request.output_row = len(ids)
+                ids.append(request_id)
+                sampled.append(request)
+                positions.append(end)
+            else:
+                unsampled_ids.append(request_id)
+            if count:
+                starts.append(start)
+                counts.append(count)
+                outputs.append(end >= known)
+                table_rows.append(request.table_row)
+        if len(tokens) != sum(counts):
+            raise RuntimeError("vLLM scheduled tokens that it has not given to Ferrule's worker")
+        handle = (
+            self._model.forward(tokens, starts, counts, outputs, table_rows) if tokens else None
+        )
+        members = Members(ids + unsampled_ids, sampled)
+        return Step(self._model, handle, members, positions, prompt_scores)
+
+    def _only_continues(self, scheduled: Any) -> bool:
+        """Whether the step feeds the latest one's requests their sampled tokens, and no more."""
+        cached = scheduled.scheduled_cached_reqs
+        return bool(
+            cached.req_ids == self._latest.members.ids
+            and cached.num_computed_tokens == self._latest.positions
+            and scheduled.total_num_scheduled_tokens == len(cached.req_ids)
+            and not getattr(cached, "resumed_req_ids", None)
+        )
+
+    def _submit_continuation(self) -> Step:
+        """The usual decode step, without a look at each request."""
+        members, starts = self._latest.members, self._latest.positions
+        ones = [1] * len(starts)
+        tokens = [*range(_FIRST_PREVIOUS_TOKEN, _FIRST_PREVIOUS_TOKEN - len(starts), -1)]
+        handle = self._model.forward(tokens, starts, ones, ones, members.table_rows)
+        return Step(self._model, handle, members, [start + 1 for start in starts], {})
+
+    def forward(self, scheduled: Any) -> bool:
+        """Returns whether there is a step to sample."""
+        self._update(scheduled)
+        if not scheduled.total_num_scheduled_tokens:
+            return False
+        self._previous.get_output()  # Ferrule holds two steps at most
+        if self._only_continues(scheduled):
+            step = self._submit_continuation()
+        else:
+            step = self._submit_any(scheduled)
+        self._previous, self._latest = self._latest, step
+        return True
+
+    def _sample_rows(self, step: Step, grammar: Any) -> bytes:
+        masks = {}
+        if grammar is not None:
+            bitmask = np.ascontiguousarray(grammar.grammar_bitmask).view(np.uint32)
+            masks = dict(zip(grammar.structured_output_request_ids, bitmask, strict=True))
+        rows = []
+        for i, request in enumerate(step.members.sampled):
+            mask = masks.get(step.members.ids[i])
+            if request.reads_history:
+                self._previous.get_output()
+            is_fixed = request.fixed_row and mask is None
+            rows.append(request.fixed_row if is_fixed else request.row(step.positions[i], mask))
+        return b"".join(rows)
+
+    def sample(self, grammar: Any) -> Step:
+        step = self._latest
+        if step.handle:
+            rows = step.members.fixed_rows
+            if rows is None or grammar is not None:
+                rows = self._sample_rows(step, grammar)
+            self._model.sample(step.handle, rows)
+        return step

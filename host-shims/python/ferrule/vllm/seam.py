@@ -1,0 +1,79 @@
+"""Checks that this vLLM offers all that the shim uses, so that a change stops start-up.
+
+Without it, a hook that a release has dropped would simply never be called.
+"""
+
+import importlib
+
+import vllm
+
+from ferrule._abi import Status
+from ferrule._errors import Error
+
+# module: {object: the attributes that it must have}. "a|b" needs either.
+_NEEDED = {
+    "vllm.exceptions": {"VLLMValidationError": ""},
+    "vllm.platforms.interface": {
+        "Platform": "apply_config_platform_defaults check_and_update_config "
+        "support_hybrid_kv_cache validate_request",
+    },
+    "vllm.transformers_utils.config": {"register_config_parser": ""},
+    "vllm.transformers_utils.config_parser_base": {"ConfigParserBase": "parse"},
+    "vllm.v1.core.sched.output": {
+        "CachedRequestData": "req_ids new_block_ids num_computed_tokens",
+        "GrammarOutput": "structured_output_request_ids grammar_bitmask",
+        "NewRequestData": "req_id prompt_token_ids prefill_token_ids sampling_params block_ids "
+        "num_computed_tokens",
+        "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
+        "total_num_scheduled_tokens finished_req_ids kv_cache_block_copies",
+    },
+    "vllm.v1.outputs": {
+        "AsyncModelRunnerOutput": "get_output",
+        "LogprobsLists": "logprob_token_ids logprobs sampled_token_ranks",
+        "LogprobsTensors": "logprob_token_ids logprobs selected_token_ranks",
+        "ModelRunnerOutput": "req_ids sampled_token_ids logprobs prompt_logprobs_dict",
+    },
+    "vllm.v1.worker.worker_base": {
+        "CompilationTimes": "",
+        "WorkerBase": "init_device load_model compile_or_warm_up_model execute_model sample_tokens "
+        "get_kv_cache_spec|get_kv_cache_layer_configs",
+    },
+}
+
+
+def has_field(kind: object, name: str) -> bool:
+    return hasattr(kind, name) or name in getattr(kind, "__dataclass_fields__", ())
+
+
+def _missing_from(module_name: str) -> list[str]:
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        return [f"{module_name} ({error})"]
+    missing = []
+    for name, attributes in _NEEDED[module_name].items():
+        if not hasattr(module, name):
+            missing.append(f"{module_name}.{name}")
+            continue
+        for attribute in attributes.split():
+            if not any(has_field(getattr(module, name), each) for each in attribute.split("|")):
+                missing.append(f"{name}.{attribute}")
+    return missing
+
+
+def check() -> None:
+    if missing := [name for module in _NEEDED for name in _missing_from(module)]:
+        raise Error(
+            f"Ferrule cannot run under vLLM {vllm.__version__}, which lacks {', '.join(missing)}. "
+            "Use a release that Ferrule's vLLM page lists, or unset FERRULE_VLLM",
+            Status.UNSUPPORTED,
+        )
+
+    from vllm.platforms import current_platform
+
+    if current_platform.device_name != "ferrule":
+        raise Error(
+            f"FERRULE_VLLM is set, but vLLM chose {type(current_platform).__name__}. "
+            "Unset VLLM_TARGET_DEVICE, and set FERRULE_VLLM before vllm is imported",
+            Status.UNSUPPORTED,
+        )

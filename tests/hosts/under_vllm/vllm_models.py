@@ -1,0 +1,97 @@
+"""The models that run under vLLM. An entry in MODELS joins every scheduling test."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[2]
+sys.path += [str(TESTS / "parity"), str(TESTS / "abi")]
+
+
+def plugin_path(build_dir):
+    libraries = ["examples", "test-plugins/probe.so", "test-plugins/layers.so"]
+    return os.pathsep.join(str(build_dir / "lib" / name) for name in libraries)
+
+
+@dataclass
+class Model:
+    make: Callable  # (pytest's request, an empty folder) -> the model's folder
+    downloads: bool = False  # and so is not run on a GPU, which may be offline
+    arguments: dict = field(default_factory=dict)  # for LLM()
+
+
+def published(fixture):
+    return Model(lambda request, _: request.getfixturevalue(fixture), downloads=True)
+
+
+def renamed_gpt2(request, folder):
+    original = request.getfixturevalue("gpt2")
+    for name in ("model.safetensors", "tokenizer.json"):
+        (folder / name).symlink_to(original / name)
+    config = json.loads((original / "config.json").read_text())
+    config |= {"model_type": "quillon", "architectures": ["QuillonForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+def tiny(model_type, **settings):
+    """Random weights, so that every token in the cache matters to the next one."""
+
+    def make(_, folder):
+        import oracle
+
+        sizes = {"vocab_size": 311, "hidden_size": 96, "intermediate_size": 200}
+        sizes |= {"num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 2}
+        sizes |= {"max_position_embeddings": 512, "pad_token_id": None}
+        sizes |= {"bos_token_id": 1, "eos_token_id": 2}
+        oracle.random_model(model_type, **sizes | settings).bfloat16().save_pretrained(folder)
+        return folder
+
+    return Model(make)
+
+
+def probe(**config):
+    """Two cache groups of one kind, and a layer from another plugin."""
+
+    def make(_, folder):
+        import safetensors.torch
+
+        import probe_model
+
+        (folder / "config.json").write_text(
+            json.dumps({"model_type": "probe", "shift": 3} | config)
+        )
+        safetensors.torch.save_file(probe_model.random_weights(), folder / "model.safetensors")
+        return folder
+
+    return make
+
+
+MODELS = {
+    "smollm2": published("smollm2"),
+    "gpt2": published("gpt2"),
+    "renamed-gpt2": Model(renamed_gpt2, downloads=True),
+    "tiny": tiny("llama"),
+    "windows": tiny("qwen2", use_sliding_window=True, sliding_window=21, max_window_layers=1),
+    "merged-groups": Model(probe()),
+    "overridden-groups": Model(probe(block_size=8, cache_dtype=2), arguments={"block_size": None}),
+}
+
+
+def on_each_device():
+    """Parameters for (name, device)."""
+    for name, model in MODELS.items():
+        yield pytest.param(name, "cpu")
+        if not model.downloads:
+            yield pytest.param(name, "cuda", marks=pytest.mark.cuda)
+
+
+def described(llm):
+    return llm.collective_rpc("describe_ferrule")[0]
