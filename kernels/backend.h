@@ -9,8 +9,10 @@
 
 #include <ferrule/host/step.h>
 
-/* A step lives in one of this many slots, which own its logits and its sampling arrays. */
+/* A step lives in one of this many slots, which own its logits and its sampling arrays. As many
+ * again follow them for the drafter's steps, so a slot also says which pass runs. */
 #define FRK_SLOTS 2
+#define FRK_ALL_SLOTS (2 * FRK_SLOTS)
 
 #define FRK_MAX_HEAD_SIZE 512
 #define FRK_MAX_HEADS_PER_TASK 8
@@ -47,6 +49,20 @@ FRK_INLINE int32_t frk_first_visible(int32_t window, int32_t position) {
     return window > 0 && position >= window ? position - window + 1 : 0;
 }
 
+/* Where a view's data lies for the step in this slot. */
+FRK_INLINE char *frk_view_data(const frk_view *view, int32_t slot) {
+    return view->data + (size_t)(slot % FRK_SLOTS) * view->slot_stride;
+}
+
+/* The operations and groups at the end of a program that are a drafter's. All zero without one. */
+typedef struct frk_drafter {
+    int32_t op_count;
+    int32_t group_count;
+    frk_view logits; /* no wider than the model's */
+    const float
+        *token_offsets; /* may be NULL; sampling yields id + token_offsets[id], and no logprobs */
+} frk_drafter;
+
 /* Lives, with its arrays, until the device is closed or prepares another. */
 typedef struct frk_program {
     const frk_op *ops;
@@ -58,7 +74,30 @@ typedef struct frk_program {
     int32_t max_sequences;
     int32_t max_context;
     size_t max_blocks; /* entries in frk_step.blocks */
+    frk_drafter drafter;
 } frk_program;
+
+/* The part of a program that one step runs. */
+typedef struct frk_pass {
+    int32_t first_op, end_op;
+    int32_t first_group, end_group;
+    frk_view logits;
+    const float *token_offsets;
+} frk_pass;
+
+FRK_INLINE frk_pass frk_pass_in(const frk_program *program, int32_t slot) {
+    const frk_drafter *drafter = &program->drafter;
+    int32_t ops = program->op_count - drafter->op_count;
+    int32_t groups = program->group_count - drafter->group_count;
+    frk_pass of_model = {0, ops, 0, groups, program->logits, NULL};
+    frk_pass of_drafter = {ops,
+                           program->op_count,
+                           groups,
+                           program->group_count,
+                           drafter->logits,
+                           drafter->token_offsets};
+    return slot < FRK_SLOTS ? of_model : of_drafter;
+}
 
 typedef struct frk_row {
     int32_t sequence;
@@ -74,12 +113,13 @@ typedef struct frk_step {
     /* For each of all rows: an id, or FR_PREVIOUS_TOKEN(r) for the token last sampled at output row
      * r in previous_slot, which may be this slot. If that is FR_NO_TOKEN, token 0 stands in. */
     const int32_t *tokens;
+    const float *const *states; /* in a drafter's step, a device address for each of all rows */
     const frk_row *rows[FRK_ROW_SET_COUNT];
     int32_t row_counts[FRK_ROW_SET_COUNT];
     int32_t sequence_count;
     /* Position p of sequence s in group g is in block
      * blocks[table_starts[g * sequence_count + s] + p / block_size]. Only the blocks that the step
-     * needs are listed, so a start can be negative. */
+     * needs are listed, so a start can be negative. The other pass's groups have no entries. */
     const int32_t *table_starts;
     const int32_t *blocks;
     size_t block_count;

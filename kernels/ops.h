@@ -16,7 +16,7 @@ typedef enum frk_row_set {
     FRK_ROW_SET_COUNT,
 } frk_row_set;
 
-/* One vector for each row. Row r starts at data + slot * slot_stride + r * stride. */
+/* One vector for each row. Row r starts at frk_view_data + r * stride. */
 typedef struct frk_view {
     char *data;
     size_t slot_stride; /* bytes; not 0 for a value that its step keeps, such as the logits */
@@ -59,6 +59,11 @@ typedef struct frk_embed {
     bool by_position; /* instead of by token */
     frk_view out;
 } frk_embed;
+
+/* Copies each row's entry of frk_step.states. Padding rows get zeroes. */
+typedef struct frk_state {
+    frk_view out;
+} frk_state;
 
 typedef enum frk_destination { FRK_TO_VIEW, FRK_TO_KEYS, FRK_TO_VALUES } frk_destination;
 
@@ -173,6 +178,7 @@ typedef enum frk_op_kind {
     FRK_OP_UNARY,
     FRK_OP_BINARY,
     FRK_OP_REDUCE,
+    FRK_OP_STATE,
     FRK_OP_CALL,
 } frk_op_kind;
 
@@ -188,6 +194,7 @@ typedef struct frk_op {
         frk_unary unary;
         frk_binary binary;
         frk_reduce reduce;
+        frk_state state;
         frk_call call;
     };
 } frk_op;

@@ -25,7 +25,7 @@ struct frk_device {
 
     /* These point into the workspace. */
     cpu_rope_table ropes[CPU_ROPE_TABLES];
-    int32_t *sampled[FRK_SLOTS];
+    int32_t *sampled[FRK_ALL_SLOTS];
     int32_t *row_list; /* one number for each row and one more, for the operation in progress */
     float *pieces;     /* attention's results before they are merged */
     float *scratch;    /* each worker's own, scratch_floats apart */
@@ -47,8 +47,7 @@ static inline float *cpu_scratch(const frk_device *device, const cpu_share *shar
 
 static inline float *cpu_view_row(const cpu_run *run, const frk_view *view, int32_t row) {
     size_t index = (size_t)(view->gathered ? run->rows[row].source : row);
-    return (float *)(view->data + (size_t)run->step->slot * view->slot_stride +
-                     index * view->stride);
+    return (float *)(frk_view_data(view, run->step->slot) + index * view->stride);
 }
 
 /* Where one head's keys or values are kept for a position of a sequence. */

@@ -54,8 +54,9 @@ static workspace_plan plan_workspace(const frk_device *device, const frk_program
 
 size_t cpu_workspace_bytes(frk_device *device, const frk_program *program) {
     workspace_plan plan = plan_workspace(device, program);
-    return sizeof(float) * ((FRK_SLOTS + 1) * plan.row_list + CPU_ROPE_TABLES * plan.rope_table +
-                            plan.pieces + (size_t)device->threads * plan.scratch);
+    return sizeof(float) *
+           ((FRK_ALL_SLOTS + 1) * plan.row_list + CPU_ROPE_TABLES * plan.rope_table + plan.pieces +
+            (size_t)device->threads * plan.scratch);
 }
 
 static void *take(char **next, size_t elements) {
@@ -70,7 +71,7 @@ fr_status cpu_prepare(frk_device *device, const frk_program *program, void *work
     workspace_plan plan = plan_workspace(device, program);
     char *next = workspace;
     device->program = program;
-    for (int32_t slot = 0; slot < FRK_SLOTS; slot++) {
+    for (int32_t slot = 0; slot < FRK_ALL_SLOTS; slot++) {
         device->sampled[slot] = take(&next, plan.row_list);
         for (int32_t row = 0; row < program->max_rows[FRK_OUTPUT_ROWS]; row++) {
             device->sampled[slot][row] = FR_NO_TOKEN;
@@ -148,7 +149,8 @@ fr_status cpu_forward(frk_device *device, const frk_step *step, bool *replayed_g
     }
     fenv_t hosts = cpu_use_default_arithmetic();
     fr_status status = FR_OK;
-    for (int32_t i = 0; i < device->program->op_count && status == FR_OK; i++) {
+    frk_pass pass = frk_pass_in(device->program, step->slot);
+    for (int32_t i = pass.first_op; i < pass.end_op && status == FR_OK; i++) {
         const frk_op *op = &device->program->ops[i];
         cpu_run run = {device, step, op, step->rows[op->rows], step->row_counts[op->rows]};
         status = run.row_count > 0 ? run_op(&run, error) : FR_OK;

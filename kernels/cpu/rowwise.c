@@ -55,6 +55,12 @@ static void embed_row(const cpu_run *run, int32_t row) {
     }
 }
 
+static void state_row(const cpu_run *run, int32_t row) {
+    const frk_view *out = &run->op->state.out;
+    memcpy(cpu_view_row(run, out, row), run->step->states[run->rows[row].source],
+           (size_t)out->width * sizeof(float));
+}
+
 static void normalise_run(const frk_norm *norm, int32_t offset, const float *in, float *out) {
     float mean = norm->centred ? total_of(in, norm->size, 0.0F, false) / (float)norm->size : 0.0F;
     float factor = cpu_inverse_rms(in, norm->size, mean, norm->epsilon);
@@ -125,6 +131,8 @@ static rowwise_job job_for(const cpu_run *run) {
     switch (op->kind) {
     case FRK_OP_EMBED:
         return (rowwise_job){run, embed_row, op->embed.out.width};
+    case FRK_OP_STATE:
+        return (rowwise_job){run, state_row, op->state.out.width};
     case FRK_OP_NORMALISE:
         return (rowwise_job){run, normalise_row, op->normalise.in.width};
     case FRK_OP_UNARY:

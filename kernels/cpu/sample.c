@@ -13,6 +13,7 @@ enum {
 typedef struct sample_job {
     frk_device *device;
     const frk_sampling *sampling;
+    frk_pass pass;
 } sample_job;
 
 /* The tokens that can still be drawn, in order of id. */
@@ -136,7 +137,7 @@ static int32_t first_equal(const float *logits, float top) {
 static int32_t choose(const sample_job *job, int32_t index, const float *logits, float top,
                       candidates *kept) {
     const frk_sample_row *row = &job->sampling->rows[index];
-    int32_t vocabulary = job->device->program->logits.width;
+    int32_t vocabulary = job->pass.logits.width;
     if (row->adjustment_count > 0 || row->masked) {
         logits = memcpy(kept->scores, logits, (size_t)vocabulary * sizeof *logits);
         adjust(job->sampling, index, kept->scores, vocabulary);
@@ -177,7 +178,7 @@ static void find_likeliest(const float *logits, int32_t vocabulary, int32_t want
 static void report(const sample_job *job, int32_t index, const float *logits, float top,
                    float *scratch) {
     const frk_sampling *sampling = job->sampling;
-    int32_t vocabulary = job->device->program->logits.width;
+    int32_t vocabulary = job->pass.logits.width;
     int32_t token = sampling->tokens[index];
     int32_t wanted = sampling->rows[index].top_logprobs;
     int32_t *top_tokens = sampling->top_tokens + (size_t)index * FR_MAX_TOP_LOGPROBS;
@@ -206,9 +207,9 @@ static void report(const sample_job *job, int32_t index, const float *logits, fl
 
 static void sample_row(const sample_job *job, int32_t index, float *scratch) {
     const frk_sampling *sampling = job->sampling;
-    const frk_view *view = &job->device->program->logits;
-    const float *logits = (const float *)(view->data + (size_t)sampling->slot * view->slot_stride +
-                                          (size_t)index * view->stride);
+    const frk_view *view = &job->pass.logits;
+    const float *logits =
+        (const float *)(frk_view_data(view, sampling->slot) + (size_t)index * view->stride);
     float top = job->device->isa->maximum(logits, (size_t)view->width);
     int32_t token = sampling->rows[index].given_token;
     if (!isfinite(top)) {
@@ -217,6 +218,9 @@ static void sample_row(const sample_job *job, int32_t index, float *scratch) {
         size_t stride = cpu_whole_lines(view->width);
         candidates kept = {scratch, scratch + stride, (int32_t *)(scratch + 2 * stride)};
         token = choose(job, index, logits, top, &kept);
+    }
+    if (job->pass.token_offsets && token != FR_NO_TOKEN) {
+        token += (int32_t)job->pass.token_offsets[token];
     }
     sampling->tokens[index] = token;
     job->device->sampled[sampling->slot][index] = token;
@@ -237,8 +241,8 @@ static void sample_rows(const void *context, cpu_share *share) {
 fr_status cpu_sample(frk_device *device, const frk_sampling *sampling, fr_error *error) {
     (void)error;
     fenv_t hosts = cpu_use_default_arithmetic();
-    cpu_pool_run_each(device->pool, sample_rows, &(sample_job){device, sampling},
-                      (size_t)sampling->row_count);
+    sample_job job = {device, sampling, frk_pass_in(device->program, sampling->slot)};
+    cpu_pool_run_each(device->pool, sample_rows, &job, (size_t)sampling->row_count);
     fesetenv(&hosts);
     return FR_OK;
 }

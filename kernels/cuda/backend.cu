@@ -99,7 +99,7 @@ fr_status start(frk_device *device, fr_error *error) {
     device->overlaps_launches = compiled.ptxVersion >= 90;
     device->kernel_generation = compiled.ptxVersion;
     CUDA_TRY(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
-    for (int slot = 0; slot < FRK_SLOTS; slot++) {
+    for (int slot = 0; slot < FRK_ALL_SLOTS; slot++) {
         CUDA_TRY(cudaEventCreateWithFlags(&device->finished[slot], cudaEventDisableTiming));
         CUDA_TRY(cudaEventCreateWithFlags(&device->staging_free[slot], cudaEventDisableTiming));
     }
@@ -115,7 +115,7 @@ void close_device(frk_device *device) {
         }
         forget_program(device);
         close_blas(device->blas);
-        for (int slot = 0; slot < FRK_SLOTS; slot++) {
+        for (int slot = 0; slot < FRK_ALL_SLOTS; slot++) {
             for (cudaEvent_t event : {device->finished[slot], device->staging_free[slot]}) {
                 if (event) {
                     cudaEventDestroy(event);

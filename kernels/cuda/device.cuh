@@ -70,8 +70,8 @@ struct frk_device {
     int kernel_generation;
     bool overlaps_launches;
     cudaStream_t stream;
-    cudaEvent_t finished[FRK_SLOTS];
-    cudaEvent_t staging_free[FRK_SLOTS];
+    cudaEvent_t finished[FRK_ALL_SLOTS];
+    cudaEvent_t staging_free[FRK_ALL_SLOTS];
     blas_library *blas;
     bool blas_tried;
 
@@ -79,7 +79,7 @@ struct frk_device {
     const frk_program *program;
     workspace_parts workspace;
     attention_load *attention_loads; // of the step being submitted
-    char *staging[FRK_SLOTS];        // pinned; a step's data on its way to workspace.step_data
+    char *staging[FRK_ALL_SLOTS];    // pinned; a step's data on its way to workspace.step_data
     captured_graph graphs[max_graphs];
     int graph_count;
     uint64_t graph_uses;

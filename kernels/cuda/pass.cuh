@@ -35,6 +35,7 @@ struct step_data {
     int32_t *tokens;                       // below zero: -1 - an index into the sampled tokens
     int32_t *positions[FRK_ROW_SET_COUNT]; // -1 for padding
     int32_t *sources;                      // of the output rows
+    const float **states;                  // null for padding; only with a drafter
     char *groups;
     size_t group_bytes[FRK_ROW_SET_COUNT];
     int32_t *blocks;
@@ -65,7 +66,7 @@ struct pass {
     const int32_t *positions() const { return data.positions[set]; }
 
     view resolve(const frk_view &v) const {
-        return {v.data ? v.data + slot * v.slot_stride : nullptr, v.stride,
+        return {v.data ? frk_view_data(&v, slot) : nullptr, v.stride,
                 v.gathered ? data.sources : nullptr, v.width, v.type};
     }
 
@@ -97,7 +98,7 @@ cudaError_t allow_shared(Kernel *kernel, size_t bytes) {
                                       cudaSharedmemCarveoutMaxShared);
 }
 
-// The whole program, on the step whose data is on the device, with these padded row counts.
+// The slot's pass, on the step whose data is on the device, with these padded row counts.
 fr_status enqueue_pass(frk_device *device, int32_t slot, const int32_t *rows, fr_error *error);
 
 void enqueue_rowwise(pass &p, const frk_op &op);

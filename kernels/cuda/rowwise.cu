@@ -28,6 +28,16 @@ __global__ void embed_kernel(frk_matrix table, const int32_t *indices, const int
     }
 }
 
+__global__ void state_kernel(const float *const *states, const int32_t *gather, view out) {
+    start_after_earlier_kernels();
+    const float *from = states[gather ? gather[blockIdx.x] : blockIdx.x];
+#pragma unroll 4
+    for (int32_t i = 4 * threadIdx.x; i < out.width; i += 4 * threads) {
+        store_four(out.row(blockIdx.x), out.type, i, out.width - i,
+                   from ? load_four(from, FR_FLOAT32, i, out.width - i) : float4{});
+    }
+}
+
 __global__ void heads_kernel(view in, head_steps steps, view out) {
     start_after_earlier_kernels();
     const char *from = in.row(blockIdx.x);
@@ -123,6 +133,9 @@ void enqueue_rowwise(pass &p, const frk_op &op) {
     switch (op.kind) {
     case FRK_OP_EMBED:
         return enqueue_embed(p, op.embed);
+    case FRK_OP_STATE:
+        return p.launch(state_kernel, p.rows(), threads, 0, p.data.states,
+                        p.set == FRK_ALL_ROWS ? nullptr : p.data.sources, p.resolve(op.state.out));
     case FRK_OP_HEADS:
         return p.launch(heads_kernel, p.rows(), threads, 0, p.resolve(op.heads.in),
                         resolve_head_steps(p, op.heads.steps), p.resolve(op.heads.out));

@@ -192,6 +192,7 @@ __device__ void report_logprobs(const logit_row &row, float highest, int32_t tok
 }
 
 __global__ __launch_bounds__(threads) void sample_kernel(frk_sampling s, view logits,
+                                                         const float *token_offsets,
                                                          float *adjusted, int32_t *sampled) {
     __shared__ frk_sample_row settings;
     for (int32_t index = s.first_row + blockIdx.x; index < s.first_row + s.row_count;
@@ -223,7 +224,8 @@ __global__ __launch_bounds__(threads) void sample_kernel(frk_sampling s, view lo
             }
         }
         if (threadIdx.x == 0) {
-            s.tokens[index] = sampled[index] = token;
+            int32_t offset = token_offsets && token != FR_NO_TOKEN ? token_offsets[token] : 0;
+            s.tokens[index] = sampled[index] = token + offset;
         }
         if (settings.top_logprobs >= 0 && token != FR_NO_TOKEN) {
             report_logprobs(raw, raw_highest, token, settings.top_logprobs, s, index);
@@ -235,14 +237,14 @@ __global__ __launch_bounds__(threads) void sample_kernel(frk_sampling s, view lo
 
 fr_status submit_sampling(frk_device *device, const frk_sampling *sampling, fr_error *error) {
     const frk_program &program = *device->program;
-    const frk_view &all = program.logits;
-    view logits = {all.data + sampling->slot * all.slot_stride, all.stride, nullptr, all.width,
-                   FR_FLOAT32};
+    frk_pass part = frk_pass_in(&program, sampling->slot);
+    const frk_view &all = part.logits;
+    view logits = {frk_view_data(&all, sampling->slot), all.stride, nullptr, all.width, FR_FLOAT32};
     int32_t *sampled =
         device->workspace.sampled_tokens + sampling->slot * program.max_rows[FRK_OUTPUT_ROWS];
     sample_kernel<<<std::min(sampling->row_count, max_sampling_blocks), threads, 0,
-                    device->stream>>>(*sampling, logits, device->workspace.adjusted_logits,
-                                      sampled);
+                    device->stream>>>(*sampling, logits, part.token_offsets,
+                                      device->workspace.adjusted_logits, sampled);
     CUDA_TRY(cudaGetLastError());
     return FR_OK;
 }

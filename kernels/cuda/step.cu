@@ -16,7 +16,7 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
     add_attention_needs(program, needs);
     workspace_parts parts = {};
     parts.counters = block.take<uint32_t>(needs.counters);
-    parts.sampled_tokens = block.take<int32_t>(FRK_SLOTS * program.max_rows[FRK_OUTPUT_ROWS]);
+    parts.sampled_tokens = block.take<int32_t>(FRK_ALL_SLOTS * program.max_rows[FRK_OUTPUT_ROWS]);
     parts.step_data = block.take<char>(most_step_bytes(program));
     parts.partials = block.take<char>(needs.partial_bytes);
     parts.partial_bytes = needs.partial_bytes;
@@ -47,8 +47,8 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     // The counters and the sampled tokens come first.
     size_t to_zero = device->workspace.step_data - block.base;
     CUDA_TRY(cudaMemsetAsync(workspace, 0, to_zero, device->stream));
-    for (char *&staging : device->staging) {
-        CUDA_TRY(cudaMallocHost(&staging, most_step_bytes(*program)));
+    for (int slot = 0; slot < (program->drafter.op_count ? FRK_ALL_SLOTS : FRK_SLOTS); slot++) {
+        CUDA_TRY(cudaMallocHost(&device->staging[slot], most_step_bytes(*program)));
     }
     device->attention_loads = static_cast<attention_load *>(
         calloc(program->group_count * FRK_ROW_SET_COUNT + 1, sizeof(attention_load)));
@@ -136,7 +136,8 @@ fr_status enqueue_pass(frk_device *device, int32_t slot, const int32_t *rows, fr
     const frk_program &program = *device->program;
     pass p = {device, slot, lay_out_step(program, device->workspace.step_data, rows),
               device->attention_loads};
-    for (int32_t i = 0; i < program.op_count; i++) {
+    frk_pass part = frk_pass_in(&program, slot);
+    for (int32_t i = part.first_op; i < part.end_op; i++) {
         FR_TRY(enqueue_operation(p, i, error));
     }
     return FR_OK;

@@ -24,6 +24,9 @@ void write_rows(const frk_device *device, const frk_step &step, const step_data 
     for (int32_t i = 0; i < to.rows[FRK_ALL_ROWS]; i++) {
         int32_t token = i < step.row_counts[FRK_ALL_ROWS] ? step.tokens[i] : 0;
         to.tokens[i] = token >= 0 ? token : -1 - (first_sampled + FR_PREVIOUS_TOKEN(token));
+        if (step.states) {
+            to.states[i] = i < step.row_counts[FRK_ALL_ROWS] ? step.states[i] : nullptr;
+        }
     }
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
         for (int32_t i = 0; i < to.rows[set]; i++) {
@@ -43,6 +46,7 @@ step_data lay_out_step(const frk_program &program, char *base,
     step_data step = {};
     carver block = {base, 0};
     step.tokens = block.take<int32_t>(rows[FRK_ALL_ROWS]);
+    step.states = block.take<const float *>(program.drafter.op_count ? rows[FRK_ALL_ROWS] : 0);
     step.sources = block.take<int32_t>(rows[FRK_OUTPUT_ROWS]);
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
         step.rows[set] = rows[set];
@@ -74,7 +78,8 @@ size_t write_step(const frk_device *device, const frk_step &step, const step_dat
                   attention_load *loads) {
     const frk_program &program = *device->program;
     write_rows(device, step, to);
-    for (int32_t g = 0; g < program.group_count; g++) {
+    frk_pass part = frk_pass_in(&program, step.slot);
+    for (int32_t g = part.first_group; g < part.end_group; g++) {
         const int32_t *starts = step.table_starts + g * step.sequence_count;
         for (frk_row_set set : {FRK_ALL_ROWS, FRK_OUTPUT_ROWS}) {
             group_data group = group_in_step(program, to, g, set);

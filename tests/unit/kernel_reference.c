@@ -322,6 +322,7 @@ static void check_row(checker *check, const frk_op *op) {
     case FRK_OP_REDUCE:
         check_reduce(check, &op->reduce);
         break;
+    case FRK_OP_STATE: /* test_drafting runs it */
     case FRK_OP_CALL:
         break;
     }

@@ -27,7 +27,7 @@ static argument pointer(const void *value) { return (argument){&ffi_type_pointer
 static argument integer(int32_t value) { return (argument){&ffi_type_sint32, {.integer = value}}; }
 
 static argument rows_in(const frk_view *view, const frk_call_site *site) {
-    return pointer(view->data + (size_t)site->slot * view->slot_stride);
+    return pointer(frk_view_data(view, site->slot));
 }
 
 static argument argument_for(const layer_call *call, int32_t code, const frk_call_site *site) {

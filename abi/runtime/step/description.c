@@ -99,8 +99,8 @@ static void report_group(report *out, const fr_model *model, size_t index) {
 }
 
 static void report_operation(report *out, const frk_op *op, const node *origin) {
-    static const char *const kinds[] = {"embed", "linear", "heads",  "attention",
-                                        "norm",  "unary",  "binary", "reduce"};
+    static const char *const kinds[] = {"embed", "linear", "heads",  "attention", "norm",
+                                        "unary", "binary", "reduce", "state"};
     static const char *const epilogues[] = {"", "+gate", "+residual", "+heads"};
     char kind[MAX_REGISTERED_NAME];
     if (op->kind == FRK_OP_LINEAR) {

@@ -135,8 +135,7 @@ static fr_status read_rows(fr_step *step, const frk_view *view, int32_t first, i
     REQUIRE_ARGUMENT(to, error);
     FR_TRY(step_await(step, error));
     device on = step->model->device;
-    const char *from =
-        view->data + (size_t)step->sampling.slot * view->slot_stride + (size_t)first * view->stride;
+    const char *from = frk_view_data(view, step->sampling.slot) + (size_t)first * view->stride;
     return on.backend->download(on.handle, to, from, (size_t)count * view->stride, error);
 }
 
