@@ -54,6 +54,25 @@ FRK_INLINE char *frk_view_data(const frk_view *view, int32_t slot) {
     return view->data + (size_t)(slot % FRK_SLOTS) * view->slot_stride;
 }
 
+/* The expert that an id in a routing names, or -1. */
+FRK_INLINE int32_t frk_expert_named(float id, int32_t count) {
+    return id >= 0.0F && id < (float)count && id == floorf(id) ? (int32_t)id : -1;
+}
+
+FRK_INLINE frk_matrix frk_expert_matrix(const frk_stack *stack, int32_t expert) {
+    frk_matrix matrix = stack->first;
+    matrix.data = (const char *)matrix.data + (size_t)expert * stack->stride;
+    return matrix;
+}
+
+/* Orders experts for routing: higher is better, no two are equal, and none is 0. The id is the
+ * complement of the low half. */
+FRK_INLINE uint64_t frk_expert_rank(float score, int32_t expert) {
+    uint32_t bits = score == 0.0F ? 0 : frk_float_bits(score);
+    uint32_t ordered = bits >> 31 ? ~bits : bits | 0x80000000U;
+    return (uint64_t)ordered << 32 | ~(uint32_t)expert;
+}
+
 /* The operations and groups at the end of a program that are a drafter's. All zero without one. */
 typedef struct frk_drafter {
     int32_t op_count;

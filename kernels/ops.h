@@ -155,6 +155,50 @@ typedef struct frk_reduce {
     frk_view out;
 } frk_reduce;
 
+/* out = (residual + norm(in)) * scalar, for layers that normalise a branch's output. */
+typedef struct frk_add_norm {
+    frk_view in;
+    frk_norm norm; /* over the whole width; not centred, and no bias */
+    frk_view residual;
+    const float *scalar; /* one number; may be NULL */
+    frk_view out;
+} frk_add_norm;
+
+#define FRK_MAX_EXPERTS 1024
+#define FRK_MAX_CHOSEN_EXPERTS 32
+
+/* Chooses a row's experts. A routing is an ordinary value of 2k elements: the ids of k experts,
+ * then their weights. The ids are those of the highest scores, best first and the lowest id first
+ * among equals. Their weights come from a softmax over all the scores. A NaN among the scores makes
+ * every weight NaN, and the ids are valid all the same. Zero in any option is its absence. */
+typedef struct frk_route {
+    frk_view scores;            /* one for each expert */
+    bool renormalise;           /* makes the chosen weights sum to 1 */
+    const float *expert_scales; /* then multiplies each by its expert's entry; may be NULL */
+    frk_view out;               /* k is at most the number of experts */
+} frk_route;
+
+/* One matrix for each expert. */
+typedef struct frk_stack {
+    frk_matrix first;
+    size_t stride; /* bytes from one expert's to the next */
+} frk_stack;
+
+/* With x = norm(in), out is the sum of weight * down(activation(gate x) * up x) over the routing,
+ * in its order. Without a gate, a term is weight * down(activation(up x)). An id may repeat. One
+ * that names no expert makes the row NaN. Every view is float32. */
+typedef struct frk_experts {
+    frk_view in;
+    frk_norm norm; /* over the whole width; not centred, and no bias */
+    frk_view routing;
+    int32_t count;
+    frk_stack gate; /* first.data may be NULL */
+    frk_stack up;
+    frk_stack down;
+    fr_unary_function activation; /* one that takes no parameter */
+    frk_view out;
+} frk_experts;
+
 /* What a backend tells foreign code about the rows that it is to process. */
 typedef struct frk_call_site {
     int32_t slot;
@@ -179,6 +223,9 @@ typedef enum frk_op_kind {
     FRK_OP_BINARY,
     FRK_OP_REDUCE,
     FRK_OP_STATE,
+    FRK_OP_ADD_NORM,
+    FRK_OP_ROUTE,
+    FRK_OP_EXPERTS,
     FRK_OP_CALL,
 } frk_op_kind;
 
@@ -195,6 +242,9 @@ typedef struct frk_op {
         frk_binary binary;
         frk_reduce reduce;
         frk_state state;
+        frk_add_norm add_norm;
+        frk_route route;
+        frk_experts experts;
         frk_call call;
     };
 } frk_op;

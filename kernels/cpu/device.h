@@ -8,6 +8,9 @@
 /* One more than an operation can use at once. */
 #define CPU_ROPE_TABLES (FRK_MAX_SEGMENTS + 1)
 
+/* The rows that a product takes at once: one chunk of each stays in the second-level cache. */
+#define CPU_BLOCK_ROWS 48
+
 /* For each row of a step, the cosines and then the sines. Layers that rotate alike share one. */
 typedef struct cpu_rope_table {
     frk_rope rope;
@@ -28,7 +31,8 @@ struct frk_device {
     int32_t *sampled[FRK_ALL_SLOTS];
     int32_t *row_list; /* one number for each row and one more, for the operation in progress */
     float *pieces;     /* attention's results before they are merged */
-    float *scratch;    /* each worker's own, scratch_floats apart */
+    char *expert_space;
+    float *scratch; /* each worker's own, scratch_floats apart */
     size_t scratch_floats;
 };
 
@@ -77,6 +81,19 @@ fr_status cpu_forward(frk_device *device, const frk_step *step, bool *replayed_g
 /* linear.c */
 size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear);
 void cpu_linear(const cpu_run *run);
+/* A linear, without FRK_HEADS, on 1 to CPU_BLOCK_ROWS rows. */
+typedef struct cpu_block {
+    cpu_run run;
+    frk_linear linear;
+} cpu_block;
+typedef cpu_block cpu_block_finder(const void *context, size_t index);
+/* Runs blocks of one shape, each with its own rows and weights, as one job. */
+void cpu_linear_batch(cpu_block_finder *find, const void *context, size_t blocks);
+
+/* experts.c */
+size_t cpu_experts_scratch(const cpu_isa *isa, const frk_experts *experts);
+size_t cpu_expert_space_bytes(const frk_experts *experts, int32_t rows);
+void cpu_experts(const cpu_run *run);
 
 /* attention.c */
 size_t cpu_attention_scratch(const frk_program *program, const frk_cache_group *group);
@@ -94,7 +111,7 @@ void cpu_heads(const cpu_run *run);
 float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsilon);
 /* out[i] = in[i] * factor * gain[i], where gain may be NULL and out may be in. */
 void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain);
-/* Embedding, normalising, and the elementwise and reducing operations. */
+/* Embedding, normalising, routing, and the elementwise and reducing operations. */
 void cpu_rowwise(const cpu_run *run);
 
 /* sample.c */

@@ -9,6 +9,7 @@ typedef struct workspace_plan {
     size_t row_list; /* also for each slot's sampled tokens */
     size_t rope_table;
     size_t pieces;
+    size_t expert_space;
     size_t scratch;
 } workspace_plan;
 
@@ -18,6 +19,8 @@ static size_t scratch_for(const frk_device *device, const frk_program *program, 
         return cpu_linear_scratch(device->isa, &op->linear);
     case FRK_OP_ATTENTION:
         return cpu_attention_scratch(program, &program->groups[op->attention.cache.group]);
+    case FRK_OP_EXPERTS:
+        return cpu_experts_scratch(device->isa, &op->experts);
     case FRK_OP_HEADS:
         return cpu_whole_lines(op->heads.steps.head_size);
     default:
@@ -44,9 +47,15 @@ static workspace_plan plan_workspace(const frk_device *device, const frk_program
     };
     int32_t pairs = 0;
     for (int32_t i = 0; i < program->op_count; i++) {
-        size_t scratch = scratch_for(device, program, &program->ops[i]);
+        const frk_op *op = &program->ops[i];
+        size_t scratch = scratch_for(device, program, op);
         plan.scratch = scratch > plan.scratch ? scratch : plan.scratch;
-        pairs = cpu_max(pairs, rope_pairs_of(&program->ops[i]));
+        pairs = cpu_max(pairs, rope_pairs_of(op));
+        if (op->kind == FRK_OP_EXPERTS) {
+            size_t space =
+                cpu_expert_space_bytes(&op->experts, program->max_rows[op->rows]) / sizeof(float);
+            plan.expert_space = space > plan.expert_space ? space : plan.expert_space;
+        }
     }
     plan.rope_table = cpu_whole_lines(rows) * 2 * (size_t)pairs;
     return plan;
@@ -56,7 +65,7 @@ size_t cpu_workspace_bytes(frk_device *device, const frk_program *program) {
     workspace_plan plan = plan_workspace(device, program);
     return sizeof(float) *
            ((FRK_ALL_SLOTS + 1) * plan.row_list + CPU_ROPE_TABLES * plan.rope_table + plan.pieces +
-            (size_t)device->threads * plan.scratch);
+            plan.expert_space + (size_t)device->threads * plan.scratch);
 }
 
 static void *take(char **next, size_t elements) {
@@ -82,6 +91,7 @@ fr_status cpu_prepare(frk_device *device, const frk_program *program, void *work
         device->ropes[i].data = take(&next, plan.rope_table);
     }
     device->pieces = take(&next, plan.pieces);
+    device->expert_space = take(&next, plan.expert_space);
     device->scratch = take(&next, (size_t)device->threads * plan.scratch);
     device->scratch_floats = plan.scratch;
     return FR_OK;
@@ -97,7 +107,7 @@ static void touch_pages(const void *context, cpu_share *share) {
     } while (cpu_share_next(share));
 }
 
-/* The first step would fault in the mapped weights. */
+/* The first step would fault in the mapped weights. Experts wait until they are chosen. */
 fr_status cpu_warm_up(frk_device *device, bool may_capture, fr_error *error) {
     (void)may_capture;
     (void)error;
@@ -134,6 +144,9 @@ static fr_status run_op(const cpu_run *run, fr_error *error) {
         break;
     case FRK_OP_HEADS:
         cpu_heads(run);
+        break;
+    case FRK_OP_EXPERTS:
+        cpu_experts(run);
         break;
     default:
         cpu_rowwise(run);

@@ -3,8 +3,7 @@
 #include "device.h"
 
 enum {
-    MAX_BLOCK_ROWS = 48, /* one chunk of each stays in the second-level cache */
-    BLOCK_MULTIPLE = 3,  /* the rows of a tile */
+    BLOCK_MULTIPLE = 3, /* the rows of a tile */
     PANEL_OUTPUTS = 512,
     WHOLE_ROWS = 6, /* so many rows are always staged at their full width */
 };
@@ -27,7 +26,7 @@ typedef struct staging {
     int32_t first_row;
     int32_t rows;
     int32_t column; /* of the staged span, or -1 */
-    float factors[MAX_BLOCK_ROWS];
+    float factors[CPU_BLOCK_ROWS];
     cpu_rows inputs;
     cpu_rows sums[2];
 } staging;
@@ -47,13 +46,13 @@ static size_t sums_stride(const frk_linear *linear) {
 }
 
 static size_t input_floats(const cpu_isa *isa, int32_t width) {
-    size_t chunks = MAX_BLOCK_ROWS * (size_t)isa->max_chunk;
+    size_t chunks = CPU_BLOCK_ROWS * (size_t)isa->max_chunk;
     size_t whole = WHOLE_ROWS * cpu_whole_lines(width);
     return chunks > whole ? chunks : whole;
 }
 
 size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear) {
-    return input_floats(isa, linear->in.width) + sums_stride(linear) * MAX_BLOCK_ROWS * 2;
+    return input_floats(isa, linear->in.width) + sums_stride(linear) * CPU_BLOCK_ROWS * 2;
 }
 
 /* The size of the fewest equal parts that are multiples of `multiple` and at most `limit`. */
@@ -173,17 +172,31 @@ static panel find_panel(const linear_job *job, int32_t strip, size_t limit) {
     return (panel){segment, first, cpu_min(strips * job->strip_outputs, outputs - first)};
 }
 
-static void compute_strips(const void *context, cpu_share *share) {
-    const linear_job *job = context;
+static staging empty_staging(const linear_job *job, const cpu_share *share) {
     const frk_device *device = job->run->device;
     float *scratch = cpu_scratch(device, share);
     float *sums = scratch + input_floats(device->isa, job->linear->in.width);
     size_t stride = sums_stride(job->linear);
-    staging staged = {
+    return (staging){
         .first_row = -1,
         .inputs = {scratch, cpu_whole_lines(job->span)},
-        .sums = {{sums, stride}, {sums + MAX_BLOCK_ROWS * stride, stride}},
+        .sums = {{sums, stride}, {sums + CPU_BLOCK_ROWS * stride, stride}},
     };
+}
+
+/* Returns how many strips it took. */
+static size_t compute_panel(const linear_job *job, staging *staged, size_t strip, size_t limit) {
+    panel part = find_panel(job, (int32_t)strip, limit);
+    multiply_panel(job, staged, part);
+    for (int32_t r = 0; r < staged->rows; r++) {
+        finish_row(job, staged, part, r);
+    }
+    return (size_t)cpu_divide_up(part.outputs, job->strip_outputs);
+}
+
+static void compute_strips(const void *context, cpu_share *share) {
+    const linear_job *job = context;
+    staging staged = empty_staging(job, share);
     size_t per_block = (size_t)job->strips_per_block;
     do {
         for (size_t item = share->first; item < share->end;) {
@@ -191,18 +204,12 @@ static void compute_strips(const void *context, cpu_share *share) {
             if (staged.first_row != first_row) {
                 enter_block(job, &staged, first_row);
             }
-            panel part = find_panel(job, (int32_t)(item % per_block), share->end - item);
-            multiply_panel(job, &staged, part);
-            for (int32_t r = 0; r < staged.rows; r++) {
-                finish_row(job, &staged, part, r);
-            }
-            item += (size_t)cpu_divide_up(part.outputs, job->strip_outputs);
+            item += compute_panel(job, &staged, item % per_block, share->end - item);
         }
     } while (cpu_share_next(share));
 }
 
-void cpu_linear(const cpu_run *run) {
-    const frk_linear *linear = &run->op->linear;
+static linear_job plan_job(const cpu_run *run, const frk_linear *linear) {
     const cpu_isa *isa = run->device->isa;
     int32_t width = linear->in.width;
     linear_job job = {
@@ -210,7 +217,7 @@ void cpu_linear(const cpu_run *run) {
         .linear = linear,
         .strip_outputs = strip_outputs(linear),
         .block_rows =
-            cpu_min(even_part(run->row_count, MAX_BLOCK_ROWS, BLOCK_MULTIPLE), run->row_count),
+            cpu_min(even_part(run->row_count, CPU_BLOCK_ROWS, BLOCK_MULTIPLE), run->row_count),
         /* The chunk sets the order of summation, so it depends on the width alone. */
         .chunk = even_part(width, isa->max_chunk, CPU_LINE_FLOATS),
     };
@@ -223,7 +230,52 @@ void cpu_linear(const cpu_run *run) {
             job.rope_tables[i] = cpu_rope_table_for(run, &linear->segments[i].heads.rope);
         }
     }
+    return job;
+}
+
+static size_t strip_grain(const linear_job *job) {
+    return cpu_grain((size_t)job->strip_outputs * (size_t)job->linear->in.width);
+}
+
+void cpu_linear(const cpu_run *run) {
+    linear_job job = plan_job(run, &run->op->linear);
     size_t blocks = (size_t)cpu_divide_up(run->row_count, job.block_rows);
     cpu_pool_run(run->device->pool, compute_strips, &job, blocks * (size_t)job.strips_per_block,
-                 cpu_grain((size_t)job.strip_outputs * (size_t)width));
+                 strip_grain(&job));
+}
+
+typedef struct batch_job {
+    cpu_block_finder *find;
+    const void *context;
+    size_t strips_per_block;
+} batch_job;
+
+static void compute_batch_strips(const void *context, cpu_share *share) {
+    const batch_job *batch = context;
+    size_t entered = 0;
+    cpu_block block;
+    linear_job job = {0};
+    staging staged = {0};
+    do {
+        for (size_t item = share->first; item < share->end;) {
+            if (!job.run || entered != item / batch->strips_per_block) {
+                entered = item / batch->strips_per_block;
+                block = batch->find(batch->context, entered);
+                job = plan_job(&block.run, &block.linear);
+                staged = empty_staging(&job, share);
+                enter_block(&job, &staged, 0);
+            }
+            item += compute_panel(&job, &staged, item % batch->strips_per_block, share->end - item);
+        }
+    } while (cpu_share_next(share));
+}
+
+void cpu_linear_batch(cpu_block_finder *find, const void *context, size_t blocks) {
+    if (blocks > 0) {
+        cpu_block first = find(context, 0);
+        linear_job job = plan_job(&first.run, &first.linear);
+        batch_job batch = {find, context, (size_t)job.strips_per_block};
+        cpu_pool_run(first.run.device->pool, compute_batch_strips, &batch,
+                     blocks * batch.strips_per_block, strip_grain(&job));
+    }
 }

@@ -61,6 +61,47 @@ frk_view add_embedding(kernel_rig *rig, int32_t width) {
     return embed.out;
 }
 
+frk_stack make_stack(kernel_rig *rig, int32_t count, int32_t rows, int32_t columns, fr_dtype type) {
+    frk_stack stack = {.first = rig_matrix(rig, count * rows, columns, type)};
+    stack.first.rows = rows;
+    stack.stride = (size_t)rows * (size_t)columns * frk_type_size(stack.first.type);
+    return stack;
+}
+
+frk_experts make_experts(kernel_rig *rig, frk_view in, frk_view routing, expert_shape shape) {
+    frk_experts experts = {
+        .in = in, .routing = routing, .count = shape.count, .activation = FR_GELU_TANH};
+    experts.norm = rig_rms_norm(rig, in.width);
+    experts.gate = make_stack(rig, shape.count, 2 * shape.width, in.width, shape.type);
+    experts.gate.first.rows = shape.width;
+    experts.up = experts.gate;
+    experts.up.first.data = (const char *)experts.gate.first.data + experts.gate.stride / 2;
+    experts.down = make_stack(rig, shape.count, shape.inputs, shape.width, shape.type);
+    experts.out = rig_output(rig, shape.inputs, FR_FLOAT32);
+    return experts;
+}
+
+frk_view add_experts(kernel_rig *rig, frk_row_set rows, frk_experts experts) {
+    rig_add(rig, (frk_op){FRK_OP_EXPERTS, rows, .experts = experts});
+    return experts.out;
+}
+
+frk_view add_route(kernel_rig *rig, frk_row_set rows, frk_view scores, int32_t chosen) {
+    frk_route route = {.scores = scores, .renormalise = true};
+    route.expert_scales = rig_vector(rig, scores.width, 1.0F);
+    route.out = rig_output(rig, 2 * chosen, FR_FLOAT32);
+    rig_add(rig, (frk_op){FRK_OP_ROUTE, rows, .route = route});
+    return route.out;
+}
+
+frk_view add_post_norm(kernel_rig *rig, frk_row_set rows, frk_view residual, frk_view in) {
+    frk_add_norm sum = {.in = in, .norm = rig_rms_norm(rig, in.width), .residual = residual};
+    sum.scalar = rig_vector(rig, 1, 0.8F);
+    sum.out = rig_output(rig, in.width, FR_FLOAT32);
+    rig_add(rig, (frk_op){FRK_OP_ADD_NORM, rows, .add_norm = sum});
+    return sum.out;
+}
+
 frk_view gathered(frk_view view) {
     view.gathered = true;
     return view;

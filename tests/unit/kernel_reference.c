@@ -78,7 +78,8 @@ static void accept_bytes(const checker *check, const void *device, size_t bytes)
 
 /* As a share of the largest value, or of 1, which is the size of the terms of any sum here. */
 static double arithmetic_tolerance(const checker *check) {
-    bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION;
+    bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION ||
+                   check->op->kind == FRK_OP_EXPERTS;
     if (product && check->rig->settings.compute == FR_BFLOAT16) {
         return 0x1p-6;
     }
@@ -96,7 +97,9 @@ static void expect(const checker *check, const char *device, fr_dtype type, cons
     const void *data = actual(check, device);
     for (int32_t i = 0; i < count; i++) {
         double found = frk_load(data, type, (size_t)i);
-        if (!(fabs(found - values[i]) <= tolerance + half_ulp * fabs(values[i]))) {
+        bool spoiled_on_purpose = check->rig->expects_nan && isnan(values[i]) && isnan(found);
+        if (!spoiled_on_purpose &&
+            !(fabs(found - values[i]) <= tolerance + half_ulp * fabs(values[i]))) {
             fail_msg("operation %td (kind %d), row %d of %d, element %d of %d: %.9g, not %.9g",
                      check->op - check->rig->ops, check->op->kind, check->row,
                      check->rig->step.row_counts[check->op->rows], i, count, found, values[i]);
@@ -293,6 +296,99 @@ static void check_reduce(checker *check, const frk_reduce *op) {
     expect_row(check, &op->out, check->out[0]);
 }
 
+static void check_add_norm(checker *check, const frk_add_norm *op) {
+    const float *scalar = actual(check, op->scalar);
+    read_row(check, &op->in, check->in);
+    read_row(check, &op->residual, check->out[0]);
+    normalise(check, &op->norm, check->in, op->in.width);
+    for (int32_t i = 0; i < op->out.width; i++) {
+        check->in[i] = (check->out[0][i] + check->in[i]) * (scalar ? *scalar : 1);
+    }
+    expect_row(check, &op->out, check->in);
+}
+
+/* Any distinct experts will do for scores that have no order. */
+static void accept_any_experts(checker *check, const frk_route *op, double *ids) {
+    read_row(check, &op->out, ids);
+    for (int32_t i = 0; i < op->out.width / 2; i++) {
+        assert_true(ids[i] >= 0 && ids[i] < op->scores.width && ids[i] == floor(ids[i]));
+        for (int32_t j = 0; j < i; j++) {
+            assert_true(ids[i] != ids[j]);
+        }
+    }
+}
+
+static void check_route(checker *check, const frk_route *op) {
+    const float *scales = actual(check, op->expert_scales);
+    const double *scores = check->in;
+    int32_t chosen = op->out.width / 2;
+    double *ids = check->out[0];
+    double *weights = check->out[1];
+    read_row(check, &op->scores, check->in);
+    double top = -INFINITY;
+    for (int32_t e = 0; e < op->scores.width; e++) {
+        int32_t place = 0;
+        for (int32_t other = 0; other < op->scores.width; other++) {
+            place += scores[other] > scores[e] || (scores[other] == scores[e] && other < e);
+        }
+        ids[place] = e;
+        top = fmax(top, scores[e]);
+    }
+    double total = 0;
+    for (int32_t e = 0; e < op->scores.width; e++) {
+        total += exp(scores[e] - top);
+    }
+    if (isnan(total)) {
+        accept_any_experts(check, op, ids);
+    }
+    double kept = 0;
+    for (int32_t i = 0; i < chosen; i++) {
+        weights[i] = exp(scores[(size_t)ids[i]] - top) / total;
+        kept += weights[i];
+    }
+    for (int32_t i = 0; i < chosen; i++) {
+        weights[i] *= (scales ? scales[(size_t)ids[i]] : 1) / (op->renormalise ? kept : 1);
+    }
+    /* By themselves, so that large ids do not widen their tolerance. */
+    expect(check, row_of(check, &op->out) + (size_t)chosen * sizeof(float), FR_FLOAT32, weights,
+           chosen);
+    memcpy(ids + chosen, weights, (size_t)chosen * sizeof *weights);
+    expect_row(check, &op->out, ids);
+}
+
+static double expert_dot(const checker *check, const frk_stack *stack, double expert,
+                         int32_t output, const double *values) {
+    const frk_matrix *first = &stack->first;
+    const char *row = (const char *)first->data + (size_t)expert * stack->stride +
+                      (size_t)output * (size_t)first->columns * frk_type_size(first->type);
+    return dot(values, actual(check, row), first->type, first->columns);
+}
+
+static void check_experts(checker *check, const frk_experts *op) {
+    double *routing = check->out[0];
+    double *hidden = check->out[1];
+    double *sums = memset(check->out[2], 0, (size_t)op->out.width * sizeof *sums);
+    int32_t chosen = op->routing.width / 2;
+    read_row(check, &op->routing, routing);
+    read_row(check, &op->in, check->in);
+    normalise(check, &op->norm, check->in, op->in.width);
+    for (int32_t c = 0; c < chosen; c++) {
+        double id = routing[c];
+        bool exists = id >= 0 && id < op->count && id == floor(id);
+        for (int32_t i = 0; i < op->up.first.rows && exists; i++) {
+            double up = expert_dot(check, &op->up, id, i, check->in);
+            bool gated = op->gate.first.data != NULL;
+            double gate = gated ? expert_dot(check, &op->gate, id, i, check->in) : up;
+            hidden[i] = reference_unary(op->activation, gate, 0) * (gated ? up : 1);
+        }
+        for (int32_t i = 0; i < op->out.width; i++) {
+            sums[i] +=
+                exists ? routing[chosen + c] * expert_dot(check, &op->down, id, i, hidden) : NAN;
+        }
+    }
+    expect_row(check, &op->out, sums);
+}
+
 static void check_row(checker *check, const frk_op *op) {
     switch (op->kind) {
     case FRK_OP_EMBED:
@@ -321,6 +417,15 @@ static void check_row(checker *check, const frk_op *op) {
         break;
     case FRK_OP_REDUCE:
         check_reduce(check, &op->reduce);
+        break;
+    case FRK_OP_ADD_NORM:
+        check_add_norm(check, &op->add_norm);
+        break;
+    case FRK_OP_ROUTE:
+        check_route(check, &op->route);
+        break;
+    case FRK_OP_EXPERTS:
+        check_experts(check, &op->experts);
         break;
     case FRK_OP_STATE: /* test_drafting runs it */
     case FRK_OP_CALL:

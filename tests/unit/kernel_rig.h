@@ -42,7 +42,8 @@ typedef struct kernel_rig {
     frk_settings settings;
     frk_device *device;
     uint64_t random_state;
-    bool misaligned; /* what is allocated from now on is aligned only to its element */
+    bool misaligned;  /* what is allocated from now on is aligned only to its element */
+    bool expects_nan; /* where the reference gives it; otherwise NaN always fails */
     rig_buffer buffers[RIG_MAX_BUFFERS];
     int32_t buffer_count;
     void *workspace;

@@ -44,6 +44,22 @@ static void build_linear(kernel_rig *rig, const void *shape, int32_t block_size)
     add_linear(rig, FRK_OUTPUT_ROWS, linear);
 }
 
+static void build_mixture(kernel_rig *rig, const void *shape, int32_t block_size) {
+    const expert_shape *wanted = shape;
+    (void)block_size;
+    frk_view stream = add_embedding(rig, wanted->inputs);
+    frk_linear router = make_linear(rig, FRK_PLAIN, stream, wanted->count, wanted->type);
+    router.segments[0].out = rig_output(rig, wanted->count, FR_FLOAT32);
+    frk_view routing =
+        add_route(rig, FRK_ALL_ROWS, add_linear(rig, FRK_ALL_ROWS, router), wanted->chosen);
+    frk_view mixed = add_experts(rig, FRK_OUTPUT_ROWS,
+                                 make_experts(rig, gathered(stream), gathered(routing), *wanted));
+    stream = add_post_norm(rig, FRK_OUTPUT_ROWS, gathered(stream), mixed);
+    frk_linear head = make_linear(rig, FRK_PLAIN, stream, RIG_VOCABULARY, FR_BFLOAT16);
+    head.segments[0].out = rig_logits(rig, RIG_VOCABULARY);
+    add_linear(rig, FRK_OUTPUT_ROWS, head);
+}
+
 static kernel_rig *build(void **state, program_builder *builder, const void *shape, variant how) {
     rig_use_threads(state, how.threads);
     kernel_rig *rig = rig_start(state, (rig_limits){ROWS, SEQUENCES, LENGTH});
@@ -133,6 +149,13 @@ static void a_product_gives_the_same_bits_in_any_batch(void **state) {
     }
 }
 
+static void experts_give_the_same_bits_in_any_batch(void **state) {
+    const expert_shape shapes[] = {{1088, 16, 6, 3, FR_BFLOAT16}, {37, 21, 40, 5, FR_FLOAT16}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        check_same_bits(state, build_mixture, &shapes[i]);
+    }
+}
+
 static void the_same_step_gives_the_same_bits_in_any_rounding_mode(void **state) {
     kernel_rig *rig = build(state, build_decoder, NULL, baseline);
     float *expected = baseline_logits(rig);
@@ -206,6 +229,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(a_decoder_gives_the_same_bits_in_any_batch),
         rig_test(a_product_gives_the_same_bits_in_any_batch),
+        rig_test(experts_give_the_same_bits_in_any_batch),
         rig_test(the_same_step_gives_the_same_bits_in_any_rounding_mode),
         rig_test(a_later_token_cannot_spoil_an_earlier_one),
         rig_test(decodes_that_may_replay_a_graph_are_right),
