@@ -229,7 +229,7 @@ def test_a_plugin_in_a_model_folder_is_never_loaded(folder_with, plugin, monkeyp
         ("value as matrix", "must come from fr_matrix"),
         ("two shapes", "table is declared in two shapes"),
         ("both ways round", "table is declared in two shapes"),
-        ("late prefix", "fr_optional_prefix takes one prefix, before any weight"),
+        ("late prefix", "take prefixes, before any weight"),
         ("head size", "head size is 4"),
         ("small table", "has 20 rows, but there are 32 positions"),
         ("endless", "more than 200000 nodes"),

@@ -119,11 +119,13 @@ static fr_status read_document(json_object *document, int32_t vocabulary,
     return FR_OK;
 }
 
-fr_status generation_read(const char *folder, json_object *config, int32_t vocabulary,
-                          generation_defaults *defaults, fr_error *error) {
+fr_status generation_read(const char *folder, json_object *config, json_object *section,
+                          int32_t vocabulary, generation_defaults *defaults, fr_error *error) {
     *defaults = (generation_defaults){
         .sampling = {FR_SIZED(fr_sampling), .temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     FR_TRY(add_tokens(config, "config.json", "eos_token_id", vocabulary, &defaults->end_tokens,
+                      error));
+    FR_TRY(add_tokens(section, "config.json", "eos_token_id", vocabulary, &defaults->end_tokens,
                       error));
     char *path = path_join(folder, FILE_NAME);
     if (!path) {

@@ -19,8 +19,8 @@ typedef struct generation_defaults {
 } generation_defaults;
 
 /* Reads generation_config.json if there is one. Release the result whether or not this succeeds. */
-fr_status generation_read(const char *folder, json_object *config, int32_t vocabulary,
-                          generation_defaults *defaults, fr_error *error);
+fr_status generation_read(const char *folder, json_object *config, json_object *section,
+                          int32_t vocabulary, generation_defaults *defaults, fr_error *error);
 void generation_release(generation_defaults *defaults);
 
 #endif

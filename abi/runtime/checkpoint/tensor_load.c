@@ -123,6 +123,20 @@ static fr_status fill_transposed(const tensor *each, device on, void *chunk, fr_
     return FR_OK;
 }
 
+static fr_status fill_row(const tensor *each, device on, void *chunk, fr_error *error) {
+    size_t columns = (size_t)each->columns;
+    size_t stride = each->transposed ? (size_t)each->source_rows : 1;
+    size_t first = (size_t)each->source_row * (each->transposed ? 1 : columns);
+    size_t size = frk_type_size(each->stored_type);
+    for (size_t done = 0; done < columns; done += CHUNK_ELEMENTS) {
+        size_t count = least(columns - done, CHUNK_ELEMENTS);
+        convert(each, each->stored->data + (first + done * stride) * size, stride, chunk, count);
+        FR_TRY(on.backend->upload(on.handle, each->data + done * sizeof(float), chunk,
+                                  count * sizeof(float), error));
+    }
+    return FR_OK;
+}
+
 static fr_status fill(tensor_table *table, tensor *each, device on, void *chunk, fr_error *error) {
     if (each->kind == TENSOR_CONSTANT) {
         return on.backend->upload(on.handle, each->data, each->elements, device_bytes(each), error);
@@ -134,6 +148,9 @@ static fr_status fill(tensor_table *table, tensor *each, device on, void *chunk,
     }
     if (!each->stored) {
         return fill_dummy(each, on, error);
+    }
+    if (each->source_rows) {
+        return fill_row(each, on, chunk, error);
     }
     return each->transposed ? fill_transposed(each, on, chunk, error)
                             : fill_from_file(each, on, chunk, error);

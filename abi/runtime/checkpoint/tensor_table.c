@@ -6,6 +6,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+enum { MAX_STORED_NAME = 512 };
+
 const char *dtype_name(fr_dtype type) {
     static const char *const names[] = {"auto", "float32", "float16", "bfloat16"};
     return names[type];
@@ -31,10 +33,11 @@ static name_list shape_text(const int64_t *shape, int32_t rank, bool with_ones) 
 }
 
 static fr_status check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error) {
-    const int64_t both[] = {wanted->transposed ? wanted->columns : wanted->rows,
-                            wanted->transposed ? wanted->rows : wanted->columns};
-    const int64_t *shape = wanted->rows ? both : both + 1;
-    int32_t rank = wanted->rows ? 2 : 1;
+    int32_t rows = wanted->source_rows ? wanted->source_rows : wanted->rows;
+    const int64_t both[] = {wanted->transposed ? wanted->columns : rows,
+                            wanted->transposed ? rows : wanted->columns};
+    const int64_t *shape = rows ? both : both + 1;
+    int32_t rank = rows ? 2 : 1;
     name_list ours = shape_text(shape, rank, false);
     name_list theirs = shape_text(stored->shape, stored->rank, false);
     if (strcmp(ours.text, theirs.text) != 0) {
@@ -51,16 +54,23 @@ static fr_status check_stored(const tensor *wanted, const stored_tensor *stored,
     return FR_OK;
 }
 
-/* The name, or the pattern, as a checkpoint that leaves off the optional prefix has it. */
-static const char *without_prefix(const tensor_table *table, const char *name) {
-    const char *prefix = table->optional_prefix;
-    return prefix && strncmp(name, prefix, strlen(prefix)) == 0 ? name + strlen(prefix) : name;
+/* Writes a name, or a pattern, in that spelling. False if it does not apply. */
+static bool respell(const spelling *how, const char *name, char out[MAX_STORED_NAME]) {
+    size_t length = strlen(how->prefix);
+    return strncmp(name, how->prefix, length) == 0 &&
+           snprintf(out, MAX_STORED_NAME, "%s%s", how->stored, name + length) < MAX_STORED_NAME;
 }
 
 const stored_tensor *tensor_table_find_stored(const tensor_table *table, const checkpoint *files,
                                               const char *name) {
     const stored_tensor *found = checkpoint_find(files, name);
-    return found ? found : checkpoint_find(files, without_prefix(table, name));
+    for (size_t i = 0; !found && i < table->spellings.count; i++) {
+        char other[MAX_STORED_NAME];
+        if (respell(&table->spellings.items[i], name, other)) {
+            found = checkpoint_find(files, other);
+        }
+    }
+    return found;
 }
 
 static fr_status match_weights(tensor_table *table, const checkpoint *files, bool *used,
@@ -84,11 +94,19 @@ static fr_status match_weights(tensor_table *table, const checkpoint *files, boo
     return FR_OK;
 }
 
+static bool fits(const tensor_table *table, const char *pattern, const char *name) {
+    for (size_t i = 0; i < table->spellings.count; i++) {
+        char other[MAX_STORED_NAME];
+        if (respell(&table->spellings.items[i], pattern, other) && fnmatch(other, name, 0) == 0) {
+            return true;
+        }
+    }
+    return fnmatch(pattern, name, 0) == 0;
+}
+
 static bool is_ignored(const tensor_table *table, const char *name) {
     for (size_t i = 0; i < table->ignored_patterns.count; i++) {
-        const char *pattern = table->ignored_patterns.items[i];
-        if (fnmatch(pattern, name, 0) == 0 ||
-            fnmatch(without_prefix(table, pattern), name, 0) == 0) {
+        if (fits(table, table->ignored_patterns.items[i], name)) {
             return true;
         }
     }
@@ -141,7 +159,11 @@ void tensor_table_release(tensor_table *table) {
     for (size_t i = 0; i < table->ignored_patterns.count; i++) {
         free(table->ignored_patterns.items[i]);
     }
+    for (size_t i = 0; i < table->spellings.count; i++) {
+        free(table->spellings.items[i].prefix);
+        free(table->spellings.items[i].stored);
+    }
     free(table->tensors.items);
     free(table->ignored_patterns.items);
-    free(table->optional_prefix);
+    free(table->spellings.items);
 }

@@ -21,11 +21,13 @@ typedef struct tensor {
     tensor_class kind;
     int32_t rows; /* 0 for a vector */
     int32_t columns;
-    bool transposed;    /* stored as [columns, rows], and turned as it arrives */
-    bool needs_float32; /* as every vector does */
-    bool is_gain;       /* so its dummy values lie near 1 */
-    float offset;       /* what a derived tensor adds to its weight */
-    float *elements;    /* of a constant */
+    bool transposed;     /* stored as [columns, rows], and turned as it arrives */
+    bool needs_float32;  /* as every vector does */
+    bool is_gain;        /* so its dummy values lie near 1 */
+    float offset;        /* what a derived tensor adds to its weight */
+    float *elements;     /* of a constant */
+    int32_t source_rows; /* not 0 for a vector that is derived from one row of a matrix */
+    int32_t source_row;
 
     fr_dtype stored_type;
     const stored_tensor *stored; /* NULL for dummy weights */
@@ -38,10 +40,16 @@ typedef struct tensor_region {
     size_t bytes;
 } tensor_region;
 
+/* A checkpoint may have `stored` where a name begins with `prefix`. */
+typedef struct spelling {
+    char *prefix;
+    char *stored;
+} spelling;
+
 typedef struct tensor_table {
     ARRAY(tensor) tensors;
     ARRAY(char *) ignored_patterns;
-    char *optional_prefix; /* which a checkpoint may leave off the names; or NULL */
+    ARRAY(spelling) spellings;
     tensor_region regions[TENSOR_CLASS_COUNT];
     size_t mapped_bytes; /* of weights that are used where they lie in their file */
 } tensor_table;

@@ -109,6 +109,15 @@ static void refuse(fr_graph *handle, fr_status status, const char *message) {
                  message ? message : "the plugin refused the model");
 }
 
+static void describe_only(fr_graph *handle, const char *reason) {
+    graph *g = graph_of(handle);
+    if (g->sealed || !reason || !*reason) {
+        builder_fail(g, FR_PLUGIN_ERROR, "fr_describe_only takes a reason, during the build");
+    } else {
+        (void)snprintf(g->cannot_run, sizeof g->cannot_run, "%s", reason);
+    }
+}
+
 static int32_t ok(fr_graph *handle) { return builder_ok(graph_of(handle)); }
 
 static int32_t requested_context(fr_graph *handle) { return graph_of(handle)->requested_context; }
@@ -212,10 +221,12 @@ fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
         .find = find,
         .width = width,
         .set_logits = set_logits,
+        .describe_only = describe_only,
     };
     add_config_slots(&g->api);
     add_weight_slots(&g->api);
     add_layer_slots(&g->api);
+    add_token_slots(&g->api);
     g->handle.api = &g->api;
     g->values_by_name = json_object_new_object();
     g->weights_by_name = json_object_new_object();
@@ -261,6 +272,10 @@ void graph_release(graph *g) {
             free((char *)g->nodes.items[i].attention.label);
         }
     }
+    for (size_t i = 0; i < g->refused_tokens.count; i++) {
+        free(g->refused_tokens.items[i].reason);
+    }
+    free(g->refused_tokens.items);
     json_object_put(g->values_by_name);
     json_object_put(g->weights_by_name);
     free(g->scope_lengths.items);

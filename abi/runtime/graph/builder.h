@@ -29,6 +29,16 @@ tensor *builder_tensor(graph *g, fr_value value, bool matrix, const char *role);
 /* The vector plus an offset, as a derived tensor. */
 fr_value builder_derive(graph *g, fr_value vector, float offset);
 
+/* One row of a matrix, as a derived vector. */
+fr_value builder_derive_row(graph *g, fr_value matrix, int32_t row);
+
+/* A float32 matrix that takes over these elements, which are NULL if memory ran out. */
+fr_value builder_constant_matrix(graph *g, float *elements, int32_t rows, int32_t columns);
+
+/* The rows that a table gave by token, with those of refused tokens exchanged for their stand-ins'.
+ */
+fr_value builder_apply_stand_ins(graph *g, fr_value embedded, fr_value table);
+
 fr_value builder_dense(graph *g, fr_value value);
 
 /* Names the value after the current scope, as a module's output is, if that name is free. */
@@ -44,5 +54,6 @@ fr_value builder_recall(json_object *map, const char *full_name);
 void add_config_slots(fr_graph_api *api);
 void add_weight_slots(fr_graph_api *api);
 void add_layer_slots(fr_graph_api *api);
+void add_token_slots(fr_graph_api *api);
 
 #endif

@@ -3,17 +3,24 @@
 
 #include <inttypes.h>
 
+json_object *graph_config(const graph *g) {
+    return g->config_section[0] ? json_find(g->config, g->config_section) : g->config;
+}
+
 static json_object *lookup(fr_graph *handle, const char *key) {
-    return key ? json_find(graph_of(handle)->config, key) : NULL;
+    return key ? json_find(graph_config(graph_of(handle)), key) : NULL;
 }
 
 static void reject(fr_graph *handle, const char *key, const char *expected) {
     json_object *value = lookup(handle, key);
+    graph *g = graph_of(handle);
+    const char *dot = g->config_section[0] ? "." : "";
     if (value) {
-        builder_fail(graph_of(handle), FR_BAD_FILE, "config.json: %s must be %s, not %.200s", key,
-                     expected, json_text(value));
+        builder_fail(g, FR_BAD_FILE, "config.json: %s%s%s must be %s, not %.200s",
+                     g->config_section, dot, key, expected, json_text(value));
     } else {
-        builder_fail(graph_of(handle), FR_BAD_FILE, "config.json has no %s", key ? key : "(null)");
+        builder_fail(g, FR_BAD_FILE, "config.json has no %s%s%s", g->config_section, dot,
+                     key ? key : "(null)");
     }
 }
 
@@ -27,7 +34,7 @@ static json_object *typed(fr_graph *handle, const char *key, json_type type, con
 }
 
 static bool is_explicit_null(fr_graph *handle, const char *key) {
-    json_object *parent = graph_of(handle)->config;
+    json_object *parent = graph_config(graph_of(handle));
     const char *last_dot = strrchr(key, '.');
     if (last_dot) {
         char parent_key[FR_MAX_NAME];
@@ -95,7 +102,19 @@ static const char *config_string(fr_graph *handle, const char *key) {
     return value ? json_object_get_string(value) : "";
 }
 
+static void config_section(fr_graph *handle, const char *key) {
+    graph *g = graph_of(handle);
+    g->config_section[0] = '\0';
+    if (key && strlen(key) >= sizeof g->config_section) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a section's key is longer than %d bytes",
+                     FR_MAX_NAME - 1);
+    } else if (key && typed(handle, key, json_type_object, "an object")) {
+        memcpy(g->config_section, key, strlen(key) + 1);
+    }
+}
+
 void add_config_slots(fr_graph_api *api) {
+    api->config_section = config_section;
     api->config_kind = config_kind;
     api->config_length = config_length;
     api->config_bool = config_bool;

@@ -26,8 +26,9 @@ static fr_value embed(fr_graph *handle, fr_value table, fr_embed_index index) {
     if (index != FR_BY_TOKEN && index != FR_BY_POSITION) {
         return builder_fail(g, FR_PLUGIN_ERROR, "fr_embed has no index %d", index);
     }
-    return builder_add(
+    fr_value embedded = builder_add(
         g, (node){NODE_EMBED, rows->columns, .embed = {table.id, index == FR_BY_POSITION}});
+    return index == FR_BY_TOKEN ? builder_apply_stand_ins(g, embedded, table) : embedded;
 }
 
 static fr_value linear(fr_graph *handle, fr_value x, fr_value matrix, fr_value bias) {
@@ -113,6 +114,18 @@ static fr_value rope(fr_graph *handle, fr_value x, const fr_rope_desc *theirs) {
     return builder_add(g, (node){NODE_ROPE, width, 1, {x.id}, .rope = desc});
 }
 
+/* The node gets its own copy of the label. */
+static fr_value add_attention(graph *g, node added, fr_attention_desc desc) {
+    fr_value mixed = builder_add(g, added);
+    if (!mixed.id) {
+        return no_value;
+    }
+    fr_attention_desc *kept = &graph_node(g, mixed.id)->attention;
+    *kept = desc;
+    kept->label = strdup(desc.label ? desc.label : "");
+    return kept->label ? mixed : builder_fail_memory(g);
+}
+
 static fr_value attention(fr_graph *handle, fr_value queries, fr_value keys, fr_value values,
                           const fr_attention_desc *theirs) {
     graph *g = graph_of(handle);
@@ -138,16 +151,33 @@ static fr_value attention(fr_graph *handle, fr_value queries, fr_value keys, fr_
     store.inputs[0] = values.id;
     store.store.destination = FRK_TO_VALUES;
     fr_value stored_values = builder_add(g, store);
+    return add_attention(
+        g, (node){NODE_ATTENTION, width, 3, {queries.id, stored_keys.id, stored_values.id}}, desc);
+}
 
-    fr_value mixed = builder_add(
-        g, (node){NODE_ATTENTION, width, 3, {queries.id, stored_keys.id, stored_values.id}});
-    if (mixed.id) {
-        fr_attention_desc *kept = &graph_node(g, mixed.id)->attention;
-        *kept = desc;
-        kept->label = strdup(desc.label ? desc.label : "");
-        mixed = kept->label ? mixed : builder_fail_memory(g);
+static fr_value shared_attention(fr_graph *handle, fr_value queries, fr_value source) {
+    graph *g = graph_of(handle);
+    int32_t width = builder_operand(g, queries, "fr_shared_attention");
+    if (!builder_operand(g, source, "fr_shared_attention")) {
+        return no_value;
     }
-    return mixed;
+    const node *owner = graph_node(g, source.id);
+    if (owner->kind != NODE_ATTENTION) {
+        return builder_fail(g, FR_PLUGIN_ERROR,
+                            "the source of fr_shared_attention must come from fr_attention");
+    }
+    if (width != owner->width) {
+        return builder_fail(
+            g, FR_BAD_FILE,
+            "queries of %d elements cannot share the cache of %s, whose queries have %d", width,
+            owner->scope, owner->width);
+    }
+    node added = {NODE_ATTENTION,
+                  width,
+                  3,
+                  {queries.id, owner->inputs[1], owner->inputs[2]},
+                  .shares_stores = true};
+    return add_attention(g, added, owner->attention);
 }
 
 static fr_value unary(fr_graph *handle, fr_unary_function function, fr_value x, float parameter) {
@@ -167,6 +197,28 @@ static fr_value unary(fr_graph *handle, fr_unary_function function, fr_value x, 
                                  .unary = {function, parameter}});
 }
 
+static fr_value rounded_scale(fr_graph *handle, fr_value x, float factor) {
+    fr_value scaled = unary(handle, FR_SCALE, x, factor);
+    if (scaled.id) {
+        graph_node(graph_of(handle), scaled.id)->unary.rounded = true;
+    }
+    return scaled;
+}
+
+void graph_round_factors(graph *g, fr_dtype compute) {
+    for (size_t i = 0; i < g->nodes.count; i++) {
+        node *n = &g->nodes.items[i];
+        if (n->kind == NODE_UNARY && n->unary.rounded) {
+            union {
+                float single;
+                uint16_t half;
+            } narrowed;
+            frk_store(&narrowed, compute, 0, n->unary.parameter);
+            n->unary.parameter = frk_load(&narrowed, compute, 0);
+        }
+    }
+}
+
 static fr_value binary(fr_graph *handle, fr_binary_function function, fr_value left,
                        fr_value right) {
     graph *g = graph_of(handle);
@@ -178,6 +230,9 @@ static fr_value binary(fr_graph *handle, fr_binary_function function, fr_value l
     if (left_width != right_width && left_width != 1 && right_width != 1) {
         return builder_fail(g, FR_PLUGIN_ERROR, "cannot combine widths %d and %d", left_width,
                             right_width);
+    }
+    if (function == FR_MULTIPLY && builder_ok(g) && graph_node(g, right.id)->kind == NODE_TENSOR) {
+        graph_tensor(g, right.id)->is_gain = true;
     }
     return builder_add(g, (node){NODE_BINARY,
                                  left_width > 1 ? left_width : right_width,
@@ -306,4 +361,6 @@ void add_layer_slots(fr_graph_api *api) {
     api->slice = slice;
     api->concat = concat;
     api->call = call;
+    api->shared_attention = shared_attention;
+    api->rounded_scale = rounded_scale;
 }

@@ -14,7 +14,7 @@ static fr_value add_tensor(graph *g, tensor added) {
             builder_add(g, (node){NODE_TENSOR, added.columns, .tensor = g->table->tensors.count});
     }
     if (value.id) {
-        added.needs_float32 = added.rows == 0;
+        added.needs_float32 = added.rows == 0 || added.kind == TENSOR_CONSTANT;
         g->table->tensors.items[g->table->tensors.count++] = added;
     } else {
         free(added.name);
@@ -104,6 +104,17 @@ fr_value builder_derive(graph *g, fr_value vector_value, float offset) {
                                   .offset = source->offset + offset});
 }
 
+fr_value builder_derive_row(graph *g, fr_value matrix_value, int32_t row) {
+    const tensor *source = graph_tensor(g, matrix_value.id);
+    return add_tensor(g,
+                      (tensor){strdup(source->name), TENSOR_DERIVED, 0, source->columns,
+                               source->transposed, .source_rows = source->rows, .source_row = row});
+}
+
+fr_value builder_constant_matrix(graph *g, float *elements, int32_t rows, int32_t columns) {
+    return add_tensor(g, (tensor){NULL, TENSOR_CONSTANT, rows, columns, .elements = elements});
+}
+
 static void ignore(fr_graph *handle, const char *pattern) {
     graph *g = graph_of(handle);
     char *copy = strdup(pattern ? pattern : "");
@@ -113,16 +124,23 @@ static void ignore(fr_graph *handle, const char *pattern) {
     }
 }
 
-static void optional_prefix(fr_graph *handle, const char *prefix) {
+static void stored_prefix(fr_graph *handle, const char *prefix, const char *stored) {
     graph *g = graph_of(handle);
-    if (!prefix || g->table->optional_prefix || json_object_object_length(g->weights_by_name)) {
-        builder_fail(g, FR_PLUGIN_ERROR, "fr_optional_prefix takes one prefix, before any weight");
+    if (!prefix || !stored || json_object_object_length(g->weights_by_name)) {
+        builder_fail(g, FR_PLUGIN_ERROR,
+                     "fr_optional_prefix and fr_stored_prefix take prefixes, before any weight");
         return;
     }
-    g->table->optional_prefix = strdup(prefix);
-    if (!g->table->optional_prefix) {
+    spelling added = {strdup(prefix), strdup(stored)};
+    if (!added.prefix || !added.stored || !ARRAY_PUSH(&g->table->spellings, added)) {
+        free(added.prefix);
+        free(added.stored);
         builder_fail_memory(g);
     }
+}
+
+static void optional_prefix(fr_graph *handle, const char *prefix) {
+    stored_prefix(handle, prefix, "");
 }
 
 void add_weight_slots(fr_graph_api *api) {
@@ -133,4 +151,5 @@ void add_weight_slots(fr_graph_api *api) {
     api->ignore = ignore;
     api->transposed_matrix = transposed_matrix;
     api->optional_prefix = optional_prefix;
+    api->stored_prefix = stored_prefix;
 }

@@ -81,8 +81,8 @@ static bool is_plain_rms(const node *norm, int32_t size) {
 /* Follows an input of attention back through RoPE and a norm of each head. No linear: no match. */
 static fused_segment trace_head_steps(const graph *g, node_id id, int32_t head_size) {
     fused_segment segment = {.result = id};
-    const node *n = available(g, id, NODE_STORE);
-    if (n) {
+    const node *n = graph_node(g, id);
+    if (n->kind == NODE_STORE) {
         segment = (fused_segment){.store = id};
         id = n->inputs[0];
     }
@@ -105,8 +105,8 @@ static node_id input_of(const graph *g, node_id id) { return graph_node(g, id)->
 
 static bool fuse_heads(graph *g, const node *attention) {
     int32_t head_size = attention->attention.head_size;
-    fused_segment traced[FRK_MAX_SEGMENTS];
-    for (int i = 0; i < FRK_MAX_SEGMENTS; i++) {
+    fused_segment traced[FRK_MAX_SEGMENTS] = {0};
+    for (int i = 0; i < (attention->shares_stores ? 1 : FRK_MAX_SEGMENTS); i++) {
         traced[i] = trace_head_steps(g, attention->inputs[i], head_size);
     }
     for (int i = 0; i < FRK_MAX_SEGMENTS; i++) {

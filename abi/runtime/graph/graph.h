@@ -45,6 +45,7 @@ typedef struct node {
     int32_t input_count;
     node_id inputs[FR_MAX_LAYER_INPUTS + 1]; /* the values; weights are in the settings below */
     char *scope;
+    bool shares_stores; /* attention over those of an earlier layer */
     union {
         size_t tensor; /* an index into the table */
         struct {
@@ -61,11 +62,13 @@ typedef struct node {
             frk_destination destination;
             int32_t head_size;
             frk_cache_layer cache;
+            bool placed; /* `cache` is set */
         } store;
         fr_attention_desc attention; /* its label is owned here, and never NULL */
         struct {
             fr_unary_function function;
             float parameter;
+            bool rounded; /* to the compute type, once that is known */
         } unary;
         fr_binary_function binary;
         fr_reduce_function reduce;
@@ -114,6 +117,12 @@ typedef struct tap {
     node_id value;
 } tap;
 
+typedef struct refused_token {
+    int32_t id;
+    int32_t stand_in;
+    char *reason;
+} refused_token;
+
 typedef struct graph {
     fr_graph handle;
     fr_graph_api api;
@@ -126,6 +135,7 @@ typedef struct graph {
     int32_t requested_context;
     tensor_table *table;
 
+    char config_section[FR_MAX_NAME]; /* a key, or empty */
     char scope[FR_MAX_NAME];
     ARRAY(size_t) scope_lengths;
     json_object *values_by_name;
@@ -135,6 +145,8 @@ typedef struct graph {
     int32_t context;
     node_id logits;
     ARRAY(tap) taps;
+    ARRAY(refused_token) refused_tokens;
+    char cannot_run[sizeof(fr_error)]; /* why the plugin only describes the model, or empty */
 
     ARRAY(cache_group) groups;
     fr_graph_capture graph_capture;
@@ -157,6 +169,15 @@ fr_status graph_status(const graph *g, fr_error *error);
 
 /* Keeps a value for the host: `which` is a layer's number or a value's name. */
 fr_status graph_add_tap(graph *g, const hook_set *hooks, json_object *which, fr_error *error);
+
+/* The part of the config that the plugin is reading. */
+json_object *graph_config(const graph *g);
+
+/* Why a prompt may not hold this token, or NULL if it may. */
+const char *graph_token_refusal(const graph *g, int32_t token);
+
+/* Settles the factors of fr_rounded_scale. */
+void graph_round_factors(graph *g, fr_dtype compute);
 
 void graph_find_demand(graph *g);
 

@@ -30,6 +30,10 @@ static bool is_same_group(const cache_group *a, const cache_group *b) {
 }
 
 static fr_status add_layer(graph *g, const node *attention, fr_dtype compute, fr_error *error) {
+    node *keys = graph_node(g, attention->inputs[1]);
+    if (keys->store.placed) {
+        return FR_OK;
+    }
     cache_group derived = derive_group(g, attention, compute);
     size_t index = 0;
     while (index < g->groups.count && !is_same_group(&g->groups.items[index], &derived)) {
@@ -39,7 +43,8 @@ static fr_status add_layer(graph *g, const node *attention, fr_dtype compute, fr
         return FR_FAIL_MEMORY(error);
     }
     frk_cache_layer place = {(int32_t)index, g->groups.items[index].layer_count++};
-    graph_node(g, attention->inputs[1])->store.cache = place;
+    keys->store.cache = place;
+    keys->store.placed = true;
     graph_node(g, attention->inputs[2])->store.cache = place;
     return FR_OK;
 }

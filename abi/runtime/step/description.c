@@ -7,6 +7,29 @@ static const char *capture_name(fr_graph_capture capture) {
     return names[capture];
 }
 
+static size_t row_bytes(const tensor *matrix) {
+    return (size_t)matrix->columns *
+           frk_type_size(matrix->type ? matrix->type : matrix->stored_type);
+}
+
+/* Rows of a matrix that two segments share count once. */
+static size_t fusion_bytes(const graph *g, const fusion *fused) {
+    size_t bytes = 0;
+    for (int32_t s = 0; s < fused->segment_count; s++) {
+        const node *product = graph_node(g, fused->segments[s].linear);
+        bool repeated = false;
+        for (int32_t earlier = 0; earlier < s; earlier++) {
+            const node *other = graph_node(g, fused->segments[earlier].linear);
+            repeated |= other->linear.matrix == product->linear.matrix &&
+                        other->linear.first_row == product->linear.first_row;
+        }
+        if (!repeated) {
+            bytes += (size_t)product->width * row_bytes(graph_tensor(g, product->linear.matrix));
+        }
+    }
+    return bytes;
+}
+
 static void report_sizes(report *out, const fr_model *model) {
     size_t parameters = 0;
     size_t bytes = 0;
@@ -20,12 +43,7 @@ static void report_sizes(report *out, const fr_model *model) {
     size_t decode_bytes = 0;
     const graph *g = &model->graph;
     for (size_t i = 0; i < g->fusions.count; i++) {
-        for (int32_t s = 0; s < g->fusions.items[i].segment_count; s++) {
-            const node *product = graph_node(g, g->fusions.items[i].segments[s].linear);
-            const tensor *matrix = graph_tensor(g, product->linear.matrix);
-            decode_bytes += (size_t)product->width * (size_t)matrix->columns *
-                            frk_type_size(matrix->type ? matrix->type : matrix->stored_type);
-        }
+        decode_bytes += fusion_bytes(g, &g->fusions.items[i]);
     }
     const char *source = model->files.files.count ? "files" : "absent";
     report_string(out, "weights", model->settings.dummy_weights ? "dummy" : source);
@@ -56,6 +74,17 @@ static void report_generation(report *out, const generation_defaults *generation
     report_float(out, "top_p", generation->sampling.top_p);
     report_float(out, "min_p", generation->sampling.min_p);
     report_float(out, "repetition_penalty", generation->sampling.repetition_penalty);
+    report_close(out);
+}
+
+static void report_refused_tokens(report *out, const graph *g) {
+    report_open_list(out, "refused_tokens");
+    for (size_t i = 0; i < g->refused_tokens.count; i++) {
+        report_open_map(out, NULL);
+        report_integer(out, "id", g->refused_tokens.items[i].id);
+        report_string(out, "reason", g->refused_tokens.items[i].reason);
+        report_close(out);
+    }
     report_close(out);
 }
 
@@ -153,6 +182,12 @@ static void report_warning(report *out, const char *opening, const char *detail)
 
 static void report_warnings(report *out, const fr_model *model) {
     report_open_list(out, "warnings");
+    report_warning(out, "this model can be inspected but not run: ", model->graph.cannot_run);
+    if (json_find(model->config, "quantization_config")) {
+        report_string(out, NULL,
+                      "config.json has a quantization_config, and quantised checkpoints are not "
+                      "supported: this is the model without it");
+    }
     report_warning(out, "the model does not use these tensors of the checkpoint: ",
                    model->unused_tensors.text);
     report_warning(out, "these settings of generation_config.json are not applied: ",
@@ -204,6 +239,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_capabilities(&out, &model->architecture->hooks);
     report_sizes(&out, model);
     report_generation(&out, &model->generation);
+    report_refused_tokens(&out, &model->graph);
     report_program(&out, model);
     report_warnings(&out, model);
     if (model->device.handle) {

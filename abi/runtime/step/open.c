@@ -13,9 +13,13 @@ static fr_status read_config(fr_model *model, const char *folder, fr_error *erro
     char *path = model->folder ? path_join(model->folder, "config.json") : NULL;
     fr_status status = path ? json_read_object(path, &model->config, error) : FR_FAIL_MEMORY(error);
     free(path);
-    FR_TRY(status);
+    return status;
+}
+
+/* Without weights to read, the description has a warning instead. */
+static fr_status check_quantisation(const fr_model *model, fr_error *error) {
     json_object *quantisation = json_find(model->config, "quantization_config");
-    if (quantisation) {
+    if (quantisation && model->files.files.count > 0) {
         return FR_FAIL(error, FR_UNSUPPORTED,
                        "config.json has a quantization_config (method %s), and quantised "
                        "checkpoints are not supported",
@@ -24,9 +28,14 @@ static fr_status read_config(fr_model *model, const char *folder, fr_error *erro
     return FR_OK;
 }
 
-static fr_dtype configured_type(json_object *config) {
+static const char *named_type(json_object *config) {
     json_object *named = json_find(config, "dtype");
-    const char *name = json_object_get_string(named ? named : json_find(config, "torch_dtype"));
+    return json_object_get_string(named ? named : json_find(config, "torch_dtype"));
+}
+
+static fr_dtype configured_type(const fr_model *model) {
+    const char *name = named_type(model->config);
+    name = name ? name : named_type(graph_config(&model->graph));
     for (fr_dtype type = FR_FLOAT32; name && type <= FR_BFLOAT16; type++) {
         if (strcmp(name, dtype_name(type)) == 0) {
             return type;
@@ -36,7 +45,7 @@ static fr_dtype configured_type(json_object *config) {
 }
 
 static fr_status match_weights(fr_model *model, fr_error *error) {
-    fr_dtype assumed = configured_type(model->config);
+    fr_dtype assumed = configured_type(model);
     for (size_t i = 0; i < model->table.tensors.count; i++) {
         model->table.tensors.items[i].stored_type = assumed;
     }
@@ -49,7 +58,9 @@ static bool is_mostly_float32(const tensor_table *table) {
     size_t elements[2] = {0};
     for (size_t i = 0; i < table->tensors.count; i++) {
         const tensor *each = &table->tensors.items[i];
-        elements[each->stored_type == FR_FLOAT32] += each->rows ? tensor_elements(each) : 0;
+        if (each->kind == TENSOR_WEIGHT && each->rows) {
+            elements[each->stored_type == FR_FLOAT32] += tensor_elements(each);
+        }
     }
     return elements[true] >= elements[false];
 }
@@ -85,6 +96,7 @@ static fr_status compile(fr_model *model, fr_error *error) {
     for (size_t i = 0; settings->taps && i < json_object_array_length(settings->taps); i++) {
         FR_TRY(graph_add_tap(g, hooks, json_object_array_get_idx(settings->taps, i), error));
     }
+    graph_round_factors(g, settings->backend.compute);
     graph_find_demand(g);
     FR_TRY(graph_assign_groups(g, hooks, settings->backend.compute,
                                settings->named_dtype != FR_DTYPE_DEFAULT, error));
@@ -101,15 +113,19 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     if (!model->settings.dummy_weights) {
         FR_TRY(checkpoint_open(model->folder, &model->files, error));
     }
+    FR_TRY(check_quantisation(model, error));
     model->graph = (graph){.runtime = model->runtime,
                            .config = model->config,
                            .files = &model->files,
                            .requested_context = model->settings.max_context,
                            .table = &model->table};
     FR_TRY(graph_build(&model->graph, model->architecture, error));
+    if (model->graph.cannot_run[0] && (model->settings.dummy_weights || model->files.files.count)) {
+        return FR_FAIL(error, FR_UNSUPPORTED, "%s", model->graph.cannot_run);
+    }
     model->vocabulary = graph_node(&model->graph, model->graph.logits)->width;
-    FR_TRY(generation_read(model->folder, model->config, model->vocabulary, &model->generation,
-                           error));
+    FR_TRY(generation_read(model->folder, model->config, graph_config(&model->graph),
+                           model->vocabulary, &model->generation, error));
     FR_TRY(match_weights(model, error));
     FR_TRY(choose_dtype(model, error));
     return compile(model, error);

@@ -16,7 +16,18 @@ typedef struct fr_kit_rope {
     int64_t context; /* the longest sequence that these settings are for */
 } fr_kit_rope;
 
-/* The work in progress of fr_kit_read_rope. */
+/* Where the settings are, and what holds for those that are not there. */
+typedef struct fr_kit_rope_source {
+    /* A key such as "rope_parameters.full_attention", which may be absent. NULL is whichever of
+     * rope_scaling and rope_parameters the config has. */
+    const char *section;
+    const char *type;
+    double theta; /* 0 if the section must have it */
+    double share; /* partial_rotary_factor */
+    int64_t context;
+} fr_kit_rope_source;
+
+/* The work in progress of fr_kit_read_rope_from. */
 typedef struct fr_kit_rope_reader {
     fr_graph *g;
     const char *section;
@@ -133,9 +144,15 @@ static inline void fr_kit_rope_longrope(fr_kit_rope_reader *r) {
     }
 }
 
-static inline void fr_kit_rope_apply_scaling(fr_kit_rope_reader *r) {
-    const char *old_type = fr_config_string_or(r->g, fr_kit_rope_key(r, "type"), "default");
-    const char *type = fr_config_string_or(r->g, fr_kit_rope_key(r, "rope_type"), old_type);
+static inline void fr_kit_rope_proportional(fr_kit_rope_reader *r, double share) {
+    float factor = (float)fr_kit_rope_number(r, "factor", 1);
+    int32_t turning = (int32_t)fmin(share * r->pairs, r->pairs);
+    for (int32_t j = 0; j < r->pairs; j++) {
+        r->frequencies[j] = j < turning ? r->frequencies[j] / factor : 0;
+    }
+}
+
+static inline void fr_kit_rope_apply_scaling(fr_kit_rope_reader *r, const char *type) {
     /* Early LongRoPE configs say "su" or "yarn". */
     if (strcmp(type, "longrope") == 0 || strcmp(type, "su") == 0 ||
         (strcmp(type, "yarn") == 0 && fr_config_has(r->g, fr_kit_rope_key(r, "long_factor")))) {
@@ -153,12 +170,16 @@ static inline void fr_kit_rope_apply_scaling(fr_kit_rope_reader *r) {
     }
 }
 
-static inline void fr_kit_rope_find_section(fr_kit_rope_reader *r) {
-    const char *old = "rope_scaling";
-    fr_config_kind kind = fr_config_kind_of(r->g, old);
-    int32_t is_old =
-        kind == FR_CONFIG_MAP ? fr_config_length(r->g, old) > 0 : kind > FR_CONFIG_NULL;
-    r->section = is_old ? old : "rope_parameters";
+static inline int32_t fr_kit_has_rope_scaling(fr_graph *g) {
+    fr_config_kind kind = fr_config_kind_of(g, "rope_scaling");
+    return kind == FR_CONFIG_MAP ? fr_config_length(g, "rope_scaling") > 0 : kind > FR_CONFIG_NULL;
+}
+
+static inline const char *fr_kit_rope_shared_section(fr_graph *g) {
+    return fr_kit_has_rope_scaling(g) ? "rope_scaling" : "rope_parameters";
+}
+
+static inline void fr_kit_rope_check_section(fr_kit_rope_reader *r) {
     if ((fr_config_has(r->g, r->section) && fr_config_kind_of(r->g, r->section) != FR_CONFIG_MAP) ||
         fr_config_has(r->g, fr_kit_rope_key(r, "full_attention")) ||
         fr_config_has(r->g, fr_kit_rope_key(r, "sliding_attention"))) {
@@ -167,35 +188,53 @@ static inline void fr_kit_rope_find_section(fr_kit_rope_reader *r) {
     }
 }
 
-/* Handles the types default, linear, dynamic, llama3, yarn and longrope, and a partial rotation. */
-static inline fr_kit_rope fr_kit_read_rope(fr_graph *g, int32_t head_size) {
+/* Handles the types default, linear, dynamic, llama3, yarn, longrope and proportional, and a
+ * partial rotation. */
+static inline fr_kit_rope fr_kit_read_rope_from(fr_graph *g, int32_t head_size,
+                                                fr_kit_rope_source source) {
     fr_kit_rope rope;
     fr_kit_rope_reader r;
     memset(&rope, 0, sizeof rope);
     memset(&r, 0, sizeof r);
     r.g = g;
-    fr_kit_rope_find_section(&r);
+    r.section = source.section ? source.section : fr_kit_rope_shared_section(g);
+    fr_kit_rope_check_section(&r);
     r.magnitude = 1;
-    r.context = fr_config_size(g, "max_position_embeddings");
-    r.theta = fr_kit_rope_number(&r, "rope_theta", fr_config_real_or(g, "rope_theta", 1e4));
-    double turned =
-        floor(head_size * fr_kit_rope_number(&r, "partial_rotary_factor",
-                                             fr_config_real_or(g, "partial_rotary_factor", 1)));
-    if (turned < 2 || turned > head_size || turned > 2 * FR_KIT_MAX_PAIRS || fmod(turned, 2) != 0) {
-        fr_refuse(g, FR_UNSUPPORTED, "RoPE cannot turn %g elements of a head of %d", turned,
+    r.context = source.context;
+    r.theta = fr_kit_rope_number(&r, "rope_theta", source.theta);
+    const char *old_type = fr_config_string_or(g, fr_kit_rope_key(&r, "type"), source.type);
+    const char *type = fr_config_string_or(g, fr_kit_rope_key(&r, "rope_type"), old_type);
+    double share = fr_kit_rope_number(&r, "partial_rotary_factor", source.share);
+    /* Proportional RoPE pairs the whole head, and leaves all but the first pairs still. */
+    int32_t proportional = strcmp(type, "proportional") == 0;
+    double paired = proportional && share <= 1 ? head_size : floor(head_size * share);
+    if (paired < 2 || paired > head_size || paired > 2 * FR_KIT_MAX_PAIRS || fmod(paired, 2) != 0) {
+        fr_refuse(g, FR_UNSUPPORTED, "RoPE cannot turn %g elements of a head of %d", paired,
                   head_size);
         return rope;
     }
-    r.pairs = (int32_t)turned / 2;
+    r.pairs = (int32_t)paired / 2;
     for (int32_t j = 0; j < r.pairs; j++) {
         r.frequencies[j] = 1 / powf((float)r.theta, (float)j / (float)r.pairs);
     }
-    fr_kit_rope_apply_scaling(&r);
+    if (proportional) {
+        fr_kit_rope_proportional(&r, share);
+    } else {
+        fr_kit_rope_apply_scaling(&r, type);
+    }
     rope.desc.head_size = head_size;
     rope.desc.frequencies = fr_constant(g, r.frequencies, r.pairs);
     rope.desc.magnitude = (float)r.magnitude;
     rope.context = r.context;
     return rope;
+}
+
+/* For a model whose layers all turn alike. */
+static inline fr_kit_rope fr_kit_read_rope(fr_graph *g, int32_t head_size) {
+    fr_kit_rope_source source = {NULL, "default", fr_config_real_or(g, "rope_theta", 1e4),
+                                 fr_config_real_or(g, "partial_rotary_factor", 1),
+                                 fr_config_size(g, "max_position_embeddings")};
+    return fr_kit_read_rope_from(g, head_size, source);
 }
 
 #endif

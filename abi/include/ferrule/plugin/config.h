@@ -9,6 +9,13 @@
 
 #include <ferrule/plugin/graph_api.h>
 
+/* From here on, and in the hooks, keys are looked up in this map of the config, such as
+ * "text_config"; NULL goes back to the whole. The section in force when the build ends also adds to
+ * the model's end tokens, and gives its dtype if the top level has none. */
+static inline void fr_config_section(fr_graph *g, const char *key) {
+    g->api->config_section(g, key);
+}
+
 static inline fr_config_kind fr_config_kind_of(fr_graph *g, const char *key) {
     return g->api->config_kind(g, key);
 }

@@ -30,6 +30,20 @@ FR_PRINTF(3) static inline void fr_refuse(fr_graph *g, fr_status status, const c
     g->api->refuse(g, status, message);
 }
 
+/* Refuses to run the model, with real or dummy weights. A config alone can still be inspected, and
+ * shows the reason as a warning. */
+static inline void fr_describe_only(fr_graph *g, const char *reason) {
+    g->api->describe_only(g, reason);
+}
+
+/* A prompt may not hold this token, such as the placeholder of an image. The model can still sample
+ * it, and fr_embed then takes the row of `stand_in`, which may be the token itself. Call it before
+ * fr_embed. */
+static inline void fr_refuse_token(fr_graph *g, int32_t token, int32_t stand_in,
+                                   const char *reason) {
+    g->api->refuse_token(g, token, stand_in, reason);
+}
+
 /* False once a fault has stuck. Test it in loops whose length comes from the config. */
 static inline int32_t fr_ok(fr_graph *g) { return g->api->ok(g); }
 
@@ -72,9 +86,15 @@ static inline int32_t fr_width(fr_graph *g, fr_value value) { return g->api->wid
  * twice gives the same weight. */
 
 /* A checkpoint may leave this prefix, such as "transformer.", off the full names that begin with
- * it. The graph's names keep it either way. Call it at most once, before naming any weight. */
+ * it. The graph's names keep it either way. Call it before naming any weight. */
 static inline void fr_optional_prefix(fr_graph *g, const char *prefix) {
     g->api->optional_prefix(g, prefix);
+}
+
+/* A checkpoint may have `stored` in the place of this prefix. A name is tried as it is, and then in
+ * each such spelling, in the order of these calls. Make them before naming any weight. */
+static inline void fr_stored_prefix(fr_graph *g, const char *prefix, const char *stored) {
+    g->api->stored_prefix(g, prefix, stored);
 }
 
 /* False for every name if the model has dummy weights, or none. */
@@ -187,6 +207,12 @@ static inline fr_value fr_attention(fr_graph *g, fr_value queries, fr_value keys
     return g->api->attention(g, queries, keys, values, &desc);
 }
 
+/* Attends over the cache of an earlier layer, with that layer's settings and as many query heads,
+ * and stores nothing. `source` is what fr_attention returned for that layer. */
+static inline fr_value fr_shared_attention(fr_graph *g, fr_value queries, fr_value source) {
+    return g->api->shared_attention(g, queries, source);
+}
+
 static inline fr_value fr_unary(fr_graph *g, fr_unary_function function, fr_value x,
                                 float parameter) {
     return g->api->unary(g, function, x, parameter);
@@ -208,6 +234,12 @@ static inline fr_value fr_multiply(fr_graph *g, fr_value left, fr_value right) {
 
 static inline fr_value fr_scale(fr_graph *g, fr_value x, float factor) {
     return fr_unary(g, FR_SCALE, x, factor);
+}
+
+/* fr_scale, with the factor first rounded to the dtype that the model runs in, for a reference that
+ * keeps the factor in that type. */
+static inline fr_value fr_rounded_scale(fr_graph *g, fr_value x, float factor) {
+    return g->api->rounded_scale(g, x, factor);
 }
 
 /* Cuts each vector into equal runs, and reduces each run to one element. */

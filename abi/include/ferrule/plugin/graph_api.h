@@ -120,6 +120,12 @@ typedef struct fr_graph_api {
     /* Since ABI 0.2. */
     fr_value (*transposed_matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
     void (*optional_prefix)(fr_graph *graph, const char *prefix);
+    void (*stored_prefix)(fr_graph *graph, const char *prefix, const char *stored);
+    void (*config_section)(fr_graph *graph, const char *key);
+    void (*describe_only)(fr_graph *graph, const char *reason);
+    void (*refuse_token)(fr_graph *graph, int32_t token, int32_t stand_in, const char *reason);
+    fr_value (*shared_attention)(fr_graph *graph, fr_value queries, fr_value source);
+    fr_value (*rounded_scale)(fr_graph *graph, fr_value x, float factor);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */
