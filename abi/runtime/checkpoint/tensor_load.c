@@ -27,7 +27,7 @@ static bool is_stored_as_needed(const tensor *each) {
 }
 
 static bool is_used_in_place(const tensor *each, device on) {
-    return on.backend->uses_host_memory && is_stored_as_needed(each) &&
+    return on.backend->uses_host_memory && is_stored_as_needed(each) && !each->pieces &&
            (uintptr_t)each->stored->data % frk_type_size(each->type) == 0;
 }
 
@@ -64,25 +64,38 @@ static void convert(const tensor *each, const char *from, size_t stride, void *t
         } aligned;
         memcpy(&aligned, from + i * stride * size, size == 4 ? 4 : 2);
         float value = frk_load(&aligned, each->stored_type, 0);
-        frk_store(to, each->type, i, each->kind == TENSOR_DERIVED ? value + each->offset : value);
+        frk_store(to, each->type, i,
+                  each->kind == TENSOR_DERIVED ? (value + each->offset) * each->factor : value);
     }
 }
 
-static fr_status fill_from_file(const tensor *each, device on, void *chunk, fr_error *error) {
-    size_t elements = tensor_elements(each);
+static fr_status copy_from_file(const tensor *each, const stored_tensor *stored, char *to,
+                                device on, void *chunk, fr_error *error) {
     size_t from_size = frk_type_size(each->stored_type);
+    size_t elements = stored->bytes / from_size;
     size_t to_size = frk_type_size(each->type);
     for (size_t done = 0; done < elements; done += CHUNK_ELEMENTS) {
         size_t count = least(elements - done, CHUNK_ELEMENTS);
-        const char *from = each->stored->data + done * from_size;
+        const char *from = stored->data + done * from_size;
         const void *ready = from;
         if (!is_stored_as_needed(each)) {
             convert(each, from, 1, chunk, count);
             ready = chunk;
         }
-        FR_TRY(on.backend->upload(on.handle, each->data + done * to_size, ready, count * to_size,
-                                  error));
+        FR_TRY(on.backend->upload(on.handle, to + done * to_size, ready, count * to_size, error));
         file_drop_pages(from, count * from_size);
+    }
+    return FR_OK;
+}
+
+static fr_status fill_from_file(const tensor *each, device on, void *chunk, fr_error *error) {
+    if (!each->pieces) {
+        return copy_from_file(each, each->stored, each->data, on, chunk, error);
+    }
+    size_t piece_bytes = device_bytes(each) / (size_t)each->stacked;
+    for (size_t i = 0; i < (size_t)each->stacked; i++) {
+        FR_TRY(
+            copy_from_file(each, each->pieces[i], each->data + i * piece_bytes, on, chunk, error));
     }
     return FR_OK;
 }

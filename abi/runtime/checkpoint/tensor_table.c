@@ -14,7 +14,8 @@ const char *dtype_name(fr_dtype type) {
 }
 
 size_t tensor_elements(const tensor *each) {
-    return (size_t)(each->rows ? each->rows : 1) * (size_t)each->columns;
+    return (size_t)(each->stacked ? each->stacked : 1) * (size_t)(each->rows ? each->rows : 1) *
+           (size_t)each->columns;
 }
 
 /* Writes "[2, 3]", with the dimensions of size 1 only if asked. */
@@ -34,10 +35,10 @@ static name_list shape_text(const int64_t *shape, int32_t rank, bool with_ones) 
 
 static fr_status check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error) {
     int32_t rows = wanted->source_rows ? wanted->source_rows : wanted->rows;
-    const int64_t both[] = {wanted->transposed ? wanted->columns : rows,
-                            wanted->transposed ? rows : wanted->columns};
-    const int64_t *shape = rows ? both : both + 1;
-    int32_t rank = rows ? 2 : 1;
+    const int64_t all[] = {wanted->stacked, wanted->transposed ? wanted->columns : rows,
+                           wanted->transposed ? rows : wanted->columns};
+    int32_t rank = 1 + (rows != 0) + (wanted->stacked && !wanted->pieces);
+    const int64_t *shape = all + 3 - rank;
     name_list ours = shape_text(shape, rank, false);
     name_list theirs = shape_text(stored->shape, stored->rank, false);
     if (strcmp(ours.text, theirs.text) != 0) {
@@ -73,11 +74,48 @@ const stored_tensor *tensor_table_find_stored(const tensor_table *table, const c
     return found;
 }
 
+/* A stack whose name has a "*" in the place of each matrix's index. */
+static fr_status match_pieces(const tensor_table *table, const checkpoint *files, tensor *stack,
+                              bool *used, name_list *missing, fr_error *error) {
+    free(stack->pieces);
+    stack->pieces = calloc((size_t)stack->stacked, sizeof(const stored_tensor *));
+    if (!stack->pieces) {
+        return FR_FAIL_MEMORY(error);
+    }
+    const char *star = strchr(stack->name, '*');
+    stack->stored = NULL;
+    for (int32_t i = 0; i < stack->stacked; i++) {
+        char name[MAX_STORED_NAME];
+        (void)snprintf(name, sizeof name, "%.*s%d%s", (int)(star - stack->name), stack->name, i,
+                       star + 1);
+        const stored_tensor *piece = stack->pieces[i] =
+            tensor_table_find_stored(table, files, name);
+        if (!piece) {
+            name_list_add(missing, name);
+            continue;
+        }
+        FR_TRY(check_stored(stack, piece, error));
+        stack->stored = stack->stored ? stack->stored : piece;
+        if (piece->type != stack->stored->type) {
+            return FR_FAIL(error, FR_UNSUPPORTED, "the tensor %s is stored as %s, but %s as %s",
+                           piece->name, piece->type_name, stack->stored->name,
+                           stack->stored->type_name);
+        }
+        stack->stored_type = piece->type;
+        used[piece - files->tensors.items] = true;
+    }
+    return FR_OK;
+}
+
 static fr_status match_weights(tensor_table *table, const checkpoint *files, bool *used,
                                fr_error *error) {
     name_list missing = {0};
     for (size_t i = 0; i < table->tensors.count; i++) {
         tensor *each = &table->tensors.items[i];
+        if (each->stacked && strchr(each->name, '*')) {
+            FR_TRY(match_pieces(table, files, each, used, &missing, error));
+            continue;
+        }
         each->stored = each->name ? tensor_table_find_stored(table, files, each->name) : NULL;
         if (each->stored) {
             FR_TRY(check_stored(each, each->stored, error));
@@ -155,6 +193,7 @@ void tensor_table_release(tensor_table *table) {
     for (size_t i = 0; i < table->tensors.count; i++) {
         free(table->tensors.items[i].name);
         free(table->tensors.items[i].elements);
+        free(table->tensors.items[i].pieces);
     }
     for (size_t i = 0; i < table->ignored_patterns.count; i++) {
         free(table->ignored_patterns.items[i]);

@@ -21,18 +21,21 @@ typedef struct tensor {
     tensor_class kind;
     int32_t rows; /* 0 for a vector */
     int32_t columns;
-    bool transposed;     /* stored as [columns, rows], and turned as it arrives */
-    bool needs_float32;  /* as every vector does */
-    bool is_gain;        /* so its dummy values lie near 1 */
-    float offset;        /* what a derived tensor adds to its weight */
-    float *elements;     /* of a constant */
+    bool transposed;    /* stored as [columns, rows], and turned as it arrives */
+    bool needs_float32; /* as every vector does */
+    bool is_gain;       /* so its dummy values lie near 1 */
+    int32_t stacked;    /* not 0 for that many matrices, end to end */
+    float offset;       /* a derived tensor is (weight + offset) * factor */
+    float factor;
     int32_t source_rows; /* not 0 for a vector that is derived from one row of a matrix */
     int32_t source_row;
+    float *elements; /* of a constant */
 
     fr_dtype stored_type;
-    const stored_tensor *stored; /* NULL for dummy weights */
-    fr_dtype type;               /* on the device */
-    char *data;                  /* on the device */
+    const stored_tensor *stored;  /* NULL for dummy weights */
+    const stored_tensor **pieces; /* of a stack whose matrices are stored apart; or NULL */
+    fr_dtype type;                /* on the device */
+    char *data;                   /* on the device */
 } tensor;
 
 typedef struct tensor_region {

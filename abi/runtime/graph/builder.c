@@ -62,9 +62,18 @@ int32_t builder_operand(graph *g, fr_value value, const char *layer) {
 
 tensor *builder_tensor(graph *g, fr_value value, bool matrix, const char *role) {
     const node *n = known_node(g, value);
-    if (!n || n->kind != NODE_TENSOR || (graph_tensor(g, value.id)->rows > 0) != matrix) {
+    if (!n || n->kind != NODE_TENSOR || (graph_tensor(g, value.id)->rows > 0) != matrix ||
+        graph_tensor(g, value.id)->stacked) {
         builder_fail(g, FR_PLUGIN_ERROR, "%s must come from %s", role,
                      matrix ? "fr_matrix" : "fr_vector or fr_constant");
+    }
+    return builder_ok(g) ? graph_tensor(g, value.id) : NULL;
+}
+
+tensor *builder_stack(graph *g, fr_value value, const char *role) {
+    const node *n = known_node(g, value);
+    if (!n || n->kind != NODE_TENSOR || !graph_tensor(g, value.id)->stacked) {
+        builder_fail(g, FR_PLUGIN_ERROR, "%s must come from fr_stack", role);
     }
     return builder_ok(g) ? graph_tensor(g, value.id) : NULL;
 }
@@ -226,6 +235,7 @@ fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
     add_config_slots(&g->api);
     add_weight_slots(&g->api);
     add_layer_slots(&g->api);
+    add_expert_slots(&g->api);
     add_token_slots(&g->api);
     g->handle.api = &g->api;
     g->values_by_name = json_object_new_object();

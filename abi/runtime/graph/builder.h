@@ -26,8 +26,14 @@ int32_t builder_operand(graph *g, fr_value value, const char *layer);
 /* A weight or constant, or NULL and a fault. */
 tensor *builder_tensor(graph *g, fr_value value, bool matrix, const char *role);
 
-/* The vector plus an offset, as a derived tensor. */
-fr_value builder_derive(graph *g, fr_value vector, float offset);
+/* A weight from fr_stack, or NULL and a fault. */
+tensor *builder_stack(graph *g, fr_value value, const char *role);
+
+/* Copies a plugin's struct of any size; false and a fault if it cannot be read. */
+bool builder_import(graph *g, void *ours, size_t size, const void *theirs, const char *type);
+
+/* (vector + offset) * factor, as a derived tensor. */
+fr_value builder_derive(graph *g, fr_value vector, float offset, float factor);
 
 /* One row of a matrix, as a derived vector. */
 fr_value builder_derive_row(graph *g, fr_value matrix, int32_t row);
@@ -54,6 +60,7 @@ fr_value builder_recall(json_object *map, const char *full_name);
 void add_config_slots(fr_graph_api *api);
 void add_weight_slots(fr_graph_api *api);
 void add_layer_slots(fr_graph_api *api);
+void add_expert_slots(fr_graph_api *api);
 void add_token_slots(fr_graph_api *api);
 
 #endif

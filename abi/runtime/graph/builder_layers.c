@@ -7,7 +7,7 @@
 
 static const fr_value no_value = {0};
 
-static bool import_desc(graph *g, void *ours, size_t size, const void *theirs, const char *type) {
+bool builder_import(graph *g, void *ours, size_t size, const void *theirs, const char *type) {
     fr_error cause;
     if (import_struct(ours, size, theirs, type, &cause) != FR_OK) {
         builder_fail(g, FR_PLUGIN_ERROR, "%s", cause.message);
@@ -62,7 +62,7 @@ static fr_value norm(fr_graph *handle, fr_value x, const fr_norm_desc *theirs) {
     graph *g = graph_of(handle);
     fr_norm_desc desc;
     int32_t width = builder_operand(g, x, "a norm");
-    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_norm_desc")) {
+    if (!builder_import(g, &desc, sizeof desc, theirs, "fr_norm_desc")) {
         return no_value;
     }
     desc.size = desc.size ? desc.size : width;
@@ -73,12 +73,15 @@ static fr_value norm(fr_graph *handle, fr_value x, const fr_norm_desc *theirs) {
     }
     int32_t gain_period = norm_period(g, desc.gain, desc.size, width);
     int32_t bias_period = norm_period(g, desc.bias, desc.size, width);
+    desc.gain_factor = desc.gain_factor != 0 ? desc.gain_factor : 1;
+    bool adjusts_gain = desc.gain_offset != 0 || desc.gain_factor != 1;
     if ((gain_period && bias_period && gain_period != bias_period) ||
-        (!gain_period && desc.gain_offset != 0)) {
-        builder_fail(g, FR_PLUGIN_ERROR, "a norm's gain does not fit its bias or gain_offset");
+        (!gain_period && adjusts_gain)) {
+        builder_fail(g, FR_PLUGIN_ERROR,
+                     "a norm's gain does not fit its bias, gain_offset or gain_factor");
     }
-    if (builder_ok(g) && desc.gain_offset != 0) {
-        desc.gain = builder_derive(g, desc.gain, desc.gain_offset);
+    if (builder_ok(g) && adjusts_gain) {
+        desc.gain = builder_derive(g, desc.gain, desc.gain_offset, desc.gain_factor);
     }
     if (builder_ok(g) && desc.gain.id) {
         graph_tensor(g, desc.gain.id)->is_gain = true;
@@ -101,7 +104,7 @@ static fr_value rope(fr_graph *handle, fr_value x, const fr_rope_desc *theirs) {
     graph *g = graph_of(handle);
     fr_rope_desc desc;
     int32_t width = builder_operand(g, x, "RoPE");
-    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_rope_desc") ||
+    if (!builder_import(g, &desc, sizeof desc, theirs, "fr_rope_desc") ||
         !check_heads(g, desc.head_size, width)) {
         return no_value;
     }
@@ -133,7 +136,7 @@ static fr_value attention(fr_graph *handle, fr_value queries, fr_value keys, fr_
     int32_t width = builder_operand(g, queries, "attention");
     int32_t kv_width = builder_operand(g, keys, "attention");
     int32_t value_width = builder_operand(g, values, "attention");
-    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_attention_desc") ||
+    if (!builder_import(g, &desc, sizeof desc, theirs, "fr_attention_desc") ||
         !check_heads(g, desc.head_size, width) || !check_heads(g, desc.head_size, kv_width)) {
         return no_value;
     }
@@ -322,7 +325,7 @@ static fr_value call(fr_graph *handle, const char *name, const fr_call *theirs) 
         return builder_fail(g, FR_UNSUPPORTED, "no plugin has registered the layer %s",
                             name ? name : "(null)");
     }
-    if (!import_desc(g, &desc, sizeof desc, theirs, "fr_call")) {
+    if (!builder_import(g, &desc, sizeof desc, theirs, "fr_call")) {
         return no_value;
     }
     node added = {NODE_CALL, .call = {layer}};

@@ -32,30 +32,35 @@ static bool check_dimension(graph *g, const char *name, int64_t size) {
     return builder_ok(g);
 }
 
-typedef enum weight_form { VECTOR, MATRIX, TRANSPOSED_MATRIX } weight_form;
+/* `shape` holds the dimensions, which the caller has checked, and which way round they are. */
+static fr_value declare(graph *g, const char *full_name, tensor shape) {
+    fr_value value = builder_recall(g->weights_by_name, full_name);
+    if (value.id) {
+        const tensor *earlier = graph_tensor(g, value.id);
+        return earlier->rows == shape.rows && earlier->columns == shape.columns &&
+                       earlier->transposed == shape.transposed && earlier->stacked == shape.stacked
+                   ? value
+                   : builder_fail(g, FR_PLUGIN_ERROR, "%s is declared in two shapes", full_name);
+    }
+    shape.name = strdup(full_name);
+    shape.kind = TENSOR_WEIGHT;
+    value = add_tensor(g, shape);
+    if (value.id) {
+        builder_remember(g, g->weights_by_name, full_name, value);
+    }
+    return value;
+}
 
-static fr_value declare(graph *g, const char *name, weight_form form, int64_t rows,
-                        int64_t columns) {
-    bool transposed = form == TRANSPOSED_MATRIX;
+static fr_value declare_matrix(graph *g, const char *name, int64_t rows, int64_t columns,
+                               bool transposed) {
     char full[FR_MAX_NAME];
-    if (!builder_full_name(g, name, full) || (form != VECTOR && !check_dimension(g, full, rows)) ||
+    if (!builder_full_name(g, name, full) || !check_dimension(g, full, rows) ||
         !check_dimension(g, full, columns)) {
         return (fr_value){0};
     }
-    fr_value value = builder_recall(g->weights_by_name, full);
-    if (value.id) {
-        const tensor *earlier = graph_tensor(g, value.id);
-        return earlier->rows == rows && earlier->columns == columns &&
-                       earlier->transposed == transposed
-                   ? value
-                   : builder_fail(g, FR_PLUGIN_ERROR, "%s is declared in two shapes", full);
-    }
-    value = add_tensor(
-        g, (tensor){strdup(full), TENSOR_WEIGHT, (int32_t)rows, (int32_t)columns, transposed});
-    if (value.id) {
-        builder_remember(g, g->weights_by_name, full, value);
-    }
-    return value;
+    return declare(
+        g, full,
+        (tensor){.rows = (int32_t)rows, .columns = (int32_t)columns, .transposed = transposed});
 }
 
 static int32_t has_weight(fr_graph *handle, const char *name) {
@@ -65,22 +70,45 @@ static int32_t has_weight(fr_graph *handle, const char *name) {
 }
 
 static fr_value matrix(fr_graph *handle, const char *name, int64_t rows, int64_t columns) {
-    return declare(graph_of(handle), name, MATRIX, rows, columns);
+    return declare_matrix(graph_of(handle), name, rows, columns, false);
 }
 
 static fr_value transposed_matrix(fr_graph *handle, const char *name, int64_t rows,
                                   int64_t columns) {
-    return declare(graph_of(handle), name, TRANSPOSED_MATRIX, rows, columns);
+    return declare_matrix(graph_of(handle), name, rows, columns, true);
 }
 
 static fr_value vector(fr_graph *handle, const char *name, int64_t size) {
-    return declare(graph_of(handle), name, VECTOR, 0, size);
+    graph *g = graph_of(handle);
+    char full[FR_MAX_NAME];
+    return builder_full_name(g, name, full) && check_dimension(g, full, size)
+               ? declare(g, full, (tensor){.columns = (int32_t)size})
+               : (fr_value){0};
 }
 
-static fr_value add_constant(graph *g, const float *elements, int32_t size, float offset) {
+static fr_value stack(fr_graph *handle, const char *name, int64_t count, int64_t rows,
+                      int64_t columns) {
+    graph *g = graph_of(handle);
+    char full[FR_MAX_NAME];
+    if (!builder_full_name(g, name, full) || !check_dimension(g, full, rows) ||
+        !check_dimension(g, full, columns)) {
+        return (fr_value){0};
+    }
+    if (count < 1 || count > FRK_MAX_EXPERTS) {
+        return builder_fail(g, FR_UNSUPPORTED,
+                            "%s would have %" PRId64 " experts; the range is 1 to %d", full, count,
+                            FRK_MAX_EXPERTS);
+    }
+    return declare(
+        g, full,
+        (tensor){.rows = (int32_t)rows, .columns = (int32_t)columns, .stacked = (int32_t)count});
+}
+
+static fr_value add_constant(graph *g, const float *elements, int32_t size, float offset,
+                             float factor) {
     float *copy = malloc((size_t)size * sizeof *copy);
     for (int32_t i = 0; copy && i < size; i++) {
-        copy[i] = elements[i] + offset;
+        copy[i] = (elements[i] + offset) * factor;
     }
     return add_tensor(g, (tensor){NULL, TENSOR_CONSTANT, 0, size, .elements = copy});
 }
@@ -91,24 +119,24 @@ static fr_value constant(fr_graph *handle, const float *elements, int64_t size) 
         builder_fail(g, FR_PLUGIN_ERROR, "fr_constant was given no elements");
     }
     return elements && check_dimension(g, "a constant", size)
-               ? add_constant(g, elements, (int32_t)size, 0)
+               ? add_constant(g, elements, (int32_t)size, 0, 1)
                : (fr_value){0};
 }
 
-fr_value builder_derive(graph *g, fr_value vector_value, float offset) {
+fr_value builder_derive(graph *g, fr_value vector_value, float offset, float factor) {
     const tensor *source = graph_tensor(g, vector_value.id);
     if (source->kind == TENSOR_CONSTANT) {
-        return add_constant(g, source->elements, source->columns, offset);
+        return add_constant(g, source->elements, source->columns, offset, factor);
     }
     return add_tensor(g, (tensor){strdup(source->name), TENSOR_DERIVED, 0, source->columns,
-                                  .offset = source->offset + offset});
+                                  .offset = offset, .factor = factor});
 }
 
 fr_value builder_derive_row(graph *g, fr_value matrix_value, int32_t row) {
     const tensor *source = graph_tensor(g, matrix_value.id);
-    return add_tensor(g,
-                      (tensor){strdup(source->name), TENSOR_DERIVED, 0, source->columns,
-                               source->transposed, .source_rows = source->rows, .source_row = row});
+    return add_tensor(g, (tensor){strdup(source->name), TENSOR_DERIVED, 0, source->columns,
+                                  source->transposed, .factor = 1, .source_rows = source->rows,
+                                  .source_row = row});
 }
 
 fr_value builder_constant_matrix(graph *g, float *elements, int32_t rows, int32_t columns) {
@@ -147,6 +175,7 @@ void add_weight_slots(fr_graph_api *api) {
     api->has_weight = has_weight;
     api->matrix = matrix;
     api->vector = vector;
+    api->stack = stack;
     api->constant = constant;
     api->ignore = ignore;
     api->transposed_matrix = transposed_matrix;

@@ -167,6 +167,58 @@ static bool fuse_residual(graph *g, node_id sum, node_id residual, node_id branc
     return add_fusion(g, fused, sum);
 }
 
+static bool is_whole_rms(const graph *g, node_id id) {
+    const node *norm = available(g, id, NODE_NORM);
+    return norm && is_plain_rms(norm, norm->width);
+}
+
+/* Turns the node `result` into (residual + norm(x)) * scalar, if `sum` is such a sum. */
+static bool fuse_add_norm(graph *g, node_id result, node_id sum, node_id scalar) {
+    const node *add = graph_node(g, sum);
+    for (int side = 1; add->kind == NODE_BINARY && add->binary == FR_ADD && side >= 0; side--) {
+        node_id norm = add->inputs[side];
+        node_id residual = add->inputs[1 - side];
+        if (is_whole_rms(g, norm) && graph_node(g, norm)->width == graph_node(g, residual)->width) {
+            absorb(g, norm);
+            absorb(g, sum == result ? 0 : sum);
+            node *n = graph_node(g, result);
+            n->kind = NODE_ADD_NORM;
+            n->inputs[0] = input_of(g, norm);
+            n->inputs[1] = residual;
+            n->add_norm.norm = norm;
+            n->add_norm.scalar = scalar;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* For a binary node that no product has claimed. */
+static void fuse_post_norm(graph *g, node_id id) {
+    const node *n = graph_node(g, id);
+    if (n->binary != FR_MULTIPLY) {
+        fuse_add_norm(g, id, id, 0);
+        return;
+    }
+    for (int side = 0; side < 2; side++) {
+        const node *scalar = graph_node(g, n->inputs[1 - side]);
+        if (scalar->kind == NODE_TENSOR && scalar->width == 1 &&
+            available(g, n->inputs[side], NODE_BINARY) &&
+            fuse_add_norm(g, id, n->inputs[side], n->inputs[1 - side])) {
+            return;
+        }
+    }
+}
+
+static void fuse_experts_norm(graph *g, node *experts) {
+    node_id norm = experts->inputs[0];
+    if (is_whole_rms(g, norm)) {
+        absorb(g, norm);
+        experts->experts.norm = norm;
+        experts->inputs[0] = input_of(g, norm);
+    }
+}
+
 static bool fuse_into(graph *g, node_id id) {
     const node *n = graph_node(g, id);
     if (n->kind == NODE_ATTENTION) {
@@ -180,7 +232,11 @@ static bool fuse_into(graph *g, node_id id) {
             return false;
         }
     }
-    if (is_activation(n) && available(g, n->inputs[0], NODE_LINEAR)) {
+    if (n->kind == NODE_BINARY && !n->fusion) {
+        fuse_post_norm(g, id);
+    } else if (n->kind == NODE_EXPERTS) {
+        fuse_experts_norm(g, graph_node(g, id));
+    } else if (is_activation(n) && available(g, n->inputs[0], NODE_LINEAR)) {
         fusion fused = {.epilogue = FRK_PLAIN,
                         .activation = n->unary.function,
                         .segment_count = 1,

@@ -34,6 +34,9 @@ typedef enum node_kind {
     NODE_CONCAT,
     NODE_DENSE, /* its input, contiguous and on this node's rows: a copy only if need be */
     NODE_CALL,
+    NODE_ROUTE,
+    NODE_EXPERTS,  /* of a value and a routing */
+    NODE_ADD_NORM, /* of a branch and a residual; only fusion makes these */
 } node_kind;
 
 /* The rows on which a value must be computed. */
@@ -73,6 +76,16 @@ typedef struct node {
         fr_binary_function binary;
         fr_reduce_function reduce;
         int32_t slice_first;
+        fr_route_desc route;
+        struct {
+            node_id gate, up, down; /* stacks; the first two are one if they are joined */
+            bool joined;
+            fr_unary_function activation;
+            node_id norm; /* absorbed, before the input */
+        } experts;
+        struct {
+            node_id norm, scalar;
+        } add_norm;
         struct {
             const registered_layer *layer;
             int32_t integers[FR_MAX_LAYER_SETTINGS];

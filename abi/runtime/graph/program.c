@@ -124,6 +124,29 @@ static frk_linear linear_of(program *p, const fusion *fused, frk_row_set rows) {
     return op;
 }
 
+static frk_stack stack_rows(const program *p, node_id id, int32_t first, int32_t count) {
+    if (!id) {
+        return (frk_stack){0};
+    }
+    const tensor *whole = graph_tensor(p->graph, id);
+    return (frk_stack){matrix_rows(p, id, first, count),
+                       (size_t)whole->rows * (size_t)whole->columns * frk_type_size(whole->type)};
+}
+
+static frk_experts experts_of(program *p, const node *n, frk_view in, frk_view out) {
+    const tensor *down = graph_tensor(p->graph, n->experts.down);
+    int32_t width = down->columns;
+    return (frk_experts){.in = in,
+                         .norm = norm_of(p, n->experts.norm),
+                         .routing = view_of(p, n->inputs[1], rows_of(n), WIDE),
+                         .count = down->stacked,
+                         .gate = stack_rows(p, n->experts.gate, 0, width),
+                         .up = stack_rows(p, n->experts.up, n->experts.joined ? width : 0, width),
+                         .down = stack_rows(p, n->experts.down, 0, down->rows),
+                         .activation = n->experts.activation,
+                         .out = out};
+}
+
 static fr_status push(program *p, node_id origin, frk_op op, fr_error *error) {
     return ARRAY_PUSH(&p->origins, origin) && ARRAY_PUSH(&p->ops, op) ? FR_OK
                                                                       : FR_FAIL_MEMORY(error);
@@ -196,6 +219,17 @@ static frk_op operation_of(program *p, node_id id) {
     case NODE_BINARY:
         return (frk_op){FRK_OP_BINARY, rows,
                         .binary = {in, view_of(p, n->inputs[1], rows, WIDE), n->binary, out}};
+    case NODE_ADD_NORM:
+        return (frk_op){FRK_OP_ADD_NORM, rows,
+                        .add_norm = {in, norm_of(p, n->add_norm.norm),
+                                     view_of(p, n->inputs[1], rows, WIDE),
+                                     vector_data(p, n->add_norm.scalar, 0), out}};
+    case NODE_ROUTE:
+        return (frk_op){FRK_OP_ROUTE, rows,
+                        .route = {in, n->route.renormalise != 0,
+                                  vector_data(p, n->route.expert_scales.id, 0), out}};
+    case NODE_EXPERTS:
+        return (frk_op){FRK_OP_EXPERTS, rows, .experts = experts_of(p, n, in, out)};
     default:
         return (frk_op){FRK_OP_REDUCE, rows, .reduce = {in, n->reduce, out}};
     }
@@ -222,6 +256,8 @@ static fr_status emit_node(program *p, node_id id, fr_error *error) {
         return emit_copies(p, id, error);
     case NODE_CALL:
         return emit_call(p, id, error);
+    case NODE_ADD_NORM:
+        return push(p, n->add_norm.norm, operation_of(p, id), error);
     default:
         return push(p, id, operation_of(p, id), error);
     }

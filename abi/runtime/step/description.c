@@ -30,6 +30,23 @@ static size_t fusion_bytes(const graph *g, const fusion *fused) {
     return bytes;
 }
 
+static size_t matrix_bytes(const graph *g, node_id stack) {
+    return stack ? (size_t)graph_tensor(g, stack)->rows * row_bytes(graph_tensor(g, stack)) : 0;
+}
+
+static size_t expert_bytes_per_row(const graph *g) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < g->nodes.count; i++) {
+        const node *n = &g->nodes.items[i];
+        if (n->kind == NODE_EXPERTS && n->demand != DEMAND_NONE) {
+            size_t one = matrix_bytes(g, n->experts.up) + matrix_bytes(g, n->experts.down) +
+                         (n->experts.joined ? 0 : matrix_bytes(g, n->experts.gate));
+            bytes += one * (size_t)(graph_node(g, n->inputs[1])->width / 2);
+        }
+    }
+    return bytes;
+}
+
 static void report_sizes(report *out, const fr_model *model) {
     size_t parameters = 0;
     size_t bytes = 0;
@@ -40,8 +57,9 @@ static void report_sizes(report *out, const fr_model *model) {
             bytes += tensor_elements(each) * frk_type_size(each->stored_type);
         }
     }
-    size_t decode_bytes = 0;
     const graph *g = &model->graph;
+    size_t expert_bytes = expert_bytes_per_row(g);
+    size_t decode_bytes = expert_bytes;
     for (size_t i = 0; i < g->fusions.count; i++) {
         decode_bytes += fusion_bytes(g, &g->fusions.items[i]);
     }
@@ -50,6 +68,7 @@ static void report_sizes(report *out, const fr_model *model) {
     report_integer(out, "parameters", (int64_t)parameters);
     report_integer(out, "weight_bytes", (int64_t)bytes);
     report_integer(out, "decode_bytes", (int64_t)decode_bytes);
+    report_integer(out, "expert_bytes_per_row", (int64_t)expert_bytes);
 }
 
 /* The shortest decimal that gives this float, so that 0.6 does not show as 0.60000002. */
@@ -128,8 +147,12 @@ static void report_group(report *out, const fr_model *model, size_t index) {
 }
 
 static void report_operation(report *out, const frk_op *op, const node *origin) {
-    static const char *const kinds[] = {"embed", "linear", "heads",  "attention", "norm",
-                                        "unary", "binary", "reduce", "state"};
+    static const char *const kinds[] = {
+        [FRK_OP_EMBED] = "embed",    [FRK_OP_HEADS] = "heads", [FRK_OP_ATTENTION] = "attention",
+        [FRK_OP_NORMALISE] = "norm", [FRK_OP_UNARY] = "unary", [FRK_OP_BINARY] = "binary",
+        [FRK_OP_REDUCE] = "reduce",  [FRK_OP_STATE] = "state", [FRK_OP_ADD_NORM] = "norm+residual",
+        [FRK_OP_ROUTE] = "route",
+    };
     static const char *const epilogues[] = {"", "+gate", "+residual", "+heads"};
     char kind[MAX_REGISTERED_NAME];
     if (op->kind == FRK_OP_LINEAR) {
@@ -137,6 +160,8 @@ static void report_operation(report *out, const frk_op *op, const node *origin) 
         bool activates = linear->epilogue == FRK_PLAIN && linear->activation != FR_IDENTITY;
         (void)snprintf(kind, sizeof kind, "%slinear%s", linear->norm.size ? "norm+" : "",
                        activates ? "+activation" : epilogues[linear->epilogue]);
+    } else if (op->kind == FRK_OP_EXPERTS) {
+        (void)snprintf(kind, sizeof kind, "%sexperts", op->experts.norm.size ? "norm+" : "");
     } else {
         (void)snprintf(kind, sizeof kind, "%s",
                        op->kind == FRK_OP_CALL ? origin->call.layer->name : kinds[op->kind]);

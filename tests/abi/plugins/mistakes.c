@@ -7,6 +7,25 @@ static int32_t makes(fr_graph *g, const char *mistake) {
     return strcmp(fr_config_string(g, "mistake"), mistake) == 0;
 }
 
+static fr_value misuse_experts(fr_graph *g, fr_value x, fr_value table) {
+    fr_value stack = fr_stack(g, "stack", 4, 16, 16);
+    fr_value scores = fr_slice(g, x, 0, makes(g, "other experts") ? 5 : 4);
+    fr_route_desc choice = {.chosen = 2};
+    fr_experts_desc experts = {.up = stack, .down = makes(g, "matrix as stack") ? table : stack};
+    if (makes(g, "stack as matrix")) {
+        return fr_matmul(g, x, stack, (fr_value){0});
+    }
+    if (makes(g, "expert scales")) {
+        choice.expert_scales = fr_vector(g, "scales", 3);
+    }
+    if (makes(g, "narrow gate")) {
+        experts.gate = fr_stack(g, "gate", 4, 8, 16);
+    }
+    return fr_experts(g, x,
+                      makes(g, "odd routing") ? fr_slice(g, x, 0, 3) : fr_route(g, scores, choice),
+                      experts);
+}
+
 static fr_value misuse(fr_graph *g, fr_value x, fr_value table) {
     if (makes(g, "widths")) {
         return fr_add(g, x, fr_vector(g, "short", 3));
@@ -32,6 +51,12 @@ static fr_value misuse(fr_graph *g, fr_value x, fr_value table) {
     if (makes(g, "late prefix")) {
         fr_optional_prefix(g, "model.");
     }
+    if (makes(g, "late refusal")) {
+        fr_refuse_token(g, 3, 0, "it is too late");
+    }
+    if (makes(g, "nothing to share")) {
+        return fr_shared_attention(g, x, x);
+    }
     if (makes(g, "head size")) {
         return fr_attention(g, x, x, x, (fr_attention_desc){.head_size = 4});
     }
@@ -45,7 +70,7 @@ static fr_value misuse(fr_graph *g, fr_value x, fr_value table) {
     while (makes(g, "endless") && fr_ok(g)) {
         x = fr_scale(g, x, 2);
     }
-    return x;
+    return misuse_experts(g, x, table);
 }
 
 static void build(fr_graph *g, const void *data) {

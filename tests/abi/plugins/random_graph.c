@@ -9,6 +9,7 @@ typedef struct tangle {
     uint64_t state;
     int32_t names;
     int32_t count;
+    fr_value attention;           /* the latest that has a cache */
     fr_value values[MOST_VALUES]; /* all WIDTH wide */
 } tangle;
 
@@ -66,8 +67,12 @@ static fr_value attention_branch(tangle *t, fr_value x) {
         parts[i] = below(t, 2) ? parts[i] : normed(t, parts[i], HEAD);
         parts[i] = below(t, 2) ? parts[i] : sometimes_keep(t, fr_rope(t->g, parts[i], rope));
     }
+    if (t->attention.id && below(t, 3) == 0) {
+        return fr_shared_attention(t->g, parts[0], t->attention);
+    }
     fr_attention_desc desc = {.head_size = HEAD, .scale = 0.1F, .window = below(t, 2) * 5};
-    return fr_attention(t->g, parts[0], parts[1], parts[below(t, 6) ? 2 : 1], desc);
+    t->attention = fr_attention(t->g, parts[0], parts[1], parts[below(t, 6) ? 2 : 1], desc);
+    return t->attention;
 }
 
 static fr_value mlp_branch(tangle *t, fr_value x) {
@@ -77,6 +82,24 @@ static fr_value mlp_branch(tangle *t, fr_value x) {
     return below(t, 3) ? fr_multiply(t->g, gate, parts[1]) : gate;
 }
 
+/* Every expert is chosen, so that rounding cannot change which. */
+static fr_value experts_branch(tangle *t, fr_value x) {
+    fr_value routing =
+        fr_route(t->g, product(t, below(t, 2) ? x : recent(t), 3), (fr_route_desc){.chosen = 3});
+    fr_experts_desc desc = {.activation = FR_TANH,
+                            .up = fr_stack(t->g, "up", 3, HEAD, WIDTH),
+                            .down = fr_stack(t->g, "down", 3, WIDTH, HEAD)};
+    return fr_experts(t->g, x, routing, desc);
+}
+
+static fr_value branch(tangle *t, fr_value x) {
+    int32_t kind = below(t, 6);
+    if (kind == 0) {
+        return experts_branch(t, x);
+    }
+    return kind < 3 ? attention_branch(t, x) : mlp_branch(t, x);
+}
+
 static void build(fr_graph *g, const void *data) {
     (void)data;
     tangle t = {g, (uint64_t)fr_config_size(g, "seed")};
@@ -84,7 +107,7 @@ static void build(fr_graph *g, const void *data) {
     fr_value x = keep(&t, fr_embed(g, fr_matrix(g, "table", VOCABULARY, WIDTH), FR_BY_TOKEN));
     for (int32_t round = 0; round < ROUNDS; round++) {
         fr_value h = normed(&t, below(&t, 2) ? x : recent(&t), WIDTH);
-        h = sometimes_keep(&t, below(&t, 3) ? mlp_branch(&t, h) : attention_branch(&t, h));
+        h = sometimes_keep(&t, branch(&t, h));
         h = product(&t, h, WIDTH);
         h = below(&t, 2) ? h : sometimes_keep(&t, fr_scale(g, h, 0.5F));
         if (below(&t, 5) == 0) {
@@ -98,7 +121,11 @@ static void build(fr_graph *g, const void *data) {
                             .reals = {0.01F}};
             h = fr_add(g, h, fr_call_layer(g, "test.twist", call));
         }
-        x = keep(&t, below(&t, 2) ? fr_add(g, x, h) : fr_add(g, h, x));
+        h = below(&t, 3) ? h : normed(&t, h, WIDTH);
+        x = below(&t, 2) ? fr_add(g, x, h) : fr_add(g, h, x);
+        x = keep(&t, below(&t, 3)
+                         ? x
+                         : fr_multiply(g, sometimes_keep(&t, x), fr_vector(g, "scalar", 1)));
         fr_enter(g, "round.%d", round);
         fr_name(g, recent(&t), "value");
         fr_leave(g);

@@ -99,6 +99,33 @@ static inline fr_value fr_kit_gated_mlp(fr_graph *g, fr_value x, const char *nam
     return y;
 }
 
+typedef struct fr_kit_experts {
+    int32_t count;
+    int32_t width;
+    fr_unary_function activation;
+} fr_kit_experts;
+
+/* Gated experts, stored as the stacks gate_up_proj and down_proj, or each as an MLP of its own. */
+static inline fr_value fr_kit_gated_experts(fr_graph *g, fr_value x, fr_value routing,
+                                            const char *name, const fr_kit_experts *block) {
+    int32_t hidden = fr_width(g, x);
+    fr_experts_desc desc;
+    memset(&desc, 0, sizeof desc);
+    desc.activation = block->activation;
+    fr_enter(g, "%s", name);
+    if (fr_has_weight(g, "0.gate_proj.weight")) {
+        desc.gate = fr_stack(g, "*.gate_proj.weight", block->count, block->width, hidden);
+        desc.up = fr_stack(g, "*.up_proj.weight", block->count, block->width, hidden);
+        desc.down = fr_stack(g, "*.down_proj.weight", block->count, hidden, block->width);
+    } else {
+        desc.gate_up = fr_stack(g, "gate_up_proj", block->count, 2 * (int64_t)block->width, hidden);
+        desc.down = fr_stack(g, "down_proj", block->count, hidden, block->width);
+    }
+    fr_value y = fr_experts(g, x, routing, desc);
+    fr_leave(g);
+    return y;
+}
+
 /* The logits: by lm_head.weight, or by the embedding table if tie_word_embeddings says so. A stored
  * head wins over the config, as in the reference: fine-tuning can untie it. */
 static inline fr_value fr_kit_head(fr_graph *g, fr_value x, fr_value table, int32_t vocabulary,

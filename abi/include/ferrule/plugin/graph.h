@@ -113,6 +113,13 @@ static inline fr_value fr_transposed_matrix(fr_graph *g, const char *name, int64
     return g->api->transposed_matrix(g, name, rows, columns);
 }
 
+/* A matrix for each expert: one tensor of [count, rows, columns]. If the name holds a "*", as in
+ * "experts.*.up_proj.weight", it is `count` tensors, with their index in that place. */
+static inline fr_value fr_stack(fr_graph *g, const char *name, int64_t count, int64_t rows,
+                                int64_t columns) {
+    return g->api->stack(g, name, count, rows, columns);
+}
+
 /* A vector can stand wherever a value can, as the same vector for every token. */
 static inline fr_value fr_vector(fr_graph *g, const char *name, int64_t size) {
     return g->api->vector(g, name, size);
@@ -175,7 +182,7 @@ static inline fr_value fr_norm(fr_graph *g, fr_value x, fr_norm_desc desc) {
 static inline fr_value fr_rms_norm(fr_graph *g, fr_value x, const char *name, int32_t size,
                                    float epsilon) {
     fr_enter(g, "%s", name);
-    fr_norm_desc desc = {0, size, epsilon, 0, fr_vector(g, "weight", size), {0}, 0};
+    fr_norm_desc desc = {0, size, epsilon, 0, fr_vector(g, "weight", size), {0}, 0, 0};
     fr_value y = fr_norm(g, x, desc);
     fr_leave(g);
     return y;
@@ -186,7 +193,7 @@ static inline fr_value fr_rms_norm(fr_graph *g, fr_value x, const char *name, in
 static inline fr_value fr_layer_norm(fr_graph *g, fr_value x, const char *name, int32_t size,
                                      float epsilon, int32_t biased) {
     fr_enter(g, "%s", name);
-    fr_norm_desc desc = {0, size, epsilon, 1, fr_vector(g, "weight", size), {0}, 0};
+    fr_norm_desc desc = {0, size, epsilon, 1, fr_vector(g, "weight", size), {0}, 0, 0};
     if (biased) {
         desc.bias = fr_vector(g, "bias", size);
     }
@@ -211,6 +218,19 @@ static inline fr_value fr_attention(fr_graph *g, fr_value queries, fr_value keys
  * and stores nothing. `source` is what fr_attention returned for that layer. */
 static inline fr_value fr_shared_attention(fr_graph *g, fr_value queries, fr_value source) {
     return g->api->shared_attention(g, queries, source);
+}
+
+/* From a score for each expert, a routing: the ids of the chosen ones, and then their weights. */
+static inline fr_value fr_route(fr_graph *g, fr_value scores, fr_route_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->route(g, scores, &desc);
+}
+
+/* The weighted sum of the chosen experts' outputs; no other expert is read. The routing may be any
+ * value that is laid out as fr_route's. An id that names no expert makes the row NaN. */
+static inline fr_value fr_experts(fr_graph *g, fr_value x, fr_value routing, fr_experts_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->experts(g, x, routing, &desc);
 }
 
 static inline fr_value fr_unary(fr_graph *g, fr_unary_function function, fr_value x,

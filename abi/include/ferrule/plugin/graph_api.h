@@ -22,6 +22,7 @@ typedef struct fr_norm_desc {
     fr_value gain;     /* optional vector, as long as size or as the width */
     fr_value bias;     /* likewise */
     float gain_offset; /* added to the gain, in float32 */
+    float gain_factor; /* multiplies that sum; 0 is 1 */
 } fr_norm_desc;
 
 /* Turns pair j of each head by the float32 product position * frequencies[j]. With n frequencies,
@@ -47,6 +48,26 @@ typedef struct fr_attention_desc {
      * ext/metadata.h single some of them out. May be NULL. */
     const char *label;
 } fr_attention_desc;
+
+/* Chooses the experts with the highest scores, the lowest id first among equals. Their weights
+ * come from a softmax over all the scores. */
+typedef struct fr_route_desc {
+    uint32_t struct_size;
+    int32_t chosen;         /* up to 32, of up to 1024 experts */
+    int32_t renormalise;    /* make the chosen weights sum to 1 */
+    fr_value expert_scales; /* optional vector: each weight is then multiplied by its expert's */
+} fr_route_desc;
+
+/* Each expert computes down(activation(gate x) * up x), or without a gate, down(activation(up x)).
+ * The matrices come from fr_stack. */
+typedef struct fr_experts_desc {
+    uint32_t struct_size;
+    fr_unary_function activation; /* one that takes no parameter */
+    fr_value gate;
+    fr_value up;
+    fr_value gate_up; /* instead of those two: each expert's gate rows, then its up rows */
+    fr_value down;
+} fr_experts_desc;
 
 /* One use of a registered layer. */
 typedef struct fr_call {
@@ -126,6 +147,10 @@ typedef struct fr_graph_api {
     void (*refuse_token)(fr_graph *graph, int32_t token, int32_t stand_in, const char *reason);
     fr_value (*shared_attention)(fr_graph *graph, fr_value queries, fr_value source);
     fr_value (*rounded_scale)(fr_graph *graph, fr_value x, float factor);
+    fr_value (*stack)(fr_graph *graph, const char *name, int64_t count, int64_t rows,
+                      int64_t columns);
+    fr_value (*route)(fr_graph *graph, fr_value scores, const fr_route_desc *desc);
+    fr_value (*experts)(fr_graph *graph, fr_value x, fr_value routing, const fr_experts_desc *desc);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */
