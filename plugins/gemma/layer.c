@@ -69,12 +69,37 @@ static fr_value attention(fr_graph *g, const settings *s, const layer_shape *sha
     return y;
 }
 
+static fr_value routing(fr_graph *g, const settings *s, fr_value x) {
+    fr_enter(g, "router");
+    fr_value h = fr_norm(g, x,
+                         (fr_norm_desc){.epsilon = s->epsilon,
+                                        .gain = fr_vector(g, "scale", s->hidden),
+                                        .gain_factor = 1 / sqrtf((float)s->hidden)});
+    fr_value scores = fr_linear(g, h, "proj", s->experts, false);
+    fr_value chosen =
+        fr_route(g, scores,
+                 (fr_route_desc){.chosen = s->chosen_experts,
+                                 .renormalise = true,
+                                 .expert_scales = fr_vector(g, "per_expert_scale", s->experts)});
+    fr_name(g, chosen, "routing");
+    fr_leave(g);
+    return chosen;
+}
+
+/* The experts run beside the dense MLP, and each has its own norms. */
 static fr_value feed_forward(fr_graph *g, const settings *s, const layer_shape *shape, fr_value x) {
     fr_kit_mlp mlp = {shape->mlp_width, s->activation};
-    if (s->experts) {
-        fr_refuse(g, FR_UNSUPPORTED, "config.json: enable_moe_block is not supported");
+    fr_value dense =
+        fr_kit_gated_mlp(g, stream_norm(g, s, x, "pre_feedforward_layernorm"), "mlp", &mlp);
+    if (!s->experts) {
+        return dense;
     }
-    return fr_kit_gated_mlp(g, stream_norm(g, s, x, "pre_feedforward_layernorm"), "mlp", &mlp);
+    dense = stream_norm(g, s, dense, "post_feedforward_layernorm_1");
+    fr_kit_experts experts = {s->experts, s->expert_width, s->activation};
+    fr_value chosen = routing(g, s, x);
+    fr_value h = stream_norm(g, s, x, "pre_feedforward_layernorm_2");
+    h = fr_kit_gated_experts(g, h, chosen, "experts", &experts);
+    return fr_add(g, dense, stream_norm(g, s, h, "post_feedforward_layernorm_2"));
 }
 
 static fr_value gated_embedding(fr_graph *g, const settings *s, fr_value x, fr_value embedding) {

@@ -9,6 +9,9 @@ VOCABULARY = 311
 WINDOW = 24
 PLACEHOLDERS = {"image_token_id": 300, "audio_token_id": 301, "video_token_id": 302}
 
+# The other attention paths drop the cap on Gemma 2's scores.
+PLAIN_CODE = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
 
 def layer_types(letters):
     return [{"s": "sliding_attention", "f": "full_attention"}[letter] for letter in letters]
@@ -120,11 +123,14 @@ def text_config(settings):
     return transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
 
 
-def random_model(settings, seed=0):
+def random_model(settings, seed=0, device="cpu"):
     """A float32 ForCausalLM model."""
     torch.manual_seed(seed)
-    config = text_config(settings)
-    return randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            text_config(settings), dtype=torch.float32, **PLAIN_CODE
+        )
+    return randomise(model)
 
 
 def random_model_with_towers(settings, seed=0):
@@ -153,13 +159,40 @@ def save(variant, folder, towers=False, seed=0, **changes):
 def load_reference(folder, dtype=torch.float32, device="cpu"):
     config = json.loads((folder / "config.json").read_text())
     maker = getattr(transformers, config["architectures"][0])
-    # The other attention paths drop the cap on Gemma 2's scores.
-    return maker.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
+    return maker.from_pretrained(folder, dtype=dtype, **PLAIN_CODE).to(device)
 
 
 def logits_of(model, ids):
     with torch.no_grad():
         return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu().numpy()
+
+
+def router_margins(model, ids):
+    """For each token, the least gap in any layer between a chosen expert's score and another's."""
+    gaps = []
+
+    def record(_module, _inputs, scores):
+        best = scores.topk(model.config.top_k_experts + 1).values
+        gaps.append(best[:, -2] - best[:, -1])
+
+    hooks = [layer.router.proj.register_forward_hook(record) for layer in model.model.layers]
+    with torch.no_grad():
+        model.model(torch.tensor([ids], device=model.device), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(gaps).amin(0).cpu()
+
+
+def without_router_ties(model, ids, margin=3e-4):
+    """Changes tokens until rounding cannot decide any routing. A change leaves earlier ones be."""
+    ids = list(ids)
+    for _ in range(200):
+        ties = (router_margins(model, ids) < margin).nonzero()
+        if len(ties) == 0:
+            return ids
+        first = int(ties[0])
+        ids[first] = (ids[first] + 1) % model.config.vocab_size
+    raise AssertionError("the router's scores keep tying")
 
 
 def reference_logits(folder, ids, dtype=torch.float32):

@@ -16,7 +16,7 @@ import oracle
 
 IDS = oracle.random_ids(290, gemma_models.VOCABULARY - 11)  # many windows, two attention splits
 TOWERS = ["vision_tower", "multi_modal_projector", "audio_tower", "embed_audio", "vision_embedder"]
-VARIANTS = [v for v in gemma_models.VARIANTS if v != "26b"]
+VARIANTS = list(gemma_models.VARIANTS)
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +48,9 @@ def logits(folder, **options):
         return model.logits(IDS)
 
 
-def edit_config(folder, drop=(), **changes):
+def edit_config(folder, **changes):
     path = folder / "config.json"
-    config = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: config[key] for key in config if key not in drop}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_weights(folder, edit):
@@ -220,6 +219,58 @@ def test_a_layer_with_its_own_cache_needs_its_weights(copy_of, name):
         load(folder)
 
 
+def test_no_routing_of_the_prompt_is_near_a_tie(saved):
+    model = gemma_models.load_reference(saved("26b"))
+    assert gemma_models.router_margins(model, IDS).min() > oracle.FLOAT32_BOUND
+
+
+def split_experts(weights):
+    split = {name: weight for name, weight in weights.items() if ".experts." not in name}
+    for name in weights.keys() - split.keys():
+        scope, kind = name.rsplit(".", 1)
+        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for expert, matrix in enumerate(weights[name]):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                split[f"{scope}.{expert}.{part}.weight"] = rows.clone()
+    return split
+
+
+def test_experts_stored_one_by_one(saved, copy_of, device):
+    folder = copy_of("26b", towers=True)
+    edit_weights(folder, split_experts)
+    stacked = logits(saved("26b", towers=True), device=device)
+    np.testing.assert_array_equal(logits(folder, device=device), stacked)
+
+
+ONE_EXPERT = "model.layers.1.experts.7.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        ({}, f"missing 1 tensor: {ONE_EXPERT}"),
+        ({ONE_EXPERT: torch.ones(40, 88)}, f"{ONE_EXPERT} is stored as F32, but .* as BF16"),
+        ({ONE_EXPERT: torch.ones(88, 40)}, rf"{ONE_EXPERT} has shape \[88, 40\].*\[40, 88\]"),
+    ],
+    ids=["missing", "type", "shape"],
+)
+def test_a_faulty_expert_is_named(copy_of, replacement, message):
+    def damage(weights):
+        return {n: w for n, w in split_experts(weights).items() if n != ONE_EXPERT} | replacement
+
+    folder = copy_of("26b")
+    edit_weights(folder, damage)
+    with pytest.raises(ferrule.Error, match=message):
+        load(folder)
+
+
+def test_a_stack_of_another_size_is_named(copy_of):
+    folder = copy_of("26b")
+    edit_config(folder, moe_intermediate_size=48)
+    with pytest.raises(ferrule.Error, match=r"gate_up_proj .*\[12, 80, 88\].*\[12, 96, 88\]"):
+        load(folder)
+
+
 def rows_by_layer(description):
     found = {}
     for operation in description["operations"]:
@@ -249,7 +300,7 @@ def test_taps_end_with_the_output_of_the_last_layer(saved):
         ferrule.inspect(folder, taps=[7])
 
 
-@pytest.mark.parametrize("variant", ["gemma2", "e2b", "12b"])
+@pytest.mark.parametrize("variant", ["gemma2", "e2b", "12b", "26b"])
 def test_the_plugin_passes_validate(saved, build_dir, variant, device):
     plugin = build_dir / "lib" / "ferrule" / "plugins" / "gemma.so"
     model = saved(variant, towers=variant == "e2b")

@@ -1,6 +1,7 @@
 """What the gemma plugin makes of a config alone."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import transformers
 
 import ferrule
 import gemma_models
+
+SHAPES = Path(__file__).parent.parent / "bench" / "shapes"
 
 
 @pytest.fixture
@@ -31,6 +34,48 @@ def test_omitted_keys_have_the_defaults_of_transformers(inspect, model_type):
     windows = {group["window"]: group["layers"] for group in description["cache_groups"]}
     sliding = config.layer_types.count("sliding_attention")
     assert windows == {config.sliding_window: sliding, 0: config.num_hidden_layers - sliding}
+
+
+@pytest.mark.parametrize(
+    ("shape", "kibibytes"), [("e2b", [12, 6]), ("26b-a4b", [200, 20]), ("31b", [800, 80])]
+)
+def test_the_cache_that_a_token_takes_in_sliding_and_full_layers(shape, kibibytes):
+    groups = ferrule.inspect(SHAPES / f"gemma-4-{shape}")["cache_groups"]
+    assert [group["bytes_per_token"] / 1024 for group in groups] == kibibytes
+
+
+def test_decoding_reads_only_the_chosen_experts():
+    description = ferrule.inspect(SHAPES / "gemma-4-26b-a4b")
+    one_in_each_layer = 30 * 3 * 704 * 2816 * 2
+    assert description["expert_bytes_per_row"] == 8 * one_in_each_layer
+    expected = description["weight_bytes"] - 120 * one_in_each_layer
+    assert description["decode_bytes"] == pytest.approx(expected, rel=1e-3)  # less the vectors
+    assert ferrule.inspect(SHAPES / "gemma-4-31b")["expert_bytes_per_row"] == 0
+
+
+def test_the_older_key_for_the_width_of_experts(inspect):
+    config = gemma_models.settings_of("26b")
+    expected = inspect(config)["parameters"]
+    config["expert_intermediate_size"] = config.pop("moe_intermediate_size")
+    assert inspect(config)["parameters"] == expected
+
+
+ATTENTION = ["norm+linear+heads", "attention", "linear", "norm+residual"]
+MLP = ["norm+linear+gate", "linear"]
+EXPERTS = ["norm", "norm+linear", "route", "norm+experts", "norm+residual"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer"),
+    [
+        ("31b", [*ATTENTION, *MLP, "norm+residual"]),
+        ("26b-a4b", [*ATTENTION, *MLP, *EXPERTS, "norm+residual"]),
+    ],
+)
+def test_what_a_layer_compiles_to(shape, layer):
+    operations = ferrule.inspect(SHAPES / f"gemma-4-{shape}")["operations"]
+    for scope in ("model.layers.4.", "model.layers.5."):  # sliding, and full
+        assert [each["kind"] for each in operations if each["name"].startswith(scope)] == layer
 
 
 def test_linear_scaling_does_not_extend_the_context(inspect):
@@ -66,6 +111,7 @@ def test_a_fault_in_the_text_config_names_its_whole_key(inspect):
         ("e4b", {"per_layer_config": {"2": {"head_dim": 64}}}, "cannot share the cache"),
         ("e4b", {"vocab_size_per_layer_input": 300}, "300 rows, but there are 311 tokens"),
         ("26b", {"top_k_experts": 13}, "top_k_experts must be .* 1 to 12"),
+        ("26b", {"num_experts": 2000}, "cannot choose 3 of 2000 experts"),
         ("gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar must be positive"),
         ("gemma2", {"num_hidden_layers": 2**31 - 1}, "more than 200000 nodes"),
     ],
