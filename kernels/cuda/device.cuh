@@ -36,7 +36,7 @@ struct workspace_parts {
     char *step_data;
     int32_t *sampled_tokens; // [slot][output row]
     uint32_t *counters;
-    char *partials; // of products and of attention, which never run at once
+    char *partials; // of products, attention and experts, which never run at once
     size_t partial_bytes;
     uint16_t *staged_inputs[2]; // a product's input, times its gain; by parity of the operation
     float *square_sums[2];      // likewise

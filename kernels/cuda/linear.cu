@@ -70,14 +70,15 @@ bool input_is_handed_over(const frk_device *device, const frk_program &program, 
     }
     const frk_op &before = program.ops[index - 1];
     const frk_op &op = program.ops[index];
-    if (before.kind != FRK_OP_LINEAR || op.kind != FRK_OP_LINEAR || before.rows != op.rows) {
+    bool is_product = before.kind == FRK_OP_LINEAR && before.linear.epilogue == FRK_RESIDUAL;
+    if (!(is_product || before.kind == FRK_OP_ADD_NORM) || op.kind != FRK_OP_LINEAR ||
+        before.rows != op.rows) {
         return false;
     }
-    const frk_view &made = before.linear.segments[0].out;
+    const frk_view &made = is_product ? before.linear.segments[0].out : before.add_norm.out;
     const frk_view &in = op.linear.in;
-    return before.linear.epilogue == FRK_RESIDUAL && made.data == in.data &&
-           made.width == in.width && made.stride == in.stride && !in.gathered &&
-           op.linear.norm.size && runs_on_tensor_cores(device, op.linear);
+    return made.data == in.data && made.width == in.width && made.stride == in.stride &&
+           !in.gathered && op.linear.norm.size && runs_on_tensor_cores(device, op.linear);
 }
 
 // A split has to be worth its start and its partial sums.
@@ -124,8 +125,7 @@ linear_arguments divide_work(const frk_device *device, const frk_linear &op) {
 }
 
 void bind_epilogue(const pass &p, int32_t index, linear_arguments &a) {
-    const frk_program &program = *p.device->program;
-    const frk_linear &op = program.ops[index].linear;
+    const frk_linear &op = p.device->program->ops[index].linear;
     a.activation = op.activation;
     a.residual = p.resolve(op.residual);
     a.scale = op.scale;
@@ -135,11 +135,7 @@ void bind_epilogue(const pass &p, int32_t index, linear_arguments &a) {
             a.segments[s].heads = resolve_head_steps(p, op.segments[s].heads);
         }
     }
-    if (input_is_handed_over(p.device, program, index + 1)) {
-        a.next_input = p.device->workspace.staged_inputs[(index + 1) % 2];
-        a.next_square_sums = p.device->workspace.square_sums[(index + 1) % 2];
-        a.next_gain = program.ops[index + 1].linear.norm.gain;
-    }
+    a.next = handover_from(p, index);
 }
 
 void bind_input(pass &p, int32_t index, linear_arguments &a) {
@@ -153,7 +149,8 @@ void bind_input(pass &p, int32_t index, linear_arguments &a) {
     a.square_sums = square_sums;
     a.sums_per_row = 1;
     if (input_is_handed_over(p.device, *p.device->program, index)) {
-        a.sums_per_row = divide_up(a.in.width, tile_features);
+        bool by_tile = p.device->program->ops[index - 1].kind == FRK_OP_LINEAR;
+        a.sums_per_row = by_tile ? divide_up(a.in.width, tile_features) : 1;
     } else if (staged || square_sums) {
         p.launch(stage_input_kernel, p.rows(), linear_threads, 0, a.in, a.gain, staged,
                  square_sums);
@@ -232,6 +229,16 @@ fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
 }
 
 } // namespace
+
+handover handover_from(const pass &p, int32_t op_index) {
+    const frk_program &program = *p.device->program;
+    int32_t next = op_index + 1;
+    if (!input_is_handed_over(p.device, program, next)) {
+        return {};
+    }
+    return {p.device->workspace.staged_inputs[next % 2], program.ops[next].linear.norm.gain,
+            p.device->workspace.square_sums[next % 2]};
+}
 
 void add_linear_needs(const frk_device *device, const frk_program &program,
                       workspace_needs &needs) {

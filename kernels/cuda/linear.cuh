@@ -24,6 +24,13 @@ struct segment_arguments {
     view out;
 };
 
+// Where the next product wants an operation's output, if it does.
+struct handover {
+    uint16_t *input;
+    const float *gain;
+    float *square_sums; // from a product, one for each tile of a row; otherwise one for each row
+};
+
 // A unit is the features that one block finishes: a tile, or enough tiles to make whole heads. With
 // a gate it is half a tile of each segment.
 struct linear_arguments {
@@ -53,10 +60,7 @@ struct linear_arguments {
     view residual;
     float scale;
 
-    // Where the next product wants the output, if it does.
-    uint16_t *next_input;
-    const float *next_gain;
-    float *next_square_sums;
+    handover next;
 
     int32_t segment_count;
     segment_arguments segments[FRK_MAX_SEGMENTS];
@@ -65,6 +69,8 @@ struct linear_arguments {
 void add_linear_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
 cudaError_t configure_linear_kernels(const frk_device *device);
 fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error);
+handover handover_from(const pass &p, int32_t op_index);
+void enqueue_add_norm(pass &p, int32_t op_index);
 
 // The product and its epilogue in one kernel, for bfloat16 matrices and a bfloat16 input.
 void launch_tensor_product(pass &p, linear_arguments arguments);

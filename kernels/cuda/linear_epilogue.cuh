@@ -176,7 +176,7 @@ __device__ inline void finish_features(const linear_arguments &a, const work_uni
     };
     float4 bias = vector_quad(first.bias, 0);
     float4 up_bias = vector_quad(gated ? a.segments[1].bias : nullptr, 0);
-    float4 next_gain = vector_quad(a.next_gain, 1);
+    float4 next_gain = vector_quad(a.next.gain, 1);
     for (int32_t r = threadIdx.x / quads; r < unit.row_count; r += linear_threads / quads) {
         int32_t row = a.first_row + unit.first_row + r;
         const float4 *from =
@@ -191,14 +191,14 @@ __device__ inline void finish_features(const linear_arguments &a, const work_uni
             y = y * (from[quads] * scales[r] + up_bias);
         }
         store_four(first.out.row(row), first.out.type, feature, count, y);
-        if (a.next_input) {
+        if (a.next.input) {
             // The next product takes only widths that are whole quads.
             int32_t width = first.weight.rows;
-            store_four(a.next_input + (size_t)row * width, FR_BFLOAT16, feature, count,
+            store_four(a.next.input + (size_t)row * width, FR_BFLOAT16, feature, count,
                        y * next_gain);
             float squares = warp_reduce(count > 0 ? sum_of_squares(y) : 0, add());
             if (offset == 0) {
-                a.next_square_sums[(size_t)row * divide_up(width, tile_features) +
+                a.next.square_sums[(size_t)row * divide_up(width, tile_features) +
                                    feature / tile_features] = squares;
             }
         }

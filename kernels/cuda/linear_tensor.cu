@@ -6,11 +6,10 @@
 //
 // Fetching further ahead, into the L2 cache, measured slower at every distance.
 #include "linear_epilogue.cuh"
+#include "swizzle.cuh"
 
 namespace {
 
-constexpr int chunks = step_columns / 8; // of 16 bytes, in a row of a step
-constexpr int row_bytes = step_columns * 2;
 constexpr int rows_per_sweep = linear_threads / chunks;
 constexpr int max_stages = 6;
 
@@ -26,11 +25,6 @@ __host__ __device__ int32_t sum_bytes(const linear_arguments &a, int input_rows)
 
 __host__ __device__ int32_t total_steps(const linear_arguments &a) {
     return a.units * (a.unit_features / tile_features) * a.steps_per_tile;
-}
-
-// Swizzled, so that eight rows at one column fall in different banks. Inputs follow weights.
-__device__ uint32_t offset_in_stage(int row, int chunk) {
-    return row * row_bytes + (chunk ^ row % 8) * 16;
 }
 
 // The instruction takes only a constant.
@@ -69,7 +63,7 @@ __device__ void prefetch_vectors(const linear_arguments &a) {
     if (blockIdx.x == 0 && threadIdx.x < a.segment_count) {
         const segment_arguments &segment = a.segments[threadIdx.x];
         prefetch_to_l2(segment.bias, segment.weight.rows * sizeof(float));
-        prefetch_to_l2(a.next_gain, segment.weight.rows * sizeof(float));
+        prefetch_to_l2(a.next.gain, segment.weight.rows * sizeof(float));
         prefetch_to_l2(segment.heads.norm.gain, segment.heads.head_size * sizeof(float));
     }
 }

@@ -134,6 +134,27 @@ __device__ T block_reduce(T value, Combine combine) {
     return warp_reduce<threads / 32>(of_warp[threadIdx.x % (threads / 32)], combine);
 }
 
+// What an RMS norm over the whole of this row of the view multiplies by. Run by a whole block.
+template <int threads>
+__device__ float norm_scale(const char *row, const view &in, const frk_norm &norm) {
+    if (!norm.size) {
+        return 1;
+    }
+    float squares = 0;
+#pragma unroll 4
+    for (int32_t i = 4 * threadIdx.x; i < in.width; i += 4 * threads) {
+        squares += sum_of_squares(load_four(row, in.type, i, in.width - i));
+    }
+    return rsqrtf(block_reduce<threads>(squares, add()) / in.width + norm.epsilon);
+}
+
+__device__ inline float4 normalised_four(const char *row, const view &in, const frk_norm &norm,
+                                         float scale, int32_t first) {
+    int32_t count = in.width - first;
+    float4 x = load_four(row, in.type, first, count) * scale;
+    return norm.size && norm.gain ? x * load_four(norm.gain, FR_FLOAT32, first, count) : x;
+}
+
 // True in the block whose share completes the whole, which then sees what all the others wrote. The
 // counter is left at zero.
 __device__ inline bool arrives_last(uint32_t *counter, uint32_t share, uint32_t whole) {

@@ -1,6 +1,7 @@
 // Preparing a program and running its steps, from captured graphs where a step allows.
 #include "attention.cuh"
 #include "blas.cuh"
+#include "experts.cuh"
 #include "graphs.cuh"
 #include "linear.cuh"
 #include "step_data.cuh"
@@ -14,6 +15,7 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
     workspace_needs needs = {};
     add_linear_needs(device, program, needs);
     add_attention_needs(program, needs);
+    add_expert_needs(device, program, needs);
     workspace_parts parts = {};
     parts.counters = block.take<uint32_t>(needs.counters);
     parts.sampled_tokens = block.take<int32_t>(FRK_ALL_SLOTS * program.max_rows[FRK_OUTPUT_ROWS]);
@@ -57,6 +59,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     }
     CUDA_TRY(configure_linear_kernels(device));
     CUDA_TRY(configure_attention_kernels(device));
+    CUDA_TRY(configure_expert_kernels());
     return FR_OK;
 }
 
@@ -120,6 +123,12 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
         FR_TRY(enqueue_linear(p, index, error));
     } else if (op.kind == FRK_OP_ATTENTION) {
         enqueue_attention(p, op.attention);
+    } else if (op.kind == FRK_OP_ADD_NORM) {
+        enqueue_add_norm(p, index);
+    } else if (op.kind == FRK_OP_ROUTE) {
+        enqueue_route(p, op.route);
+    } else if (op.kind == FRK_OP_EXPERTS) {
+        enqueue_experts(p, op.experts);
     } else if (op.kind == FRK_OP_CALL) {
         frk_call_site site = {p.slot, p.rows(), p.positions(), p.device->stream};
         p.follows_kernel = false;

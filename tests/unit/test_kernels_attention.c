@@ -82,6 +82,14 @@ static void every_query_group(void **state) {
     }
 }
 
+static void sixteen_of_the_largest_heads_share_one_key_head(void **state) {
+    kernel_rig *rig = rig_start(state, usual_limits);
+    frk_cache_group group = geometry(FRK_MAX_HEAD_SIZE, 8, FRK_MAX_HEADS_PER_TASK);
+    group.kv_heads = 1;
+    add_attention(rig, group);
+    check_usual_steps(rig);
+}
+
 static void any_block_size_and_split(void **state) {
     const int32_t cuts[][2] = {{1, 16}, {3, 48}, {7, 1024}, {32, 16}, {100, 32}, {256, 128}};
     for (size_t i = 0; i < COUNT_OF(cuts); i++) {
@@ -185,6 +193,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(every_head_size_and_cache_type),
         rig_test(every_query_group),
+        rig_test(sixteen_of_the_largest_heads_share_one_key_head),
         rig_test(any_block_size_and_split),
         rig_test(windows),
         rig_test(soft_caps),

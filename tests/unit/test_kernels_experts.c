@@ -2,6 +2,9 @@
 #include "kernel_programs.h"
 #include "kernel_reference.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 static void check_row_counts(kernel_rig *rig) {
     const int32_t row_counts[] = {1, 2, 5, 9, 17, 33, 64, 65, 200};
     rig_prepare(rig);
@@ -144,6 +147,36 @@ static void ids_may_repeat_or_name_no_expert(void **state) {
     }
 }
 
+static void protect_expert(const frk_stack *stack, int32_t expert, int protection) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    char *start = (char *)frk_expert_matrix(stack, expert).data;
+    size_t skipped = page - (uintptr_t)start % page;
+    assert_true(stack->stride >= skipped + page);
+    assert_int_equal(mprotect(start + skipped, (stack->stride - skipped) / page * page, protection),
+                     0);
+}
+
+static void an_expert_that_no_row_chose_is_not_read(void **state) {
+    enum { ROWS = 9, UNCHOSEN = 1 };
+    kernel_rig *rig = rig_start(state, (rig_limits){ROWS, 1, ROWS});
+    if (!rig->backend->uses_host_memory) {
+        skip();
+    }
+    frk_experts experts = make_routed_experts(rig, (expert_shape){256, 128, 4, 2, FR_FLOAT32});
+    add_experts(rig, FRK_ALL_ROWS, experts);
+    for (int32_t row = 0; row < ROWS; row++) {
+        host_row(rig, &rig->ops[0].route.scores, row)[UNCHOSEN] = -9.0F;
+    }
+    rig_prepare(rig);
+    rig_plan_step(rig, &(rig_chunk){0, 0, ROWS, ROWS}, 1);
+    protect_expert(&experts.gate, UNCHOSEN, PROT_NONE);
+    protect_expert(&experts.down, UNCHOSEN, PROT_NONE);
+    rig_forward(rig);
+    protect_expert(&experts.gate, UNCHOSEN, PROT_READ | PROT_WRITE);
+    protect_expert(&experts.down, UNCHOSEN, PROT_READ | PROT_WRITE);
+    check_planned_step(rig);
+}
+
 static void more_rows_than_go_at_once(void **state) {
     enum { ROWS = 4200 };
     kernel_rig *rig = rig_start(state, (rig_limits){ROWS, 2, ROWS});
@@ -218,6 +251,7 @@ int main(void) {
         rig_test(aligned_experts),
         rig_test(gate_norm_and_gain_are_optional),
         rig_test(ids_may_repeat_or_name_no_expert),
+        rig_test(an_expert_that_no_row_chose_is_not_read),
         rig_test(more_rows_than_go_at_once),
         rig_test(a_layer_may_replay_a_graph),
         rig_test(post_norms_feed_products),

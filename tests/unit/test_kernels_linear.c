@@ -174,6 +174,32 @@ static void each_segment_has_its_own_steps(void **state) {
     check_every_row_count(rig);
 }
 
+/* Either two segments name the matrix, or its one product goes through two operations. */
+static void one_matrix_gives_keys_and_values(void **state) {
+    enum { SIZE = FRK_MAX_HEAD_SIZE };
+    for (int32_t fused = 0; fused < 2; fused++) {
+        kernel_rig *rig = rig_start(state, (rig_limits){65, 1, 65});
+        frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 16, 1, SIZE, 0, 64, 8};
+        frk_cache_layer cache = {rig_group(rig, geometry), 1};
+        frk_view in = rig_input(rig, 16, FR_FLOAT32);
+        frk_linear linear = make_projections(rig, in, cache, FR_BFLOAT16);
+        linear.segments[2].weight = linear.segments[1].weight;
+        linear.segments[2].heads.norm = (frk_norm){SIZE, 1e-6F, false, SIZE};
+        if (fused) {
+            add_linear(rig, FRK_ALL_ROWS, linear);
+        } else {
+            frk_linear plain = make_linear(rig, FRK_PLAIN, in, SIZE, FR_BFLOAT16);
+            plain.segments[0].out = rig_output(rig, SIZE, FR_FLOAT32);
+            frk_view both = add_linear(rig, FRK_ALL_ROWS, plain);
+            for (int32_t i = 1; i < 3; i++) {
+                frk_heads heads = {.in = both, .steps = linear.segments[i].heads};
+                rig_add(rig, (frk_op){FRK_OP_HEADS, FRK_ALL_ROWS, .heads = heads});
+            }
+        }
+        check_every_row_count(rig);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(odd_shapes_in_every_type_and_epilogue),
@@ -187,6 +213,7 @@ int main(void) {
         rig_test(gathered_and_repeated_rows),
         rig_test(heads_of_every_size_reach_the_cache),
         rig_test(each_segment_has_its_own_steps),
+        rig_test(one_matrix_gives_keys_and_values),
     };
     return rig_run_tests(tests, COUNT_OF(tests));
 }

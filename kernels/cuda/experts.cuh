@@ -1,0 +1,42 @@
+// A mixture of experts, in four kernels: sorting and staging, two products, and the weighted sum.
+//
+// Each choice of each row gets a place, in order of expert, and an expert's places are cut into
+// tiles. A block of a product takes one tile and some of the features, through all the columns in
+// order. No sum is shared between warps, so the bits do not depend on the tiles or the batch.
+#ifndef FERRULE_CUDA_EXPERTS_CUH
+#define FERRULE_CUDA_EXPERTS_CUH
+
+#include "pass.cuh"
+
+constexpr int short_tile_rows = 16;
+constexpr int tall_tile_rows = 128; // on tensor cores only
+
+// A launch has as many as its rows could need. Those left over have no places.
+struct __align__(16) expert_tile {
+    int32_t expert, first_place, places;
+};
+
+// out = activation(first in), times `second in` if there is such a matrix.
+struct expert_product {
+    const expert_tile *tiles;
+    int32_t tile_count;
+    int32_t tile_rows;
+    frk_stack first, second;
+    fr_unary_function activation;
+    view in, out; // both by place
+
+    // With two matrices, a block takes half of its rows of weights from each.
+    __host__ __device__ int32_t features_per_block(int weight_rows) const {
+        return second.first.data ? weight_rows / 2 : weight_rows;
+    }
+};
+
+void add_expert_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
+cudaError_t configure_expert_kernels();
+void enqueue_route(pass &p, const frk_route &op);
+void enqueue_experts(pass &p, const frk_experts &op);
+
+// On tensor cores if the input is bfloat16, which the matrices then are too, all in aligned rows.
+void launch_expert_product(pass &p, const expert_product &product);
+
+#endif

@@ -1,0 +1,277 @@
+// The products of all the chosen experts in one launch. A block's x is its features, and its y is
+// its tile.
+#include "experts.cuh"
+#include "linear_epilogue.cuh"
+#include "swizzle.cuh"
+
+namespace {
+
+// Rows past the end of the matrix repeat the last one, and their sums are dropped.
+template <int weight_rows>
+__device__ const char *weight_row(const expert_product &a, int32_t expert, int row) {
+    int32_t features = a.features_per_block(weight_rows);
+    bool second = row >= features;
+    frk_matrix matrix = frk_expert_matrix(second ? &a.second : &a.first, expert);
+    int32_t feature = blockIdx.x * features + (second ? row - features : row);
+    return static_cast<const char *>(matrix.data) +
+           (size_t)min(feature, matrix.rows - 1) * matrix.columns * frk_type_size(matrix.type);
+}
+
+// From sums[place in the tile][weight_rows + sum_padding]. A thread takes four features.
+template <int weight_rows, int threads>
+__device__ void finish_tile(const expert_product &a, const expert_tile &tile, const float *sums) {
+    int32_t features = a.features_per_block(weight_rows);
+    int32_t quads = features / 4;
+    int32_t offset = threadIdx.x % quads * 4;
+    int32_t feature = blockIdx.x * features + offset;
+    for (int32_t r = threadIdx.x / quads; r < tile.places; r += threads / quads) {
+        const float4 *from =
+            reinterpret_cast<const float4 *>(sums + r * (weight_rows + sum_padding) + offset);
+        float4 y = activate(a.activation, from[0]);
+        store_four(a.out.row(tile.first_place + r), a.out.type, feature, a.out.width - feature,
+                   features < weight_rows ? y * from[quads] : y);
+    }
+}
+
+// Four warps lie side by side along the weights, in one or more bands along the tile's rows. A
+// warp takes groups of 16 rows of weights, and groups of 8 rows of the tile.
+template <int tile_rows_, int bands, int weight_groups_, int stages_, int resident_blocks_>
+struct block_shape {
+    static constexpr int tile_rows = tile_rows_;
+    static constexpr int weight_groups = weight_groups_;
+    static constexpr int stages = stages_;
+    static constexpr int resident_blocks = resident_blocks_;
+    static constexpr int threads = 128 * bands;
+    static constexpr int row_groups = tile_rows / bands / 8;
+    static constexpr int weight_rows = 4 * weight_groups * 16;
+    static constexpr int stage_bytes = (weight_rows + tile_rows) * row_bytes;
+    static constexpr int shared_bytes = stages * stage_bytes;
+    static_assert(tile_rows * (weight_rows + sum_padding) * sizeof(float) <= shared_bytes,
+                  "the sums take the place of the stages");
+};
+
+// Small blocks, so that a single row's experts reach every multiprocessor.
+using short_shape = block_shape<short_tile_rows, 1, 1, 6, 3>;
+using tall_shape = block_shape<tall_tile_rows, 2, 2, 3, 2>;
+
+// A thread copies one chunk of every rows_per_sweep-th row.
+template <typename Shape>
+class step_fetcher {
+  public:
+    __device__ step_fetcher(const expert_product &a, const expert_tile &tile, uint32_t ring)
+        : width(a.in.width),
+          first_target(ring + offset_in_stage(threadIdx.x / chunks, threadIdx.x % chunks)) {
+#pragma unroll
+        for (int sweep = 0; sweep < input_sweeps; sweep++) {
+            int row = sweep * rows_per_sweep + threadIdx.x / chunks;
+            inputs[sweep] = row < tile.places ? a.in.row(tile.first_place + row) : nullptr;
+        }
+#pragma unroll
+        for (int sweep = 0; sweep < weight_sweeps; sweep++) {
+            weights[sweep] = weight_row<Shape::weight_rows>(
+                a, tile.expert, sweep * rows_per_sweep + threadIdx.x / chunks);
+        }
+    }
+
+    // Commits a group even past the last step. Rows that the tile lacks keep what was there, which
+    // reaches only their own sums.
+    __device__ void fetch(int32_t step) const {
+        if (step * step_columns < width) {
+            int32_t column = step * step_columns + threadIdx.x % chunks * 8;
+            int32_t offset = min(column, width - 8) * 2;
+            uint32_t to = first_target + step % Shape::stages * Shape::stage_bytes;
+#pragma unroll
+            for (int sweep = 0; sweep < weight_sweeps; sweep++) {
+                stream_async(to + sweep * sweep_bytes, weights[sweep] + offset, column < width,
+                             policy);
+            }
+#pragma unroll
+            for (int sweep = 0; sweep < input_sweeps; sweep++) {
+                if (inputs[sweep]) {
+                    copy_async(to + (weight_sweeps + sweep) * sweep_bytes, inputs[sweep] + offset,
+                               column < width);
+                }
+            }
+        }
+        commit_copies();
+    }
+
+  private:
+    static constexpr int rows_per_sweep = Shape::threads / chunks;
+    static constexpr int sweep_bytes = rows_per_sweep * row_bytes;
+    static constexpr int weight_sweeps = Shape::weight_rows / rows_per_sweep;
+    static constexpr int input_sweeps = Shape::tile_rows / rows_per_sweep;
+    int32_t width;
+    uint32_t first_target;
+    const char *weights[weight_sweeps];
+    const char *inputs[input_sweeps];
+    uint64_t policy = streaming_policy();
+};
+
+template <typename Shape>
+struct warp_sums {
+    int first_weight = threadIdx.x / 32 % 4 * Shape::weight_groups * 16;
+    int first_row = threadIdx.x / 128 * Shape::row_groups * 8;
+    float values[Shape::weight_groups][Shape::row_groups][4] = {};
+
+    // The swizzle repeats every eight rows, so the groups lie at constant distances.
+    __device__ void add_step(uint32_t stage) {
+        int lane = threadIdx.x % 32;
+        uint32_t my_weights = stage + first_weight * row_bytes;
+        uint32_t my_rows = stage + (Shape::weight_rows + first_row) * row_bytes;
+        // Unrolled, a tall tile's loads would push the fetcher's addresses out of the registers.
+#pragma unroll(Shape::row_groups > 4 ? 1 : 2)
+        for (int chunk = 0; chunk < chunks; chunk += 4) {
+            uint4 weights[Shape::weight_groups][2];
+#pragma unroll
+            for (int i = 0; i < Shape::weight_groups * 2; i++) {
+                weights[i / 2][i % 2] =
+                    load_matrices(my_weights + i / 2 * 16 * row_bytes +
+                                  offset_in_stage(lane % 16, chunk + i % 2 * 2 + lane / 16));
+            }
+#pragma unroll
+            for (int group = 0; group < Shape::row_groups; group++) {
+                uint4 x = load_matrices(my_rows + group * 8 * row_bytes +
+                                        offset_in_stage(lane % 8, chunk + lane / 8));
+#pragma unroll
+                for (int i = 0; i < Shape::weight_groups; i++) {
+                    multiply_add(values[i][group], weights[i][0], x.x, x.y);
+                    multiply_add(values[i][group], weights[i][1], x.z, x.w);
+                }
+            }
+        }
+    }
+
+    __device__ void store(float *sums) const {
+        constexpr int stride = Shape::weight_rows + sum_padding;
+        int lane = threadIdx.x % 32;
+        float *mine = sums + (first_row + lane % 4 * 2) * stride + first_weight + lane / 4;
+#pragma unroll
+        for (int i = 0; i < Shape::weight_groups; i++) {
+#pragma unroll
+            for (int j = 0; j < Shape::row_groups * 4; j++) {
+                mine[(j / 4 * 8 + j % 2) * stride + i * 16 + j % 4 / 2 * 8] =
+                    values[i][j / 4][j % 4];
+            }
+        }
+    }
+};
+
+template <typename Shape>
+__global__ __launch_bounds__(Shape::threads, Shape::resident_blocks) void tensor_experts_kernel(
+    const __grid_constant__ expert_product a) {
+    extern __shared__ __align__(128) char shared[];
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    expert_tile tile = a.tiles[blockIdx.y];
+    if (tile.places == 0) {
+        return;
+    }
+    uint32_t ring = shared_address(shared);
+    step_fetcher<Shape> fetcher(a, tile, ring);
+    for (int32_t step = 0; step < Shape::stages - 1; step++) {
+        fetcher.fetch(step);
+    }
+    warp_sums<Shape> products;
+#pragma unroll 1
+    for (int32_t step = 0; step * step_columns < a.in.width; step++) {
+        await_copies<Shape::stages - 2>();
+        __syncthreads();
+        fetcher.fetch(step + Shape::stages - 1);
+        if (products.first_row < tile.places) {
+            products.add_step(ring + step % Shape::stages * Shape::stage_bytes);
+        }
+    }
+    await_copies<0>();
+    __syncthreads();
+    float *sums = reinterpret_cast<float *>(shared);
+    products.store(sums);
+    __syncthreads();
+    finish_tile<Shape::weight_rows, Shape::threads>(a, tile, sums);
+}
+
+constexpr int general_threads = 256;
+constexpr int general_weight_rows = 64;
+
+// In float32, for any stored type and shape. A thread takes one row of weights and four places.
+__global__ __launch_bounds__(general_threads) void general_experts_kernel(
+    const __grid_constant__ expert_product a) {
+    constexpr int quads = step_columns / 4;
+    constexpr int rows_per_sweep = general_threads / quads;
+    static_assert(rows_per_sweep == short_tile_rows, "one sweep loads the inputs");
+    __shared__ float4 weights[general_weight_rows][quads + 1];
+    __shared__ float4 inputs[short_tile_rows][quads];
+    __shared__ __align__(16) float sums[short_tile_rows * (general_weight_rows + sum_padding)];
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    expert_tile tile = a.tiles[blockIdx.y];
+    if (tile.places == 0) {
+        return;
+    }
+    int loaded_row = threadIdx.x / quads;
+    int loaded_quad = threadIdx.x % quads;
+    const char *input_row = a.in.row(tile.first_place + min(loaded_row, tile.places - 1));
+    int my_weight = threadIdx.x % general_weight_rows;
+    int my_rows = threadIdx.x / general_weight_rows * 4;
+    float totals[4] = {};
+    for (int32_t start = 0; start < a.in.width; start += step_columns) {
+        int32_t column = start + loaded_quad * 4;
+        __syncthreads();
+        inputs[loaded_row][loaded_quad] =
+            load_four(input_row, a.in.type, column, a.in.width - column);
+        for (int row = loaded_row; row < general_weight_rows; row += rows_per_sweep) {
+            const frk_stack &stack =
+                row < a.features_per_block(general_weight_rows) ? a.first : a.second;
+            weights[row][loaded_quad] =
+                load_four(weight_row<general_weight_rows>(a, tile.expert, row), stack.first.type,
+                          column, a.in.width - column);
+        }
+        __syncthreads();
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            float sum = 0;
+            for (int quad = 0; my_rows + r < tile.places && quad < quads; quad++) {
+                float4 w = weights[my_weight][quad];
+                float4 x = inputs[my_rows + r][quad];
+                sum = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sum))));
+            }
+            totals[r] += sum;
+        }
+    }
+#pragma unroll
+    for (int r = 0; r < 4; r++) {
+        sums[(my_rows + r) * (general_weight_rows + sum_padding) + my_weight] = totals[r];
+    }
+    __syncthreads();
+    finish_tile<general_weight_rows, general_threads>(a, tile, sums);
+}
+
+dim3 grid_for(const expert_product &a, int weight_rows) {
+    return dim3(divide_up(a.out.width, a.features_per_block(weight_rows)), a.tile_count);
+}
+
+template <typename Shape>
+void launch_on_tensor_cores(pass &p, const expert_product &a) {
+    p.launch(tensor_experts_kernel<Shape>, grid_for(a, Shape::weight_rows), Shape::threads,
+             Shape::shared_bytes, a);
+}
+
+} // namespace
+
+cudaError_t configure_expert_kernels() {
+    cudaError_t result =
+        allow_shared(tensor_experts_kernel<short_shape>, short_shape::shared_bytes);
+    return result != cudaSuccess
+               ? result
+               : allow_shared(tensor_experts_kernel<tall_shape>, tall_shape::shared_bytes);
+}
+
+void launch_expert_product(pass &p, const expert_product &a) {
+    if (a.in.type != FR_BFLOAT16) {
+        p.launch(general_experts_kernel, grid_for(a, general_weight_rows), general_threads, 0, a);
+    } else if (a.tile_rows == short_tile_rows) {
+        launch_on_tensor_cores<short_shape>(p, a);
+    } else {
+        launch_on_tensor_cores<tall_shape>(p, a);
+    }
+}
