@@ -33,9 +33,13 @@ def folder_of(request, tmp_path_factory):
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch):
     """Builds an LLM that takes token ids, and shuts it down after the test."""
     import vllm
+    from vllm.platforms import current_platform
+
+    # The platform would check token ids against the largest model of any earlier test.
+    monkeypatch.setattr(type(current_platform), "_vocabulary", 0)
 
     def build(folder, **arguments):
         defaults = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 28, "block_size": 16}

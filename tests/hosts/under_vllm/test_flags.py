@@ -100,10 +100,64 @@ def test_enforce_eager(start, folder_of, monkeypatch, arguments, replays):
     assert (described(llm)["statistics"]["graph_steps"] > 0) == replays
 
 
+@pytest.mark.parametrize(("level", "eager"), [(0, True), (2, False)])
+def test_the_lowest_optimization_level_is_eager(start, folder_of, level, eager):
+    llm = start(folder_of("tiny"), optimization_level=level)
+    assert llm.llm_engine.model_config.enforce_eager == eager
+
+
+def test_seed(start, folder_of):
+    def draw(seed):
+        params = vllm.SamplingParams(max_tokens=12, ignore_eos=True)
+        llm = start(folder_of("tiny"), seed=seed)
+        [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+        return result.outputs[0].token_ids
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+@pytest.fixture
+def set_variable(monkeypatch):
+    """vLLM keeps its variables' values once an engine has started."""
+    from vllm import envs
+
+    envs.disable_envs_cache()
+    yield monkeypatch.setenv
+    envs.disable_envs_cache()
+
+
+@pytest.mark.parametrize(("value", "exact"), [("0", False), ("1", True)])
+def test_batch_invariance_is_exact_mode(start, folder_of, set_variable, value, exact):
+    set_variable("VLLM_BATCH_INVARIANT", value)
+    assert described(start(folder_of("tiny")))["exact"] == exact
+
+
+def test_a_front_end_that_would_skip_the_checks_of_requests(start, folder_of, set_variable):
+    set_variable("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(ferrule.Error, match="VLLM_USE_RUST_FRONTEND"):
+        start(folder_of("tiny"))
+
+
 def test_load_format_dummy(start, folder_of):
     llm = start(folder_of("tiny"), load_format="dummy")
     assert generate(llm) == engine_generates(folder_of("tiny"), dummy_weights=True)
     assert generate(llm) != engine_generates(folder_of("tiny"))
+
+
+def test_the_tokenizer_is_chosen_by_the_published_config(start, folder_of):
+    """GPT-2's files name no tokenizer class and no end token. Its model_type implies both."""
+    tokenizer = start(folder_of("gpt2"), skip_tokenizer_init=False).get_tokenizer()
+    assert tokenizer.eos_token == "<|endoftext|>"
+
+
+@pytest.mark.parametrize("config", [None, {"model_type": "opt"}, {"model_type": "nonesuch"}])
+def test_a_tokenizer_from_a_folder_that_no_plugin_could_run(start, folder_of, tmp_path, config):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder_of("smollm2") / name, tmp_path)
+    if config:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    llm = start(folder_of("tiny"), skip_tokenizer_init=False, tokenizer=str(tmp_path))
+    assert llm.get_tokenizer().eos_token == "<|im_end|>"
 
 
 def test_ferrules_own_options(start, folder_of):

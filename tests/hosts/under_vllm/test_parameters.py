@@ -1,10 +1,12 @@
 """Each sampling parameter takes effect, or is refused by name and leaves the engine running."""
 
 import math
+from importlib import resources
 
 import pytest
 
 import ferrule
+import vllm_models
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
@@ -76,6 +78,20 @@ def test_min_tokens(generate):
     assert len(later) == 8
     assert later[-1] == 40
     assert not {40, 2} & set(later[:-1])
+
+
+def test_a_grammar_over_fewer_tokens_than_the_model_has(start, tmp_path):
+    """Older releases size the mask by a Mistral tokenizer, and not by the model."""
+    folder = vllm_models.tiny("llama", vocab_size=32768 + 64).make(None, tmp_path)
+    tokenizer = (
+        resources.files("mistral_common") / "data/mistral_instruct_tokenizer_240323.model.v3"
+    )
+    (folder / "tokenizer.model.v3").write_bytes(tokenizer.read_bytes())
+    llm = start(folder, skip_tokenizer_init=False, tokenizer_mode="mistral")
+    grammar = vllm.sampling_params.StructuredOutputsParams(choice=["yes", "no"])
+    params = vllm.SamplingParams(structured_outputs=grammar, logit_bias={32800: 100})
+    [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+    assert result.outputs[0].text in ("yes", "no")
 
 
 @pytest.mark.parametrize(

@@ -180,3 +180,33 @@ def test_a_reset_that_preempts_running_requests(run):
     assert r.dialects_of_resuming() == {expected_dialect()}
     expected = r.engine.generate(prompts, 30, **GREEDY)
     assert [outputs[str(i)] for i in range(4)] == [each.token_ids for each in expected]
+
+
+def test_arrivals_aborts_and_stops_under_priority_scheduling(run):
+    """Each can befall a request while a token of its own is still being sampled."""
+    r = run("windows", "cpu", num_gpu_blocks_override=22, scheduling_policy="priority")
+    engine, chance = r.llm.llm_engine, random.Random(1)
+    arrivals, expected, finished, aborted = list(range(60)), {}, 0, 0
+    while arrivals or expected:
+        if arrivals and chance.random() < 0.3:
+            seed = arrivals.pop()
+            prompt = r.prompt(120, seed % 3)[: chance.choice([1, 16, 17, 50, 120])]
+            settings = {"temperature": 1, "seed": seed, "max_tokens": 70, "ignore_eos": True}
+            settings["frequency_penalty"] = chance.choice([0, 0, 0.5])
+            tokens = r.engine.generate(prompt, top_k=0, top_p=1, **settings).token_ids
+            stop = chance.choice(tokens)
+            expected[str(seed)] = tokens[: tokens.index(stop) + 1]
+            params = vllm.SamplingParams(stop_token_ids=[stop], **settings)
+            inputs = {"prompt_token_ids": prompt}
+            engine.add_request(str(seed), inputs, params, priority=chance.randrange(4))
+        if expected and chance.random() < 0.03:
+            name = chance.choice(list(expected))
+            engine.abort_request([name])
+            del expected[name]
+            aborted += 1
+        for result in engine.step() if expected else ():
+            if result.finished:
+                assert list(result.outputs[0].token_ids) == expected.pop(result.request_id)
+                finished += 1
+    assert finished > aborted > 0
+    assert r.preemptions() > 0

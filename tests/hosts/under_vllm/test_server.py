@@ -118,6 +118,12 @@ def test_prompt_logprobs(client, engine):
     assert echoed == [row and row[token] for row, token in zip(expected, ids, strict=True)]
 
 
+def test_prompt_logprobs_of_a_single_token(client):
+    """There is no row to score, and vLLM must still be able to send that between its processes."""
+    choice = complete(client, [5], max_tokens=1, extra={"prompt_logprobs": 2}, timeout=60)
+    assert choice.prompt_logprobs == [None]
+
+
 def test_seeds(client, engine):
     first, again, other = (complete(client, temperature=1, seed=s).token_ids for s in (1, 1, 2))
     assert first == again == engine.generate(PROMPT, 20, temperature=1, top_k=0, seed=1).token_ids

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from vllm import envs
+
 from ferrule._abi import FR_MAX_TOP_LOGPROBS, Status
 from ferrule._errors import Error
 
@@ -59,6 +61,7 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--attention-config.use_non_causal": ("attention_config.use_non_causal", ()),
     "--moe-backend": ("kernel_config.moe_backend", ("auto",)),
     "--linear-backend": ("kernel_config.linear_backend", ("auto",)),
+    "--monokernel": ("kernel_config.monokernel", ()),
     "--compilation-config.mode": ("compilation_config.mode", ()),
     "--compilation-config.cudagraph_mode": ("compilation_config.cudagraph_mode.value", ()),
     "--cudagraph-capture-sizes": ("compilation_config.cudagraph_capture_sizes", ()),
@@ -111,6 +114,8 @@ def _refused(config: Any) -> Iterator[str]:
                 yield f"{flag} {value}" if is_plain else flag
     if _dtype(config) not in ("float32", "bfloat16"):
         yield f"--dtype {_dtype(config)} (use bfloat16 or float32)"
+    if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+        yield "VLLM_USE_RUST_FRONTEND (that front end does not let Ferrule check a request)"
 
 
 def check(config: Any) -> None:
@@ -135,7 +140,7 @@ def model_options(config: Any) -> dict[str, object]:
     return {
         "device": os.environ.get("FERRULE_DEVICE") or None,
         "dtype": _dtype(config),
-        "exact": os.environ.get("VLLM_BATCH_INVARIANT") == "1",
+        "exact": envs.VLLM_BATCH_INVARIANT,
         "dummy_weights": config.load_config.load_format == "dummy",
         "graphs": not config.model_config.enforce_eager,
         "memory_fraction": None if cache.kv_cache_memory_bytes else fraction,

@@ -38,15 +38,13 @@ class PromptScores:
 
     def __init__(self, rows: int, top: int) -> None:
         self.top = top
-        self._arrays = (
-            np.zeros((rows, top + 1), np.int32),
-            np.zeros((rows, top + 1), np.float32),
-            np.zeros(rows, np.int32),
+        # Made by torch, since vLLM cannot send an empty tensor that has numpy's strides.
+        self.tensors = LogprobsTensors(
+            torch.zeros(rows, top + 1, dtype=torch.int32),
+            torch.zeros(rows, top + 1, dtype=torch.float32),
+            torch.zeros(rows, dtype=torch.int32),
         )
 
     def store(self, first_row: int, result: fr_step_result) -> None:
-        for whole, part in zip(self._arrays, _read(result, self.top), strict=True):
-            whole[first_row : first_row + result.row_count] = part
-
-    def tensors(self) -> Any:
-        return LogprobsTensors(*map(torch.from_numpy, self._arrays))
+        for whole, part in zip(self.tensors[:3], _read(result, self.top), strict=True):
+            whole.numpy()[first_row : first_row + result.row_count] = part

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PretrainedConfig
 from vllm import ModelRegistry
-from vllm.transformers_utils.config import register_config_parser
+from vllm.transformers_utils.config import HFConfigParser, register_config_parser
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 import ferrule
@@ -43,6 +44,22 @@ def _longest_context(folder: Path, default: int) -> int:
     return default
 
 
+def _asked_by_tokenizer() -> bool:
+    """vLLM also reads a config to choose a tokenizer's class, and passes nothing that says so."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("vllm.tokenizers.") for module in modules)
+
+
+def _config_as_published(
+    model: str | Path, trust_remote_code: bool, revision: str | None, **options: Any
+) -> tuple[dict[str, Any], PretrainedConfig]:
+    """With the neutral config, the tokenizer could split text differently or lack its end token."""
+    with contextlib.suppress(ValueError, RuntimeError):  # transformers does not know the type
+        return tuple(HFConfigParser().parse(model, trust_remote_code, revision, **options))
+    config = PretrainedConfig.from_pretrained(model, revision=revision, token=options.get("token"))
+    return config.to_dict(), config
+
+
 class FerruleConfigParser(ConfigParserBase):
     def parse(
         self,
@@ -51,7 +68,10 @@ class FerruleConfigParser(ConfigParserBase):
         revision: str | None = None,
         code_revision: str | None = None,
         **options: Any,
-    ) -> tuple[dict[str, Any], FerruleConfig]:
+    ) -> tuple[dict[str, Any], PretrainedConfig]:
+        if _asked_by_tokenizer():
+            options["code_revision"] = code_revision
+            return _config_as_published(model, trust_remote_code, revision, **options)
         token = options.get("token")
         folder = Path(model_files.fetch(str(model), weights=False, revision=revision, token=token))
         # A hub model's weights may be absent or half there, and must not change the answer.

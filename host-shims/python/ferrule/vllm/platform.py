@@ -34,7 +34,8 @@ class FerrulePlatform(Platform):
             flags.check(vllm_config)
             if model.original_max_model_len is None:
                 model.max_model_len = min(model.max_model_len, model.hf_config.default_context)
-            if vllm_config.compilation_config.cudagraph_mode is not None:  # and so is NONE
+            graph_mode = vllm_config.compilation_config.cudagraph_mode  # NONE, if it is set
+            if graph_mode is not None or vllm_config.optimization_level == 0:
                 model.enforce_eager = True
         vllm_config.compilation_config.mode = CompilationMode.NONE
 

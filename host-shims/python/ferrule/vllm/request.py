@@ -41,6 +41,11 @@ def _mask_of(tokens: Any, vocabulary: int) -> Mask:
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
+def _fitted(grammar: Mask, words: int) -> Mask:
+    """Some grammars span the tokenizer's vocabulary, which may be above or below the model's."""
+    return grammar[:words] if len(grammar) >= words else np.pad(grammar, (0, words - len(grammar)))
+
+
 def _without(mask: Mask, tokens: Any) -> Mask:
     mask = mask.copy()
     for token in tokens:
@@ -106,7 +111,10 @@ class Request:
             return self._pack(self._allowed)
         if self._allowed is None:
             self._allowed = _mask_of(slice(self._vocabulary), self._vocabulary)
-        mask = self._allowed if grammar is None else self._allowed & grammar[: len(self._allowed)]
+        mask = self._allowed
+        if grammar is not None:
+            grammar = _fitted(grammar, len(mask))
+            mask = mask & grammar
         if self._bad_words:
             mask = _without(mask, self._would_finish_bad_words())
         if too_short:

@@ -180,7 +180,7 @@ class Runner:
                 self._score(request_id, request.scores, min(end, request.prompt_length - 1))
                 counts[request_id] = end - request.computed
                 if end == request.prompt_length:
-                    finished[request_id] = request.scores.tensors()
+                    finished[request_id] = request.scores.tensors
                     request.scores = None
         self._scoring = sum(request.scores is not None for request in self._requests.values())
         return counts

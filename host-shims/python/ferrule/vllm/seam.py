@@ -17,7 +17,7 @@ _NEEDED = {
         "Platform": "apply_config_platform_defaults check_and_update_config "
         "support_hybrid_kv_cache validate_request",
     },
-    "vllm.transformers_utils.config": {"register_config_parser": ""},
+    "vllm.transformers_utils.config": {"HFConfigParser": "parse", "register_config_parser": ""},
     "vllm.transformers_utils.config_parser_base": {"ConfigParserBase": "parse"},
     "vllm.v1.core.sched.output": {
         "CachedRequestData": "req_ids new_block_ids num_computed_tokens",
