@@ -49,8 +49,9 @@ def test_sizes_offsets_and_constants(build_dir):
     compile_c(build_dir, source, "-fsyntax-only")
 
 
-def test_a_packed_sample_row_is_the_struct():
+def test_packed_rows_are_the_structs():
     assert _steps.SAMPLE_ROW.pack(*range(1, 9)) == bytes(_abi.fr_sample_row(*range(1, 9)))
+    assert _steps.DRAFT_ROW.pack(1, 2, 3, 4) == bytes(_abi.fr_draft_row(1, 2, 3, 4))
 
 
 @pytest.fixture(scope="module")

@@ -303,8 +303,6 @@ def test_the_models_warnings_are_python_warnings(smollm2, tmp_path):
     ("options", "words"),
     [
         ({"quantize": "int4"}, "quantize is not supported"),
-        ({"draft": "other"}, "draft is not supported"),
-        ({"draft_tokens": 3}, "draft_tokens is not supported"),
         ({"adapter": "other"}, "adapter is not supported"),
         ({"colour": "red"}, "colour"),
         ({"cache_token": 64}, "unknown option cache_token; .*threads.*, cache_tokens"),

@@ -11,7 +11,7 @@ static const int32_t counting[] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 1
 
 /* A second block size of 0 leaves that group out. */
 static block_tables make_tables(int32_t cache_tokens, int32_t block_size, int32_t second_size) {
-    group_settings groups[] = {{block_size}, {second_size}};
+    group_settings groups[] = {{block_size, cache_tokens}, {second_size, cache_tokens}};
     engine_settings settings = {.groups = groups,
                                 .group_count = (block_size > 0) + (second_size > 0),
                                 .cache_tokens = cache_tokens,
@@ -24,8 +24,8 @@ static block_tables make_tables(int32_t cache_tokens, int32_t block_size, int32_
 
 static int32_t compute(block_tables *tables, const int32_t *tokens, int32_t count, uint64_t step) {
     int32_t row = block_tables_open(tables);
-    assert_true(block_tables_reserve(tables, row, count));
-    block_tables_publish(tables, row, tokens, count, step);
+    assert_true(block_tables_reserve(tables, row, 0, count));
+    block_tables_publish(tables, row, tokens, count, count, step);
     return row;
 }
 
@@ -74,7 +74,7 @@ static void over_its_allowance_a_pool_evicts_before_it_grows(void **state) {
     assert_int_equal(hit_length(&tables, counting + 6, 8), 0);
     assert_int_equal(hit_length(&tables, counting + 7, 8), 8);
 
-    assert_true(block_tables_reserve(&tables, block_tables_open(&tables), 400));
+    assert_true(block_tables_reserve(&tables, block_tables_open(&tables), 0, 400));
     assert_counts(&tables, 100, 0);
     block_tables_free(&tables);
 }
@@ -181,9 +181,9 @@ static void reserves_in_every_group_or_in_none(void **state) {
     block_tables tables = make_tables(16, 2, 8);
     compute(&tables, counting, 1, 1);
     int32_t row = block_tables_open(&tables);
-    assert_false(block_tables_reserve(&tables, row, 9));
+    assert_false(block_tables_reserve(&tables, row, 0, 9));
     assert_counts(&tables, 2, 0);
-    assert_true(block_tables_reserve(&tables, row, 8));
+    assert_true(block_tables_reserve(&tables, row, 0, 8));
     assert_counts(&tables, 2 + 4 + 1, 0);
     block_tables_free(&tables);
 }
@@ -192,8 +192,8 @@ static void withdraws_a_step_and_those_after_it(void **state) {
     (void)state;
     block_tables tables = make_tables(64, 4, 0);
     int32_t row = compute(&tables, counting, 4, 1);
-    assert_true(block_tables_reserve(&tables, row, 12));
-    block_tables_publish(&tables, row, counting, 12, 2);
+    assert_true(block_tables_reserve(&tables, row, 0, 12));
+    block_tables_publish(&tables, row, counting, 12, 12, 2);
     block_tables_close(&tables, compute(&tables, counting + 1, 8, 3));
     block_tables_withdraw(&tables, 2);
     assert_int_equal(hit_length(&tables, counting, 12), 4);

@@ -68,8 +68,7 @@ static fr_status sort_tensors(checkpoint *opened, fr_error *error) {
     return FR_OK;
 }
 
-fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error) {
-    *opened = (checkpoint){0};
+static fr_status read_folder(const char *folder, checkpoint *opened, fr_error *error) {
     char *single = path_join(folder, "model.safetensors");
     char *index = path_join(folder, "model.safetensors.index.json");
     fr_status status = FR_OK;
@@ -82,7 +81,34 @@ fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *erro
     }
     free(single);
     free(index);
-    return status == FR_OK ? sort_tensors(opened, error) : status;
+    return status;
+}
+
+fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error) {
+    *opened = (checkpoint){0};
+    FR_TRY(read_folder(folder, opened, error));
+    return sort_tensors(opened, error);
+}
+
+fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *prefix,
+                            fr_error *error) {
+    size_t first = into->tensors.count;
+    FR_TRY(read_folder(folder, into, error));
+    if (into->tensors.count == first) {
+        return FR_FAIL(error, FR_NOT_FOUND,
+                       "%s has no weights: neither model.safetensors nor "
+                       "model.safetensors.index.json is there",
+                       folder);
+    }
+    for (size_t i = first; i < into->tensors.count; i++) {
+        char *longer;
+        if (asprintf(&longer, "%s%s", prefix, into->tensors.items[i].name) < 0) {
+            return FR_FAIL_MEMORY(error);
+        }
+        free(into->tensors.items[i].name);
+        into->tensors.items[i].name = longer;
+    }
+    return sort_tensors(into, error);
 }
 
 void checkpoint_close(checkpoint *opened) {

@@ -11,6 +11,7 @@ typedef struct stored_tensor {
     char *name;
     const char *type_name; /* as the format spells it */
     fr_dtype type;         /* FR_DTYPE_DEFAULT for one that cannot be loaded */
+    bool is_integer;       /* I64 or I32 */
     int32_t rank;
     int64_t shape[MAX_TENSOR_RANK];
     const char *data; /* in the mapped file; may be unaligned */
@@ -25,6 +26,9 @@ typedef struct checkpoint {
 /* Maps the files and reads their headers. A folder without weights gives an empty checkpoint.
  * Close it whether or not this succeeds. */
 fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error);
+/* Adds another folder's tensors, with a prefix on their names. Earlier ones may move. */
+fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *prefix,
+                            fr_error *error);
 void checkpoint_close(checkpoint *opened);
 
 const stored_tensor *checkpoint_find(const checkpoint *opened, const char *name);

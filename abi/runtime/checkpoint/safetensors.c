@@ -11,11 +11,12 @@ static const struct element_type {
     const char *name;
     fr_dtype type;
     size_t size;
+    bool is_integer;
 } element_types[] = {
-    {"F32", FR_FLOAT32, 4}, {"F16", FR_FLOAT16, 2}, {"BF16", FR_BFLOAT16, 2},
-    {"F64", .size = 8},     {"I64", .size = 8},     {"I32", .size = 4},
-    {"I16", .size = 2},     {"I8", .size = 1},      {"U8", .size = 1},
-    {"BOOL", .size = 1},    {"F8_E4M3", .size = 1}, {"F8_E5M2", .size = 1},
+    {"F32", FR_FLOAT32, 4}, {"F16", FR_FLOAT16, 2},   {"BF16", FR_BFLOAT16, 2},
+    {"F64", .size = 8},     {"I64", .size = 8, true}, {"I32", .size = 4, true},
+    {"I16", .size = 2},     {"I8", .size = 1},        {"U8", .size = 1},
+    {"BOOL", .size = 1},    {"F8_E4M3", .size = 1},   {"F8_E5M2", .size = 1},
 };
 
 /* An unknown type is a fault only if the model uses the tensor. */
@@ -74,6 +75,7 @@ static fr_status read_entry(const char *path, const char *name, json_object *ent
     const struct element_type *type = find_type(json_object_get_string(type_name));
     tensor.type_name = type->name;
     tensor.type = type->type;
+    tensor.is_integer = type->is_integer;
     tensor.data = data.data + span[0];
     tensor.bytes = (size_t)(span[1] - span[0]);
     if (type->size && !shape_fills(&tensor, type->size)) {

@@ -23,7 +23,7 @@ static fr_dtype device_type(const tensor *each, device on, fr_dtype compute) {
 
 static bool is_stored_as_needed(const tensor *each) {
     return each->stored && each->type == each->stored_type && each->kind == TENSOR_WEIGHT &&
-           !each->transposed;
+           !each->transposed && !each->offsets_within;
 }
 
 static bool is_used_in_place(const tensor *each, device on) {
@@ -150,9 +150,45 @@ static fr_status fill_row(const tensor *each, device on, void *chunk, fr_error *
     return FR_OK;
 }
 
+static int64_t stored_integer(const tensor *each, size_t index) {
+    int64_t wide;
+    int32_t narrow;
+    if (each->stored->bytes == tensor_elements(each) * sizeof narrow) {
+        memcpy(&narrow, each->stored->data + index * sizeof narrow, sizeof narrow);
+        return narrow;
+    }
+    memcpy(&wide, each->stored->data + index * sizeof wide, sizeof wide);
+    return wide;
+}
+
+/* Dummy offsets are zero. */
+static fr_status fill_offsets(const tensor *each, device on, float *chunk, fr_error *error) {
+    size_t elements = tensor_elements(each);
+    for (size_t done = 0; done < elements; done += CHUNK_ELEMENTS) {
+        size_t count = least(elements - done, CHUNK_ELEMENTS);
+        for (size_t i = 0; i < count; i++) {
+            int64_t offset = each->stored ? stored_integer(each, done + i) : 0;
+            double token = (double)offset + (double)(done + i);
+            if (token < 0 || token >= each->offsets_within) {
+                return FR_FAIL(
+                    error, FR_BAD_FILE,
+                    "the tensor %s leads from entry %zu to token %.0f, but the vocabulary has %d",
+                    each->name, done + i, token, each->offsets_within);
+            }
+            chunk[i] = (float)offset;
+        }
+        FR_TRY(on.backend->upload(on.handle, each->data + done * sizeof *chunk, chunk,
+                                  count * sizeof *chunk, error));
+    }
+    return FR_OK;
+}
+
 static fr_status fill(tensor_table *table, tensor *each, device on, void *chunk, fr_error *error) {
     if (each->kind == TENSOR_CONSTANT) {
         return on.backend->upload(on.handle, each->data, each->elements, device_bytes(each), error);
+    }
+    if (each->offsets_within) {
+        return fill_offsets(each, on, chunk, error);
     }
     if (is_used_in_place(each, on)) {
         each->data = (char *)each->stored->data;

@@ -47,6 +47,12 @@ static fr_status check_stored(const tensor *wanted, const stored_tensor *stored,
         return FR_FAIL(error, FR_BAD_FILE, "the tensor %s has shape %s, but the config implies %s",
                        stored->name, theirs.text, ours.text);
     }
+    if (wanted->offsets_within) {
+        return stored->is_integer ? FR_OK
+                                  : FR_FAIL(error, FR_BAD_FILE,
+                                            "the tensor %s is stored as %s, but must be I64 or I32",
+                                            stored->name, stored->type_name);
+    }
     if (stored->type == FR_DTYPE_DEFAULT) {
         return FR_FAIL(error, FR_UNSUPPORTED,
                        "the tensor %s is stored as %s; F32, F16 and BF16 can be loaded",
@@ -119,7 +125,7 @@ static fr_status match_weights(tensor_table *table, const checkpoint *files, boo
         each->stored = each->name ? tensor_table_find_stored(table, files, each->name) : NULL;
         if (each->stored) {
             FR_TRY(check_stored(each, each->stored, error));
-            each->stored_type = each->stored->type;
+            each->stored_type = each->offsets_within ? FR_FLOAT32 : each->stored->type;
             used[each->stored - files->tensors.items] = true;
         } else if (each->kind == TENSOR_WEIGHT) {
             name_list_add(&missing, each->name);

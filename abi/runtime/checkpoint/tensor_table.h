@@ -29,6 +29,9 @@ typedef struct tensor {
     float factor;
     int32_t source_rows; /* not 0 for a vector that is derived from one row of a matrix */
     int32_t source_row;
+    /* Not 0 for integers, each of which leads from its index to a token below this. They are kept
+     * as float32, which holds them exactly. */
+    int32_t offsets_within;
     float *elements; /* of a constant */
 
     fr_dtype stored_type;

@@ -13,9 +13,10 @@ bool batch_init(engine_batch *batch, const engine_settings *settings) {
         .outputs = calloc(sequences, sizeof(int32_t)),
         .table_rows = calloc(sequences, sizeof(int32_t)),
         .sample_rows = calloc((size_t)settings->max_outputs, sizeof(fr_sample_row)),
+        .draft_rows = calloc(sequences, sizeof(fr_draft_row)),
     };
     return batch->entries && batch->tokens && batch->starts && batch->counts && batch->outputs &&
-           batch->table_rows && batch->sample_rows;
+           batch->table_rows && batch->sample_rows && batch->draft_rows;
 }
 
 void batch_free(engine_batch *batch) {
@@ -26,6 +27,7 @@ void batch_free(engine_batch *batch) {
     free(batch->outputs);
     free(batch->table_rows);
     free(batch->sample_rows);
+    free(batch->draft_rows);
 }
 
 void batch_add(engine_batch *batch, batch_entry entry, const int32_t *tokens) {
@@ -77,12 +79,12 @@ static fr_sample_row scoring_row(const engine_request *request, int32_t position
     };
 }
 
-static fr_sample_row sampling_row(const engine_request *request) {
+static fr_sample_row sampling_row(const engine_request *request, int32_t position) {
     bool logprobs = request->flags & FR_REQUEST_LOGPROBS;
     return (fr_sample_row){
         .sampling = &request->sampling,
         .history = request->tokens.items,
-        .history_length = request_length(request),
+        .history_length = position + 1, /* with the drafts before it */
         .prompt_length = request->prompt_length,
         .flags = logprobs ? FR_ROW_LOGPROBS : 0,
         .top_logprobs = logprobs ? request->reply.logprobs.top_count : 0,
@@ -102,11 +104,30 @@ bool batch_prepare_sampling(engine_batch *batch) {
             if (request_scores(entry->request, position)) {
                 *row = scoring_row(entry->request, position);
                 needed = true;
-            } else if (entry->samples && position == entry->end - 1) {
-                *row = sampling_row(entry->request);
+            } else if (entry_samples(entry, position)) {
+                *row = sampling_row(entry->request, position);
                 needed = true;
             }
         }
     }
     return needed;
+}
+
+static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
+
+/* A request that has finished is not left out, since its blocks may have been published. */
+void batch_prepare_drafting(engine_batch *batch, int32_t max_drafts) {
+    for (int32_t i = 0; i < batch->entry_count; i++) {
+        const batch_entry *entry = &batch->entries[i];
+        const engine_request *request = entry->request;
+        int32_t length = request_length(request);
+        bool goes_on = entry->samples && !request_finished(request);
+        int32_t room = smaller(request->max_length - 1 - length, entry->covered + 2 - length);
+        batch->draft_rows[i] = (fr_draft_row){
+            .history = request->tokens.items,
+            .history_length = smaller(length, entry->end + 1),
+            .verified = entry->verified,
+            .wanted = goes_on ? smaller(max_drafts, room) : 0,
+        };
+    }
 }

@@ -14,7 +14,10 @@ typedef struct batch_entry {
     int32_t start;
     int32_t first_output;
     int32_t end;
-    bool samples;      /* its last output row yields the request's next token */
+    bool samples;      /* its last output row, and that before each draft, yields a token */
+    int32_t drafts;    /* how many of its last tokens are guesses */
+    int32_t verified;  /* the same once its results are taken, unless a stop cut them short */
+    int32_t covered;   /* positions that have blocks, if it may draft */
     int32_t first_row; /* among the step's output rows; batch_add sets it */
 } batch_entry;
 
@@ -26,6 +29,7 @@ typedef struct engine_batch {
     int32_t *outputs;
     int32_t *table_rows;
     fr_sample_row *sample_rows;
+    fr_draft_row *draft_rows;
     int32_t entry_count;
     int32_t token_count;
     int32_t output_count;
@@ -49,5 +53,12 @@ fr_batch batch_describe(const engine_batch *batch, const block_tables *tables);
 /* Fills sample_rows, for which every earlier token of the requests must be known. False if no row
  * needs sampling. */
 bool batch_prepare_sampling(engine_batch *batch);
+
+/* Fills draft_rows, once the requests have this step's tokens. */
+void batch_prepare_drafting(engine_batch *batch, int32_t max_drafts);
+
+static inline bool entry_samples(const batch_entry *entry, int32_t position) {
+    return entry->samples && position >= entry->end - 1 - entry->drafts;
+}
 
 #endif

@@ -7,6 +7,7 @@
 #include "engine/settings.h"
 
 typedef struct table_group {
+    group_settings settings;
     block_pool pool;
     int32_t *table;
     struct table_row *rows;
@@ -26,6 +27,7 @@ typedef struct block_counts {
     int64_t total;
     int64_t held;
     int64_t cached;
+    int64_t held_bytes;
 } block_counts;
 
 /* False if memory ran out. Either way, block_tables_free releases it. */
@@ -38,16 +40,25 @@ int32_t block_tables_open(block_tables *tables);
 /* Gives back the row and its blocks. The ids stay readable until the row is opened again. */
 void block_tables_close(block_tables *tables, int32_t row);
 
-/* Fills an empty row with the longest prefix of the tokens that every group has published, and
- * returns its length. */
+/* Fills an empty row with the longest prefix, of at most `count` tokens, that every group can go on
+ * from, and returns its length. The token after those `count` is read too. */
 int32_t block_tables_reuse(block_tables *tables, int32_t row, const int32_t *tokens, int32_t count);
 
-/* Makes the row cover this many positions. False, with nothing taken, if blocks are lacking. */
-bool block_tables_reserve(block_tables *tables, int32_t row, int32_t positions);
+/* Makes the row cover `length` positions; a window group, only enough to go on from `start`. False,
+ * with nothing taken, if blocks are lacking. */
+bool block_tables_reserve(block_tables *tables, int32_t row, int32_t start, int32_t length);
 
-/* Publishes the blocks that these tokens, the row's first, will have filled once `step` has run. */
-void block_tables_publish(block_tables *tables, int32_t row, const int32_t *tokens, int32_t count,
-                          uint64_t step);
+/* Makes the row cover as many of these positions as there are blocks for, and returns how many. */
+int32_t block_tables_extend(block_tables *tables, int32_t row, int32_t positions);
+
+/* Releases the blocks that have left the window of this position, and says whether there were any.
+ * Publishing, if it is to happen, must have passed them. */
+bool block_tables_slide(block_tables *tables, int32_t row, int32_t position);
+
+/* Publishes the blocks that the first `computed` of the row's `known` tokens will have filled once
+ * `step` has run. */
+void block_tables_publish(block_tables *tables, int32_t row, const int32_t *tokens, int32_t known,
+                          int32_t computed, uint64_t step);
 
 /* Withdraws what was published for this step and later ones. */
 void block_tables_withdraw(block_tables *tables, uint64_t first_step);

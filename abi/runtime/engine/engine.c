@@ -231,6 +231,14 @@ fr_status fr_engine_reset_prefix_cache(fr_engine *engine, fr_error *error) {
     return FR_OK;
 }
 
+static void report_counts(report *out, const char *key, const int64_t *counts, int32_t length) {
+    report_open_list(out, key);
+    for (int32_t i = 0; i < length; i++) {
+        report_integer(out, NULL, counts[i]);
+    }
+    report_close(out);
+}
+
 fr_status fr_engine_statistics(fr_engine *engine, fr_buffer *statistics, fr_error *error) {
     REQUIRE_ARGUMENT(engine, error);
     REQUIRE_ARGUMENT(statistics, error);
@@ -247,11 +255,14 @@ fr_status fr_engine_statistics(fr_engine *engine, fr_buffer *statistics, fr_erro
     report_integer(&out, "blocks_total", blocks.total);
     report_integer(&out, "blocks_used", blocks.held);
     report_integer(&out, "blocks_cached", blocks.cached);
+    report_integer(&out, "cache_bytes_used", blocks.held_bytes);
     report_integer(&out, "cache_tokens", engine->settings.cache_tokens);
     report_integer(&out, "steps", counts.steps);
     report_integer(&out, "prompt_tokens", counts.prompt_tokens);
     report_integer(&out, "cached_tokens", counts.cached_tokens);
     report_integer(&out, "generated_tokens", counts.generated_tokens);
     report_integer(&out, "preemptions", counts.preemptions);
+    report_counts(&out, "verified_drafts", counts.verified_drafts, engine->settings.max_drafts);
+    report_counts(&out, "accepted_drafts", counts.accepted_drafts, engine->settings.max_drafts);
     return report_finish(&out, statistics, error);
 }

@@ -53,6 +53,7 @@ static fr_event lay_out(event_writer *writer, const engine_request *request) {
         .token_count = request_length(request) - reply->polled_length,
         .prompt_tokens = request->prompt_length,
         .cached_tokens = request->progress.cached_tokens,
+        .accepted_drafts = request->progress.accepted_drafts,
         .preemptions = request->progress.preemptions,
     };
     const int32_t *tokens = request->tokens.items + reply->polled_length;

@@ -11,8 +11,6 @@ static bool has_failed(const engine_batch *batch) { return batch->error.status !
 bool engine_settle(fr_engine *engine, engine_request *request) {
     if (request_finished(request)) {
         scheduler_remove(&engine->scheduler, request);
-    } else {
-        scheduler_publish(&engine->scheduler, request);
     }
     return mailbox_post(&engine->mailbox, request);
 }
@@ -35,11 +33,23 @@ static void submit_sampling(fr_engine *engine, engine_batch *batch) {
     }
 }
 
-static void copy_logits(fr_engine *engine, engine_batch *batch, const batch_entry *entry) {
+/* The end of an entry's positions that stand: all but those of drafts that were not sampled. */
+static int32_t verified_end(const batch_entry *entry, const fr_step_result *result) {
+    int32_t end = entry->end - entry->drafts;
+    while (end < entry->end && !request_finished(entry->request) &&
+           result->tokens[entry->first_row + end - 1 - entry->first_output] ==
+               entry->request->tokens.items[end]) {
+        end++;
+    }
+    return end;
+}
+
+static void copy_logits(fr_engine *engine, engine_batch *batch, const batch_entry *entry,
+                        int32_t end) {
     const engine_request *request = entry->request;
     int32_t first =
         entry->first_output > request->logits_start ? entry->first_output : request->logits_start;
-    int32_t end = entry->end < request->logits_end ? entry->end : request->logits_end;
+    end = end < request->logits_end ? end : request->logits_end;
     if (first >= end || request_finished(request)) {
         return;
     }
@@ -58,60 +68,104 @@ static void await_results(fr_engine *engine, engine_batch *batch, fr_step_result
     fr_step_wait(batch->step, result, &batch->error);
     pthread_mutex_lock(&engine->lock);
     for (int32_t i = 0; i < batch->entry_count && !has_failed(batch); i++) {
-        copy_logits(engine, batch, &batch->entries[i]);
+        copy_logits(engine, batch, &batch->entries[i], verified_end(&batch->entries[i], result));
     }
 }
 
-static void take_results(fr_engine *engine, const batch_entry *entry,
-                         const fr_step_result *result) {
+static void take_results(fr_engine *engine, batch_entry *entry, const fr_step_result *result) {
     engine_request *request = entry->request;
+    request_progress *progress = &request->progress;
     int32_t length = request_length(request);
+    int32_t end = verified_end(entry, result);
     int32_t row = entry->first_row;
-    for (int32_t position = entry->first_output;
-         position < entry->end && !request_finished(request); position++, row++) {
+    for (int32_t position = entry->first_output; position < end && !request_finished(request);
+         position++, row++) {
         if (request_scores(request, position)) {
             reply_add_score(request, result, row);
-        } else if (entry->samples && position == entry->end - 1) {
+        } else if (entry_samples(entry, position)) {
             reply_add_token(request, result, row);
+            progress->accepted_drafts += position + 1 < end;
         }
     }
-    if (entry->end > request->progress.reported) {
-        request->progress.reported = entry->end;
+    entry->verified = request_length(request) == end + 1 ? entry->drafts : 0;
+    for (int32_t i = 0; i < entry->verified; i++) {
+        engine->scheduler.counts.verified_drafts[i]++;
+        engine->scheduler.counts.accepted_drafts[i] += entry->end - entry->drafts + i < end;
     }
-    if (entry->end == request->max_length && !request_finished(request)) {
+    progress->scheduled -= entry->end - end;
+    progress->drafts = 0;
+    if (end > progress->reported) {
+        progress->reported = end;
+    }
+    if (end == request->max_length && !request_finished(request)) {
         reply_finish(request, FR_FINISH_LENGTH); /* it had no room for a token, or wanted none */
     }
     engine->scheduler.counts.generated_tokens += request_length(request) - length;
+    scheduler_publish(&engine->scheduler, request);
 }
 
-/* Hands a step's results, or its failure, to its requests, and empties the batch. A request that
- * has finished since the step was planned gets nothing. False if the step failed. */
-static bool complete(fr_engine *engine, engine_batch *batch) {
-    fr_step_result result = {FR_SIZED(fr_step_result)};
-    if (!has_failed(batch)) {
-        await_results(engine, batch, &result);
-    }
-    bool failed = has_failed(batch);
+/* Gives the step's results, or its failure, to those of its requests that have not finished. */
+static void hand_out(fr_engine *engine, engine_batch *batch, const fr_step_result *result) {
     bool news = false;
     for (int32_t i = 0; i < batch->entry_count; i++) {
         engine_request *request = batch->entries[i].request;
         if (request_finished(request)) {
             continue;
         }
-        if (failed) {
+        if (has_failed(batch)) {
             reply_fail(request, &batch->error);
         } else {
-            take_results(engine, &batch->entries[i], &result);
+            take_results(engine, &batch->entries[i], result);
         }
         news |= engine_settle(engine, request);
     }
-    if (failed) {
-        scheduler_withdraw(&engine->scheduler, batch->number);
-    }
-    batch_clear(batch);
     if (news) {
         pthread_cond_broadcast(&engine->news);
     }
+}
+
+/* A request without memory for its drafts goes on without them. */
+static void keep_drafts(engine_request *request, const int32_t *drafts, int32_t count) {
+    if (count > 0 && ARRAY_APPEND(&request->tokens, drafts, (size_t)count)) {
+        request->tokens.count -= (size_t)count;
+        request->progress.drafts = count;
+    }
+}
+
+static void draft(fr_engine *engine, engine_batch *batch) {
+    fr_batch description = batch_describe(batch, &engine->scheduler.tables);
+    fr_step_result result = {FR_SIZED(fr_step_result)};
+    batch_prepare_drafting(batch, engine->settings.max_drafts);
+    pthread_mutex_unlock(&engine->lock);
+    if (fr_step_draft(batch->step, &description, batch->draft_rows, sizeof(fr_draft_row),
+                      &batch->error) == FR_OK) {
+        fr_step_wait(batch->step, &result, &batch->error);
+    }
+    pthread_mutex_lock(&engine->lock);
+    for (int32_t i = 0; i < batch->entry_count && !has_failed(batch); i++) {
+        keep_drafts(batch->entries[i].request, result.drafts + (size_t)i * FR_MAX_DRAFTS,
+                    result.draft_counts[i]);
+    }
+}
+
+/* Finishes a step, and empties its batch. False if the step failed. */
+static bool complete(fr_engine *engine, engine_batch *batch) {
+    fr_step_result result = {FR_SIZED(fr_step_result)};
+    if (!has_failed(batch)) {
+        await_results(engine, batch, &result);
+    }
+    if (!has_failed(batch)) {
+        hand_out(engine, batch, &result);
+    }
+    if (!has_failed(batch) && engine->settings.max_drafts) {
+        draft(engine, batch);
+    }
+    bool failed = has_failed(batch);
+    if (failed) {
+        hand_out(engine, batch, &result);
+        scheduler_withdraw(&engine->scheduler, batch->number);
+    }
+    batch_clear(batch);
     return !failed;
 }
 

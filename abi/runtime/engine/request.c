@@ -82,7 +82,6 @@ static fr_status copy_prompt(engine_request *request, const engine_settings *set
                        settings->cache_tokens);
     }
     request->prompt_length = (int32_t)count;
-    FR_TRY(check_tokens("token", tokens, request->prompt_length, settings->vocabulary, error));
     return ARRAY_APPEND(&request->tokens, tokens, count) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
@@ -168,6 +167,7 @@ static fr_status fill(engine_request *request, fr_model *model, const engine_set
     request->progress.unshared = !settings->prefix_cache;
     FR_TRY(take_sampling(request, model, given->sampling, error));
     FR_TRY(take_prompt(request, model, settings, given, error));
+    FR_TRY(fr_model_check_prompt(model, request->tokens.items, request->prompt_length, error));
     FR_TRY(take_stops(request, settings, given, error));
     return take_outputs(request, model, given, error);
 }

@@ -40,6 +40,8 @@ typedef struct request_progress {
     int32_t scheduled;                /* positions that are cached or given to a step */
     int32_t reported;                 /* positions whose logits are no longer wanted */
     int32_t sampled_row;              /* the output row that yields its next token */
+    int32_t drafts;                   /* they lie in the spare room after its tokens */
+    int32_t accepted_drafts;
     int32_t cached_tokens;
     int32_t preemptions;
     bool started;

@@ -50,6 +50,7 @@ static engine_request *preempt_youngest(engine_scheduler *scheduler) {
     scheduler->counts.waiting++;
     scheduler->counts.preemptions++;
     request->progress.preemptions++;
+    request->progress.drafts = 0;
     return request;
 }
 
@@ -63,7 +64,7 @@ void scheduler_publish(engine_scheduler *scheduler, engine_request *request) {
     const request_progress *progress = &request->progress;
     if (progress->table_row != NO_TABLE_ROW && !progress->unshared) {
         block_tables_publish(&scheduler->tables, progress->table_row, request->tokens.items,
-                             smaller(progress->scheduled, request_length(request)),
+                             request_length(request), progress->scheduled,
                              (uint64_t)scheduler->counts.steps);
     }
 }
@@ -102,6 +103,22 @@ static bool has_room(const engine_scheduler *scheduler, const engine_batch *batc
            batch->output_count < scheduler->settings->max_outputs;
 }
 
+static int32_t others_to_come(const engine_scheduler *scheduler, const engine_batch *batch) {
+    return (int32_t)scheduler->counts.running - batch->entry_count - 1;
+}
+
+/* Drafts get only the rows and blocks that are to spare: those that are now to be verified, and the
+ * positions that the next ones will be drafted in. */
+static void add_drafts(engine_scheduler *scheduler, batch_entry *entry, int32_t spare_rows) {
+    const engine_request *request = entry->request;
+    int32_t drafts = smaller(request->progress.drafts, larger(spare_rows, 0));
+    int32_t wanted =
+        smaller(entry->end + drafts + scheduler->settings->max_drafts, request->max_length);
+    entry->covered = block_tables_extend(&scheduler->tables, request->progress.table_row, wanted);
+    entry->drafts = smaller(drafts, entry->covered - entry->end);
+    entry->end += entry->drafts;
+}
+
 /* Adds as much of the request's first `length` positions as the batch has room for. */
 static void add_chunk(engine_scheduler *scheduler, engine_batch *batch, engine_request *request,
                       int32_t length) {
@@ -109,7 +126,8 @@ static void add_chunk(engine_scheduler *scheduler, engine_batch *batch, engine_r
     int32_t token_room = scheduler->settings->max_batch_tokens - batch->token_count;
     int32_t output_room = scheduler->settings->max_outputs - batch->output_count;
     int32_t start = progress->scheduled;
-    int32_t end = start + smaller(length - start, token_room);
+    int32_t end = block_tables_extend(&scheduler->tables, progress->table_row,
+                                      start + smaller(length - start, token_room));
     int32_t first_output = smaller(first_wanted(request, start, length), end);
     end = first_output + smaller(end - first_output, output_room);
 
@@ -118,17 +136,22 @@ static void add_chunk(engine_scheduler *scheduler, engine_batch *batch, engine_r
     }
     batch_entry entry = {request, start, first_output, end,
                          .samples = end == length && length < request->max_length};
+    if (entry.samples && scheduler->settings->max_drafts) {
+        add_drafts(scheduler, &entry,
+                   smaller(token_room, output_room) - 1 - others_to_come(scheduler, batch));
+    }
     int32_t unknown = FR_PREVIOUS_TOKEN(progress->sampled_row);
     batch_add(batch, entry,
               start < request_length(request) ? request->tokens.items + start : &unknown);
     progress->sampled_row = batch->output_count - 1;
-    progress->scheduled = end;
+    progress->scheduled = entry.end;
     scheduler_publish(scheduler, request);
 }
 
 /* False if the request was itself the youngest, and so was preempted. */
 static bool make_room(engine_scheduler *scheduler, engine_request *request, int32_t length) {
-    while (!block_tables_reserve(&scheduler->tables, request->progress.table_row, length)) {
+    while (!block_tables_reserve(&scheduler->tables, request->progress.table_row,
+                                 request->progress.scheduled, length)) {
         if (preempt_youngest(scheduler) == request) {
             return false;
         }
@@ -154,8 +177,8 @@ static void plan_running(engine_scheduler *scheduler, engine_batch *batch) {
     }
 }
 
-/* Takes the blocks for all of its tokens at once, so that no prefill is begun only to be preempted
- * by its own next chunk. */
+/* Takes the blocks for all of its tokens, or for a whole window, at once, so that no prefill is
+ * begun only to be preempted by its own next chunk. */
 static bool admit(engine_scheduler *scheduler, engine_request *request) {
     request_progress *progress = &request->progress;
     int32_t length = request_length(request);
@@ -163,7 +186,7 @@ static bool admit(engine_scheduler *scheduler, engine_request *request) {
     int32_t row = block_tables_open(&scheduler->tables);
     int32_t reused = block_tables_reuse(&scheduler->tables, row, request->tokens.items,
                                         progress->unshared ? 0 : reusable);
-    if (!block_tables_reserve(&scheduler->tables, row, length)) {
+    if (!block_tables_reserve(&scheduler->tables, row, reused, length)) {
         block_tables_close(&scheduler->tables, row);
         return false;
     }
@@ -194,8 +217,20 @@ static void plan_waiting(engine_scheduler *scheduler, engine_batch *batch) {
     }
 }
 
+/* Comes before any request takes a block, so that none is preempted for what another has passed. */
+static void slide_windows(engine_scheduler *scheduler) {
+    engine_request *request;
+    TAILQ_FOREACH(request, &scheduler->running, progress.link) {
+        int32_t published = smaller(request->progress.scheduled, request_length(request) - 1);
+        if (block_tables_slide(&scheduler->tables, request->progress.table_row, published)) {
+            scheduler->cache_full = false;
+        }
+    }
+}
+
 void scheduler_plan(engine_scheduler *scheduler, engine_batch *batch) {
     int64_t preemptions = scheduler->counts.preemptions;
+    slide_windows(scheduler);
     plan_running(scheduler, batch);
     /* A request that was just preempted may have results outstanding, so it cannot return yet. */
     if (scheduler->counts.preemptions == preemptions) {

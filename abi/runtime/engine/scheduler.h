@@ -19,6 +19,8 @@ typedef struct scheduler_counts {
     int64_t cached_tokens;
     int64_t generated_tokens;
     int64_t preemptions;
+    int64_t verified_drafts[FR_MAX_DRAFTS]; /* by position in a round */
+    int64_t accepted_drafts[FR_MAX_DRAFTS];
 } scheduler_counts;
 
 typedef struct engine_scheduler {

@@ -7,6 +7,9 @@
 
 typedef struct group_settings {
     int32_t block_size;
+    int32_t tokens;    /* that its arena holds */
+    int32_t window;    /* 0 for a group that keeps every position */
+    int32_t lookahead; /* how many tokens after a position decide what is cached there */
     int64_t bytes_per_token;
 } group_settings;
 
@@ -17,13 +20,14 @@ typedef struct engine_settings {
     int32_t end_token_count;
     int32_t vocabulary;
     int32_t max_context;
-    int32_t cache_tokens; /* in each group; 0 if there is none */
+    int32_t cache_tokens; /* of the largest group; 0 if there is none */
     int32_t idle_tokens;  /* of unused prefixes that the cache may grow to keep; 0 is no limit */
-    int32_t max_length;   /* of one request: the context, or the cache if that is smaller */
+    int32_t max_length;   /* of one request: the context, or less if the cache cannot hold that */
     int32_t max_batch_tokens;
     int32_t max_sequences;
     int32_t max_outputs;
     int32_t max_queue;
+    int32_t max_drafts; /* 0 without a drafter */
     bool prefix_cache;
     bool overlap;
 } engine_settings;

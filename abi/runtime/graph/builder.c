@@ -133,7 +133,7 @@ static int32_t requested_context(fr_graph *handle) { return graph_of(handle)->re
 
 static void set_context(fr_graph *handle, int64_t tokens) {
     graph *g = graph_of(handle);
-    if (g->sealed) {
+    if (g->sealed || g->attaching) {
         builder_fail(g, FR_PLUGIN_ERROR, "a hook cannot change the context");
     } else if (tokens < 1) {
         builder_fail(g, FR_BAD_FILE, "the context length is %" PRId64, tokens);
@@ -187,6 +187,10 @@ static int32_t width(fr_graph *handle, fr_value value) {
 
 static void set_logits(fr_graph *handle, fr_value logits) {
     graph *g = graph_of(handle);
+    if (g->attaching) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a hook cannot change the logits");
+        return;
+    }
     g->logits = builder_dense(g, logits).id;
 }
 

@@ -14,6 +14,11 @@ void graph_find_demand(graph *g) {
     for (size_t i = 0; i < g->taps.count; i++) {
         need(g, g->taps.items[i].value, DEMAND_ALL_ROWS);
     }
+    if (g->draft.first_node) {
+        need(g, g->draft.first_state, DEMAND_ALL_ROWS);
+        need(g, g->draft.next_state, DEMAND_OUTPUT_ROWS);
+        need(g, g->draft.logits, DEMAND_OUTPUT_ROWS);
+    }
     for (node_id id = (node_id)g->nodes.count - 1; id > 0; id--) {
         node *n = graph_node(g, id);
         if (n->demand == DEMAND_NONE) {

@@ -22,6 +22,7 @@ typedef enum node_kind {
     NODE_TENSOR,
     NODE_SCRATCH, /* a registered layer's, as its last input */
     NODE_EMBED,
+    NODE_STATE, /* what a drafter's row starts from */
     NODE_LINEAR,
     NODE_NORM,
     NODE_ROPE,
@@ -123,6 +124,7 @@ typedef struct cache_group {
     frk_cache_group shape; /* with the preferred block size, and no pages */
     fr_graph_capture graph_capture;
     fr_group_override overrides;
+    bool of_drafter;
 } cache_group;
 
 typedef struct tap {
@@ -136,10 +138,30 @@ typedef struct refused_token {
     char *reason;
 } refused_token;
 
+/* The names of a drafter's weights and values begin with this and a dot. */
+#define DRAFTER_SCOPE "draft"
+
+/* A drafter's network, in the terms of ext/drafter.h. All zero without one. */
+typedef struct draft_nodes {
+    node_id first_node; /* those from here on are its pass */
+    node_id first_state;
+    node_id next_state;
+    node_id logits;
+    node_id token_offsets;
+} draft_nodes;
+
+/* Bytes of weights, for one step. */
+typedef struct weight_traffic {
+    size_t shared; /* by all its rows */
+    size_t experts;
+    size_t experts_of_row;
+} weight_traffic;
+
 typedef struct graph {
     fr_graph handle;
     fr_graph_api api;
     fr_error fault; /* the first; its status is FR_OK until then */
+    bool attaching; /* the model's own part is finished, and another plugin adds to it */
     bool sealed;    /* the build function has returned */
 
     const fr_runtime *runtime;
@@ -158,6 +180,7 @@ typedef struct graph {
     int32_t context;
     node_id logits;
     ARRAY(tap) taps;
+    draft_nodes draft;
     ARRAY(refused_token) refused_tokens;
     char cannot_run[sizeof(fr_error)]; /* why the plugin only describes the model, or empty */
 
@@ -170,6 +193,10 @@ static inline node *graph_node(const graph *g, node_id id) { return &g->nodes.it
 
 static inline tensor *graph_tensor(const graph *g, node_id id) {
     return &g->table->tensors.items[graph_node(g, id)->tensor];
+}
+
+static inline bool graph_is_drafting(const graph *g, node_id id) {
+    return g->draft.first_node && id >= g->draft.first_node;
 }
 
 /* Has the architecture describe itself. The caller has set the five members from `runtime` on, and
@@ -191,6 +218,16 @@ const char *graph_token_refusal(const graph *g, int32_t token);
 
 /* Settles the factors of fr_rounded_scale. */
 void graph_round_factors(graph *g, fr_dtype compute);
+
+bool graph_drafter_recognises(graph *g, const fr_drafter_hook *hook, json_object *config);
+
+/* Comes after the taps, since all that follows is the drafter's. The caller releases `made` whether
+ * or not this succeeds. */
+fr_status graph_attach_drafter(graph *g, const hook_set *hooks, const fr_drafter_hook *hook,
+                               json_object *config, fr_drafter *made, fr_error *error);
+
+/* Of the model's pass or the drafter's, once fused. */
+weight_traffic graph_traffic(const graph *g, bool of_drafter);
 
 void graph_find_demand(graph *g);
 

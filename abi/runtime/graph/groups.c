@@ -26,7 +26,7 @@ static cache_group derive_group(const graph *g, const node *attention, fr_dtype 
 static bool is_same_group(const cache_group *a, const cache_group *b) {
     return a->shape.heads == b->shape.heads && a->shape.kv_heads == b->shape.kv_heads &&
            a->shape.head_size == b->shape.head_size && a->shape.window == b->shape.window &&
-           strcmp(a->label, b->label) == 0;
+           a->of_drafter == b->of_drafter && strcmp(a->label, b->label) == 0;
 }
 
 static fr_status add_layer(graph *g, const node *attention, fr_dtype compute, fr_error *error) {
@@ -35,6 +35,7 @@ static fr_status add_layer(graph *g, const node *attention, fr_dtype compute, fr
         return FR_OK;
     }
     cache_group derived = derive_group(g, attention, compute);
+    derived.of_drafter = graph_is_drafting(g, attention->inputs[1]);
     size_t index = 0;
     while (index < g->groups.count && !is_same_group(&g->groups.items[index], &derived)) {
         index++;
@@ -124,7 +125,9 @@ fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
             restrict_capture(g, n->call.layer->layer.graph_capture);
         }
     }
-    for (size_t i = 0; hooks->metadata.override_group && i < g->groups.count; i++) {
+    for (size_t i = 0;
+         hooks->metadata.override_group && i < g->groups.count && !g->groups.items[i].of_drafter;
+         i++) {
         FR_TRY(override_group(g, i, &hooks->metadata, compute_is_named && compute == FR_FLOAT32,
                               error));
         restrict_capture(g, g->groups.items[i].graph_capture);

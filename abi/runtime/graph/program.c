@@ -199,6 +199,8 @@ static frk_op operation_of(program *p, node_id id) {
         frk_matrix table = matrix_rows(p, n->embed.table, 0, table_rows);
         return (frk_op){FRK_OP_EMBED, rows, .embed = {table, n->embed.by_position, out}};
     }
+    case NODE_STATE:
+        return (frk_op){FRK_OP_STATE, rows, .state = {out}};
     case NODE_NORM:
         return (frk_op){FRK_OP_NORMALISE, rows, .normalise = {in, norm_of(p, id), out}};
     case NODE_ROPE: {
@@ -274,6 +276,13 @@ static fr_status emit(program *p, fr_error *error) {
     p->ops.count = p->origins.count = p->taps.count = 0;
     for (node_id id = 1; (size_t)id < p->graph->nodes.count; id++) {
         FR_TRY(emit_node(p, id, error));
+        p->model_op_count = graph_is_drafting(p->graph, id) ? p->model_op_count : p->ops.count;
+    }
+    const draft_nodes *draft = &p->graph->draft;
+    if (draft->first_node) {
+        p->draft_first_state = kept_view(p, draft->first_state);
+        p->draft_next_state = kept_view(p, draft->next_state);
+        p->draft_logits = kept_view(p, draft->logits);
     }
     p->logits = kept_view(p, p->graph->logits);
     for (size_t i = 0; i < p->graph->taps.count; i++) {
@@ -293,6 +302,16 @@ fr_status program_bind(program *p, char *scratch, bool on_cuda, fr_error *error)
     p->scratch = scratch;
     p->on_cuda = on_cuda;
     return emit(p, error);
+}
+
+frk_drafter program_drafter(const program *p) {
+    frk_drafter drafter = {.op_count = (int32_t)(p->ops.count - p->model_op_count),
+                           .logits = p->draft_logits,
+                           .token_offsets = vector_data(p, p->graph->draft.token_offsets, 0)};
+    for (size_t i = 0; i < p->graph->groups.count; i++) {
+        drafter.group_count += p->graph->groups.items[i].of_drafter;
+    }
+    return drafter;
 }
 
 void program_release(program *p) {

@@ -31,6 +31,11 @@ typedef struct program {
     ARRAY(layer_call *) calls;
     ARRAY(frk_view) taps;
     frk_view logits;
+    /* With a drafter's network. */
+    size_t model_op_count;
+    frk_view draft_first_state;
+    frk_view draft_next_state;
+    frk_view draft_logits;
 } program;
 
 /* The first emission. Release the program whether or not this succeeds. */
@@ -42,6 +47,8 @@ fr_status program_plan_memory(program *p, const int32_t max_rows[FRK_ROW_SET_COU
 
 /* The second emission, once the tensors are loaded. */
 fr_status program_bind(program *p, char *scratch, bool on_cuda, fr_error *error);
+
+frk_drafter program_drafter(const program *p);
 
 void program_release(program *p);
 

@@ -49,6 +49,11 @@ static void report_plugin(report *out, const plugin *each) {
         report_layer(out, &each->layers.items[i]);
     }
     report_close(out);
+    report_open_list(out, "drafters");
+    for (size_t i = 0; i < each->drafters.count; i++) {
+        report_string(out, NULL, each->drafters.items[i].name);
+    }
+    report_close(out);
     report_open_list(out, "architectures");
     for (size_t i = 0; i < each->architectures.count; i++) {
         const architecture *offered = &each->architectures.items[i];

@@ -100,4 +100,5 @@ void plugin_release(plugin *loaded) {
     free(loaded->path);
     free(loaded->architectures.items);
     free(loaded->layers.items);
+    free(loaded->drafters.items);
 }

@@ -41,6 +41,9 @@ void report_capabilities(report *out, const hook_set *hooks) {
             report_string(out, NULL, known_hooks[i].id);
         }
     }
+    if (!hooks) {
+        report_string(out, NULL, FR_DRAFTER_HOOK);
+    }
     report_close(out);
 }
 
@@ -122,8 +125,26 @@ static fr_status register_layer(plugin *owner, const fr_layer *theirs, fr_error 
     return ARRAY_PUSH(&owner->layers, added) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
+static bool is_drafter_hook(const char *id) { return id && strcmp(id, FR_DRAFTER_HOOK) == 0; }
+
+static fr_status register_drafter(plugin *owner, const char *model_type, const void *table,
+                                  fr_error *error) {
+    fr_drafter_hook added;
+    char name[MAX_REGISTERED_NAME];
+    FR_TRY(import_struct(&added, sizeof added, table, "fr_drafter_hook", error));
+    FR_TRY(copy_name(name, added.name, "a drafter's name", error));
+    if (model_type || !added.build) {
+        return FR_FAIL(error, FR_PLUGIN_ERROR,
+                       "the drafter %s needs a build function, and no model_type", name);
+    }
+    return ARRAY_PUSH(&owner->drafters, added) ? FR_OK : FR_FAIL_MEMORY(error);
+}
+
 static fr_status register_hook(plugin *owner, const char *model_type, const char *id,
                                const void *table, fr_hook_need need, fr_error *error) {
+    if (is_drafter_hook(id)) {
+        return register_drafter(owner, model_type, table, error);
+    }
     const struct known_hook *hook = find_hook(id);
     if (!hook) {
         return need == FR_OPTIONAL
@@ -178,7 +199,7 @@ static void add_hook(fr_registry *handle, const char *model_type, const char *id
 
 static int32_t supports(fr_registry *handle, const char *id) {
     (void)handle;
-    return find_hook(id) != NULL;
+    return find_hook(id) || is_drafter_hook(id);
 }
 
 fr_status plugin_register(plugin *loading, fr_error *error) {

@@ -6,6 +6,7 @@
 #include "support/json.h"
 #include "support/report.h"
 
+#include <ferrule/ext/drafter.h>
 #include <ferrule/ext/dtypes.h>
 #include <ferrule/ext/metadata.h>
 #include <ferrule/ext/taps.h>
@@ -43,6 +44,7 @@ typedef struct plugin {
     fr_plugin entry;
     ARRAY(architecture) architectures;
     ARRAY(registered_layer) layers;
+    ARRAY(fr_drafter_hook) drafters;
 } plugin;
 
 typedef struct skipped_file {

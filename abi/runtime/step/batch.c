@@ -1,7 +1,6 @@
 /* Checking a host's batch, and laying it out as rows and block lists. */
 #include "step/model.h"
-
-#include <ferrule/kit/error.h>
+#include "support/boundary.h"
 
 static fr_status check_sequence(const fr_model *model, int32_t sequence, int32_t start,
                                 int32_t count, int32_t outputs, fr_error *error) {
@@ -19,42 +18,64 @@ static fr_status check_sequence(const fr_model *model, int32_t sequence, int32_t
 }
 
 /* Appends the last `count` rows of a sequence that ends before `end`. */
-static fr_status add_rows(fr_step *step, frk_step *out, frk_row_set set, frk_row end, int32_t count,
-                          fr_error *error) {
-    int32_t limit = step->model->max_rows[set];
+static fr_status add_rows(const fr_model *model, frk_row *const *rows, frk_step *out,
+                          frk_row_set set, frk_row end, int32_t count, fr_error *error) {
+    int32_t limit = model->max_rows[set];
     if (count > limit - out->row_counts[set]) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT, "the batch is over %s, which is %d",
                        set == FRK_ALL_ROWS ? "max_batch_tokens" : "max_outputs", limit);
     }
     for (int32_t back = count; back > 0; back--) {
-        step->rows[set][out->row_counts[set]++] =
+        rows[set][out->row_counts[set]++] =
             (frk_row){end.sequence, end.position - back, end.source - back};
     }
     return FR_OK;
 }
 
-static fr_status lay_out_rows(fr_step *step, const fr_batch *batch, frk_step *out,
-                              fr_error *error) {
+static fr_status lay_out_rows(const fr_model *model, frk_row *const *rows, const fr_batch *batch,
+                              frk_step *out, fr_error *error) {
     for (int32_t s = 0; s < batch->sequence_count; s++) {
         int32_t count = batch->counts[s];
         int32_t outputs = batch->outputs ? batch->outputs[s] : 1;
-        FR_TRY(check_sequence(step->model, s, batch->starts[s], count, outputs, error));
+        FR_TRY(check_sequence(model, s, batch->starts[s], count, outputs, error));
         frk_row end = {s, batch->starts[s] + count, out->row_counts[FRK_ALL_ROWS] + count};
-        FR_TRY(add_rows(step, out, FRK_ALL_ROWS, end, count, error));
-        FR_TRY(add_rows(step, out, FRK_OUTPUT_ROWS, end, outputs, error));
+        FR_TRY(add_rows(model, rows, out, FRK_ALL_ROWS, end, count, error));
+        FR_TRY(add_rows(model, rows, out, FRK_OUTPUT_ROWS, end, outputs, error));
     }
     return FR_OK;
 }
 
-static fr_status check_tokens(const fr_model *model, const frk_step *out, fr_error *error) {
+fr_status model_check_token(const fr_model *model, int32_t token, fr_error *error) {
+    if (token < 0 || token >= model->vocabulary) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "token id %d is out of range: the vocabulary has %d", token,
+                       model->vocabulary);
+    }
+    return FR_OK;
+}
+
+fr_status fr_model_check_prompt(const fr_model *model, const int32_t *tokens, int32_t count,
+                                fr_error *error) {
+    REQUIRE_ARGUMENT(model, error);
+    REQUIRE_ARGUMENT(tokens, error);
+    for (int32_t i = 0; i < count; i++) {
+        FR_TRY(model_check_token(model, tokens[i], error));
+        const char *reason = graph_token_refusal(&model->graph, tokens[i]);
+        if (reason) {
+            return FR_FAIL(error, FR_UNSUPPORTED, "the prompt has token id %d at position %d: %s",
+                           tokens[i], i, reason);
+        }
+    }
+    return FR_OK;
+}
+
+fr_status batch_check_tokens(const fr_model *model, const frk_step *laid_out, fr_error *error) {
     const fr_step *previous = &model->steps[model->last_slot];
     int32_t sampled_rows = previous->sampled ? previous->row_counts[FRK_OUTPUT_ROWS] : 0;
-    for (int32_t i = 0; i < out->row_counts[FRK_ALL_ROWS]; i++) {
-        int32_t token = out->tokens[i];
-        if (token >= model->vocabulary || token == FR_NO_TOKEN) {
-            return FR_FAIL(error, FR_INVALID_ARGUMENT,
-                           "token id %d is out of range: the vocabulary has %d", token,
-                           model->vocabulary);
+    for (int32_t i = 0; i < laid_out->row_counts[FRK_ALL_ROWS]; i++) {
+        int32_t token = laid_out->tokens[i];
+        if (token >= FR_NO_TOKEN) {
+            FR_TRY(model_check_token(model, token, error));
         }
         if (token <= FR_PREVIOUS_TOKEN(sampled_rows)) {
             return FR_FAIL(error, FR_INVALID_ARGUMENT,
@@ -109,29 +130,28 @@ static bool may_capture(const fr_model *model, const frk_step *out) {
                                       (allowed == FR_CAPTURE_UNIFORM_DECODE && is_uniform_decode));
 }
 
-fr_status batch_lay_out(fr_step *step, const fr_batch *batch, frk_step *laid_out, fr_error *error) {
-    fr_model *model = step->model;
-    int32_t group_count = model->cache.program.group_count;
+fr_status batch_lay_out(fr_model *model, int32_t slot, frk_row *const rows[FRK_ROW_SET_COUNT],
+                        const fr_batch *batch, frk_step *laid_out, fr_error *error) {
+    frk_pass pass = frk_pass_in(&model->cache.program, slot);
     if (batch->sequence_count < 1 || batch->sequence_count > model->max_sequences) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT,
                        "the batch has %d sequences; the range is 1 to max_sequences, which is %d",
                        batch->sequence_count, model->max_sequences);
     }
     if (!batch->tokens || !batch->starts || !batch->counts ||
-        (group_count > 0 && (!batch->block_tables || !batch->table_widths))) {
+        (pass.end_group > 0 && (!batch->block_tables || !batch->table_widths))) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT,
                        "the batch lacks its tokens, starts, counts or block tables");
     }
-    *laid_out = (frk_step){.slot = (int32_t)(step - model->steps),
+    *laid_out = (frk_step){.slot = slot,
                            .previous_slot = model->last_slot,
                            .tokens = batch->tokens,
-                           .rows = {step->rows[FRK_ALL_ROWS], step->rows[FRK_OUTPUT_ROWS]},
+                           .rows = {rows[FRK_ALL_ROWS], rows[FRK_OUTPUT_ROWS]},
                            .sequence_count = batch->sequence_count,
                            .table_starts = model->cache.table_starts,
                            .blocks = model->cache.blocks};
-    FR_TRY(lay_out_rows(step, batch, laid_out, error));
-    FR_TRY(check_tokens(model, laid_out, error));
-    for (int32_t g = 0; g < group_count; g++) {
+    FR_TRY(lay_out_rows(model, rows, batch, laid_out, error));
+    for (int32_t g = pass.first_group; g < pass.end_group; g++) {
         for (int32_t s = 0; s < batch->sequence_count; s++) {
             FR_TRY(list_blocks(model, batch, g, s, laid_out, error));
         }

@@ -63,6 +63,7 @@ static fr_status describe_program(const fr_model *model, const int32_t *block_si
         .groups = cache->groups,
         .group_count = (int32_t)g->groups.count,
         .logits = model->program.logits,
+        .drafter = program_drafter(&model->program),
         .max_rows = {model->max_rows[FRK_ALL_ROWS], model->max_rows[FRK_OUTPUT_ROWS]},
         .max_sequences = model->max_sequences,
         .max_context = g->context,
@@ -183,6 +184,7 @@ static fr_status allocate(fr_model *model, size_t cache_bytes, fr_error *error) 
     FR_TRY(program_bind(&model->program, scratch, !on.backend->uses_host_memory, error));
     cache->program.ops = model->program.ops.items;
     cache->program.logits = model->program.logits;
+    cache->program.drafter = program_drafter(&model->program);
     return on.backend->prepare(on.handle, &cache->program, scratch + workspace_offset(model),
                                error);
 }

@@ -7,46 +7,6 @@ static const char *capture_name(fr_graph_capture capture) {
     return names[capture];
 }
 
-static size_t row_bytes(const tensor *matrix) {
-    return (size_t)matrix->columns *
-           frk_type_size(matrix->type ? matrix->type : matrix->stored_type);
-}
-
-/* Rows of a matrix that two segments share count once. */
-static size_t fusion_bytes(const graph *g, const fusion *fused) {
-    size_t bytes = 0;
-    for (int32_t s = 0; s < fused->segment_count; s++) {
-        const node *product = graph_node(g, fused->segments[s].linear);
-        bool repeated = false;
-        for (int32_t earlier = 0; earlier < s; earlier++) {
-            const node *other = graph_node(g, fused->segments[earlier].linear);
-            repeated |= other->linear.matrix == product->linear.matrix &&
-                        other->linear.first_row == product->linear.first_row;
-        }
-        if (!repeated) {
-            bytes += (size_t)product->width * row_bytes(graph_tensor(g, product->linear.matrix));
-        }
-    }
-    return bytes;
-}
-
-static size_t matrix_bytes(const graph *g, node_id stack) {
-    return stack ? (size_t)graph_tensor(g, stack)->rows * row_bytes(graph_tensor(g, stack)) : 0;
-}
-
-static size_t expert_bytes_per_row(const graph *g) {
-    size_t bytes = 0;
-    for (size_t i = 0; i < g->nodes.count; i++) {
-        const node *n = &g->nodes.items[i];
-        if (n->kind == NODE_EXPERTS && n->demand != DEMAND_NONE) {
-            size_t one = matrix_bytes(g, n->experts.up) + matrix_bytes(g, n->experts.down) +
-                         (n->experts.joined ? 0 : matrix_bytes(g, n->experts.gate));
-            bytes += one * (size_t)(graph_node(g, n->inputs[1])->width / 2);
-        }
-    }
-    return bytes;
-}
-
 static void report_sizes(report *out, const fr_model *model) {
     size_t parameters = 0;
     size_t bytes = 0;
@@ -57,18 +17,13 @@ static void report_sizes(report *out, const fr_model *model) {
             bytes += tensor_elements(each) * frk_type_size(each->stored_type);
         }
     }
-    const graph *g = &model->graph;
-    size_t expert_bytes = expert_bytes_per_row(g);
-    size_t decode_bytes = expert_bytes;
-    for (size_t i = 0; i < g->fusions.count; i++) {
-        decode_bytes += fusion_bytes(g, &g->fusions.items[i]);
-    }
+    weight_traffic traffic = graph_traffic(&model->graph, false);
     const char *source = model->files.files.count ? "files" : "absent";
     report_string(out, "weights", model->settings.dummy_weights ? "dummy" : source);
     report_integer(out, "parameters", (int64_t)parameters);
     report_integer(out, "weight_bytes", (int64_t)bytes);
-    report_integer(out, "decode_bytes", (int64_t)decode_bytes);
-    report_integer(out, "expert_bytes_per_row", (int64_t)expert_bytes);
+    report_integer(out, "decode_bytes", (int64_t)(traffic.shared + traffic.experts_of_row));
+    report_integer(out, "expert_bytes_per_row", (int64_t)traffic.experts_of_row);
 }
 
 /* The shortest decimal that gives this float, so that 0.6 does not show as 0.60000002. */
@@ -132,6 +87,7 @@ static void report_group(report *out, const fr_model *model, size_t index) {
     report_string(out, "label", group->label);
     report_string(out, "kind", shape->window ? "window" : "full");
     report_integer(out, "window", shape->window);
+    report_bool(out, "drafter", group->of_drafter);
     report_integer(out, "layers", group->layer_count);
     report_integer(out, "heads", shape->heads);
     report_integer(out, "kv_heads", shape->kv_heads);
@@ -266,6 +222,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_generation(&out, &model->generation);
     report_refused_tokens(&out, &model->graph);
     report_program(&out, model);
+    report_drafter(&out, model);
     report_warnings(&out, model);
     if (model->device.handle) {
         report_device(&out, model);
@@ -282,5 +239,7 @@ fr_status fr_model_statistics(const fr_model *model, fr_buffer *statistics, fr_e
     report_integer(&out, "rows", model->row_totals[FRK_ALL_ROWS]);
     report_integer(&out, "output_rows", model->row_totals[FRK_OUTPUT_ROWS]);
     report_integer(&out, "graph_steps", model->graph_step_count);
+    report_integer(&out, "draft_steps", model->draft_step_count);
+    report_integer(&out, "draft_graph_steps", model->draft_graph_step_count);
     return report_finish(&out, statistics, error);
 }

@@ -10,6 +10,7 @@ enum {
     GPU_BATCH_TOKENS = 8192,
     DEFAULT_SEQUENCES = 256,
     LEAST_DEFAULT_OUTPUTS = 64,
+    OUTPUTS_FOR_DRAFTS = 128,
 };
 
 static int32_t limit_or(int32_t given, int32_t fallback, int32_t most) {
@@ -24,6 +25,7 @@ static void choose_limits(fr_model *model) {
         limit_or(given->max_batch_tokens, on_cpu ? CPU_BATCH_TOKENS : GPU_BATCH_TOKENS, INT32_MAX);
     int32_t sequences = limit_or(given->max_sequences, DEFAULT_SEQUENCES, rows);
     int32_t outputs = sequences > LEAST_DEFAULT_OUTPUTS ? sequences : LEAST_DEFAULT_OUTPUTS;
+    outputs += model->drafter.plugin ? OUTPUTS_FOR_DRAFTS : 0;
     model->max_rows[FRK_ALL_ROWS] = rows;
     model->max_rows[FRK_OUTPUT_ROWS] = limit_or(given->max_outputs, outputs, rows);
     model->max_sequences = sequences;
@@ -42,6 +44,7 @@ static fr_status load(fr_model *model, fr_error *error) {
     for (int32_t slot = 0; slot < FRK_SLOTS; slot++) {
         FR_TRY(step_allocate(model, slot, error));
     }
+    FR_TRY(drafter_load(model, error));
     model->adjustment_of_token = calloc((size_t)model->vocabulary, sizeof(int32_t));
     if (!model->adjustment_of_token) {
         return FR_FAIL_MEMORY(error);
@@ -79,6 +82,7 @@ void model_unload(fr_model *model) {
     for (int32_t slot = 0; slot < FRK_SLOTS; slot++) {
         step_free(&model->steps[slot]);
     }
+    drafter_unload(model);
     free(model->adjustment_of_token);
     model->adjustment_of_token = NULL;
     model->device.backend->close(model->device.handle);

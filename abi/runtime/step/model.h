@@ -4,6 +4,7 @@
 
 #include "checkpoint/generation.h"
 #include "graph/program.h"
+#include "step/drafter.h"
 
 #include <ferrule/host/step.h>
 #include <ferrule/host/text.h>
@@ -28,13 +29,18 @@ typedef struct model_settings {
     int32_t max_batch_tokens;
     int32_t max_sequences;
     int32_t max_outputs;
-    json_object *taps; /* a list, or NULL */
+    json_object *taps;         /* a list, or NULL */
+    char *draft;               /* a folder, a drafter's name, or NULL */
+    json_object *draft_config; /* a map, or NULL */
+    int32_t draft_tokens;      /* 0 leaves it to the drafter */
+    bool draft_adapts;
 } model_settings;
 
 struct fr_step {
     fr_model *model;
     bool held;
     bool sampled;
+    bool drafted;
     int32_t row_counts[FRK_ROW_SET_COUNT];
     frk_row *rows[FRK_ROW_SET_COUNT];
 
@@ -78,6 +84,7 @@ struct fr_model {
     tensor_table table;
     graph graph;
     program program;
+    model_drafter drafter;
     generation_defaults generation;
     name_list unused_tensors;
     int32_t vocabulary;
@@ -102,9 +109,12 @@ struct fr_model {
     atomic_int_fast64_t step_count;
     atomic_int_fast64_t row_totals[FRK_ROW_SET_COUNT];
     atomic_int_fast64_t graph_step_count;
+    atomic_int_fast64_t draft_step_count;
+    atomic_int_fast64_t draft_graph_step_count;
 };
 
 fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_error *error);
+void settings_release(model_settings *settings);
 
 /* Opens the device that the settings choose. */
 fr_status model_open_device(fr_model *model, fr_error *error);
@@ -127,8 +137,12 @@ fr_status step_await(fr_step *step, fr_error *error);
 /* FR_WRONG_STATE unless the host holds the step, in this process. */
 fr_status step_check_held(const fr_step *step, fr_error *error);
 
-/* Checks the batch and lays it out for the backend, in the step's and the cache's arrays. */
-fr_status batch_lay_out(fr_step *step, const fr_batch *batch, frk_step *laid_out, fr_error *error);
+/* Checks the batch, but for its tokens, and lays it out for this slot's pass, in `rows` and in the
+ * cache's arrays. */
+fr_status batch_lay_out(fr_model *model, int32_t slot, frk_row *const rows[FRK_ROW_SET_COUNT],
+                        const fr_batch *batch, frk_step *laid_out, fr_error *error);
+fr_status batch_check_tokens(const fr_model *model, const frk_step *laid_out, fr_error *error);
+fr_status model_check_token(const fr_model *model, int32_t token, fr_error *error);
 
 static inline size_t mask_words(const fr_model *model) {
     return ((size_t)model->vocabulary + 31) / 32;

@@ -89,13 +89,19 @@ static fr_status choose_dtype(fr_model *model, fr_error *error) {
     return FR_OK;
 }
 
+static fr_status add_taps(fr_model *model, fr_error *error) {
+    json_object *taps = model->settings.taps;
+    for (size_t i = 0; taps && i < json_object_array_length(taps); i++) {
+        FR_TRY(graph_add_tap(&model->graph, &model->architecture->hooks,
+                             json_object_array_get_idx(taps, i), error));
+    }
+    return FR_OK;
+}
+
 static fr_status compile(fr_model *model, fr_error *error) {
     const model_settings *settings = &model->settings;
     const hook_set *hooks = &model->architecture->hooks;
     graph *g = &model->graph;
-    for (size_t i = 0; settings->taps && i < json_object_array_length(settings->taps); i++) {
-        FR_TRY(graph_add_tap(g, hooks, json_object_array_get_idx(settings->taps, i), error));
-    }
     graph_round_factors(g, settings->backend.compute);
     graph_find_demand(g);
     FR_TRY(graph_assign_groups(g, hooks, settings->backend.compute,
@@ -126,6 +132,8 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     model->vocabulary = graph_node(&model->graph, model->graph.logits)->width;
     FR_TRY(generation_read(model->folder, model->config, graph_config(&model->graph),
                            model->vocabulary, &model->generation, error));
+    FR_TRY(add_taps(model, error));
+    FR_TRY(drafter_attach(model, error));
     FR_TRY(match_weights(model, error));
     FR_TRY(choose_dtype(model, error));
     return compile(model, error);
@@ -181,7 +189,8 @@ void fr_model_close(fr_model *model) {
     checkpoint_close(&model->files);
     generation_release(&model->generation);
     json_object_put(model->config);
-    json_object_put(model->settings.taps);
+    drafter_release(&model->drafter);
+    settings_release(&model->settings);
     free(model->folder);
     fr_runtime_destroy(model->runtime);
     free(model);

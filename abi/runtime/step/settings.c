@@ -2,6 +2,7 @@
 #include "step/model.h"
 #include "support/options.h"
 
+#include <ferrule/kit/error.h>
 #include <stdlib.h>
 
 enum { MAX_THREADS = 1024, MAX_STEP_ROWS = 1 << 17, MAX_ORDINAL = 1023 };
@@ -43,5 +44,18 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     settings->graphs = options_bool(&r, "graphs", true);
     settings->fuse = options_bool(&r, "fuse", true);
     settings->taps = json_object_get(options_list(&r, "taps"));
-    return options_finish(&r);
+    settings->draft_tokens = options_integer(&r, "draft_tokens", 1, FR_MAX_DRAFTS, 0);
+    settings->draft_adapts = options_bool(&r, "draft_adapts", !settings->draft_tokens);
+    settings->draft_config = json_object_get(options_map(&r, "draft_config"));
+    const char *draft = options_string(&r, "draft", NULL);
+    settings->draft = draft ? strdup(draft) : NULL;
+    bool lacks_memory = draft && !settings->draft;
+    FR_TRY(options_finish(&r));
+    return lacks_memory ? FR_FAIL_MEMORY(error) : FR_OK;
+}
+
+void settings_release(model_settings *settings) {
+    json_object_put(settings->taps);
+    json_object_put(settings->draft_config);
+    free(settings->draft);
 }

@@ -97,11 +97,12 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
     }
     frk_step laid_out;
     bool replayed = false;
-    FR_TRY(batch_lay_out(chosen, &given, &laid_out, error));
+    FR_TRY(batch_lay_out(model, chosen->sampling.slot, chosen->rows, &given, &laid_out, error));
+    FR_TRY(batch_check_tokens(model, &laid_out, error));
     FR_TRY(model->device.backend->forward(model->device.handle, &laid_out, &replayed, error));
 
     chosen->held = true;
-    chosen->sampled = false;
+    chosen->sampled = chosen->drafted = false;
     model->last_slot = laid_out.slot;
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
         chosen->row_counts[set] = laid_out.row_counts[set];
@@ -116,10 +117,11 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
 fr_status fr_step_wait(fr_step *step, fr_step_result *result, fr_error *error) {
     FR_TRY(step_check_held(step, error));
     FR_TRY(step_await(step, error));
+    fr_step_result ours = {sizeof ours, step->row_counts[FRK_OUTPUT_ROWS]};
+    FR_TRY(draft_await(step, &ours, error));
     if (!result) {
         return FR_OK;
     }
-    fr_step_result ours = {sizeof ours, step->row_counts[FRK_OUTPUT_ROWS]};
     if (step->sampled) {
         ours.tokens = step->sampling.tokens;
         ours.logprobs = step->sampling.logprobs;

@@ -92,6 +92,10 @@ json_object *options_list(options_reader *reader, const char *key) {
     return ask_typed(reader, key, json_type_array, "a list");
 }
 
+json_object *options_map(options_reader *reader, const char *key) {
+    return ask_typed(reader, key, json_type_object, "a map");
+}
+
 static fr_status check_known(const options_reader *reader, const char *key) {
     name_list known = {0};
     for (int i = 0; i < reader->known_count; i++) {

@@ -28,9 +28,10 @@ double options_fraction(options_reader *reader, const char *key, double fallback
 /* The index of the given word among the choices, which end with NULL. The first is the fallback. */
 int options_choice(options_reader *reader, const char *key, const char *const *choices);
 
-/* These two results live until options_finish. An absent list is NULL. */
+/* These results live until options_finish. An absent list or map is NULL. */
 const char *options_string(options_reader *reader, const char *key, const char *fallback);
 json_object *options_list(options_reader *reader, const char *key);
+json_object *options_map(options_reader *reader, const char *key);
 
 /* Records that the option's value is not what `expected` describes. */
 void options_reject(options_reader *reader, const char *key, const char *expected);

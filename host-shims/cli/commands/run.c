@@ -65,7 +65,7 @@ static void add_event(json_object *result, const fr_event *event) {
                                                                  : "cancelled");
         tree_set_integer(result, "prompt_tokens", event->prompt_tokens);
         tree_set_integer(result, "cached_tokens", event->cached_tokens);
-        tree_set_integer(result, "accepted_drafts", 0);
+        tree_set_integer(result, "accepted_drafts", event->accepted_drafts);
         tree_set_integer(result, "preemptions", event->preemptions);
     }
 }

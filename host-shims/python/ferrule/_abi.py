@@ -5,7 +5,7 @@ from ctypes import POINTER, c_char, c_char_p, c_float, c_int32, c_uint32, c_uint
 from enum import IntEnum
 from typing import Any
 
-FR_ABI_VERSION = 0x0000_0001
+FR_ABI_VERSION = 0x0000_0002
 
 FR_ENCODE_BARE = 1 << 0
 FR_DECODE_KEEP_SPECIAL = 1 << 0
@@ -13,6 +13,7 @@ FR_DECODE_KEEP_SPECIAL = 1 << 0
 FR_MAX_TOP_LOGPROBS = 32
 
 FR_NO_TOKEN = -1
+FR_MAX_DRAFTS = 16
 
 FR_ROW_LOGPROBS = 1 << 0
 FR_ROW_SCORE = 1 << 1
@@ -123,6 +124,18 @@ class fr_step_result(SizedStructure):
         ("ranks", POINTER(c_int32)),
         ("top_tokens", POINTER(c_int32)),
         ("top_logprobs", POINTER(c_float)),
+        ("draft_counts", POINTER(c_int32)),
+        ("drafts", POINTER(c_int32)),
+    )
+
+
+class fr_draft_row(ctypes.Structure):
+    _fields_ = (
+        ("history", c_void_p),
+        ("history_length", c_int32),
+        ("verified", c_int32),
+        ("wanted", c_int32),
+        ("reserved", c_int32),
     )
 
 
@@ -177,6 +190,8 @@ class fr_event(SizedStructure):
         ("prompt_tokens", c_int32),
         ("cached_tokens", c_int32),
         ("preemptions", c_int32),
+        ("accepted_drafts", c_int32),
+        ("reserved", c_int32),
     )
 
 
@@ -208,6 +223,8 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_detokenizer_finish": (_handle, *_text_out),
     "fr_step_forward": (_handle, POINTER(fr_batch), _handle_out),
     "fr_step_sample": (_handle, c_void_p, c_uint32),
+    "fr_step_draft": (_handle, POINTER(fr_batch), c_void_p, c_uint32),
+    "fr_step_read_draft_logits": (_handle, c_int32, c_void_p),
     "fr_step_wait": (_handle, POINTER(fr_step_result)),
     "fr_cache_copy_blocks": (_handle, c_int32, _ids, _ids, c_int32),
     "fr_engine_create": (_handle, _buffer, _handle_out),

@@ -32,3 +32,10 @@ def resolve(model: object, *, weights: bool) -> bytes:
     if done.returncode != 0:
         raise Error(reply["error"], reply["status"])
     return os.fsencode(reply["folder"])
+
+
+def resolve_drafter(draft: object, *, weights: bool) -> str | None:
+    """A name without a slash is left to the library, since it may be a drafter's own."""
+    if draft is None or (isinstance(draft, str) and "/" not in draft):
+        return draft
+    return os.fsdecode(resolve(draft, weights=weights))

@@ -266,8 +266,8 @@ def load(
     quantize: None = None,
     dummy_weights: bool = False,
     memory_fraction: float | None = None,
-    draft: None = None,
-    draft_tokens: None = None,
+    draft: PathName | None = None,
+    draft_tokens: int | None = None,
     max_context: int | None = None,
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
@@ -278,12 +278,7 @@ def load(
 
     Further keywords are the runtime's other model and engine options.
     """
-    _settings.refuse_unsupported(
-        quantize=quantize,
-        draft=draft,
-        draft_tokens=draft_tokens,
-        adapter=options.pop("adapter", None),
-    )
+    _settings.refuse_unsupported(quantize=quantize, adapter=options.pop("adapter", None))
     options.update(
         device=device,
         dtype=dtype,
@@ -291,6 +286,8 @@ def load(
         threads=threads,
         dummy_weights=dummy_weights,
         memory_fraction=memory_fraction,
+        draft=_hub.resolve_drafter(draft, weights=not dummy_weights),
+        draft_tokens=draft_tokens,
         max_context=max_context,
         cache_tokens=cache_tokens,
         max_batch_tokens=max_batch_tokens,
@@ -305,6 +302,7 @@ def load(
 def inspect(model: PathName, plugins: Sequence[PathName] = (), **options: object) -> dict[str, Any]:
     """The description of a model under these model options. Reads and downloads no weights."""
     handles = _Handles(_hub.resolve(model, weights=False))
+    options["draft"] = _hub.resolve_drafter(options.get("draft"), weights=False)
     try:
         open_model(handles.folder, plugins, options, handles.model)
         return call_for_map("fr_model_describe", handles.model)

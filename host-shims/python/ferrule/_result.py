@@ -27,6 +27,7 @@ class Result:
     logprobs: for each token, a dict from id to log-probability, of that token and the top ones.
     prompt_logprobs: the same for the prompt, whose first entry is None.
     prompt_tokens, cached_tokens: the prompt's length, and how much of it the prefix cache had.
+    accepted_drafts: how many of its tokens a drafter had proposed.
     preemptions: how often the request gave up its cache to others, and was computed again.
     """
 
@@ -99,6 +100,7 @@ def add_event(result: Result, event: fr_event) -> str:
         result.prompt_logprobs += _as_dicts(event.prompt_logprobs.contents)
     result.prompt_tokens = event.prompt_tokens
     result.cached_tokens = event.cached_tokens
+    result.accepted_drafts = event.accepted_drafts
     result.preemptions = event.preemptions
     if event.finish_reason != _abi.FR_UNFINISHED:
         result.finish_reason = _FINISH_REASONS[event.finish_reason]

@@ -13,6 +13,8 @@ from ferrule._library import bind, call, call_for_map, destroy, open_model, to_e
 # An fr_sample_row, without the cost of a ctypes object: the addresses of the settings, the bitmask
 # and the history; the lengths of the history and the prompt; flags, token and top_logprobs.
 SAMPLE_ROW = struct.Struct("PPPiiIii4x")
+# Likewise an fr_draft_row: the history's address and length, verified and wanted.
+DRAFT_ROW = struct.Struct("Piii4x")
 
 
 def address(numbers: "array[int]") -> int:
@@ -47,6 +49,9 @@ class BlockTables:
     def release_row(self, row: int) -> None:
         self._free_rows.append(row)
 
+    def length(self, row: int, group: int) -> int:
+        return self._ends[row][group] - row * int(self.widths[group])
+
     def append(self, row: int, group: int, blocks: Sequence[int]) -> None:
         first = self._ends[row][group]
         end = self._ends[row][group] = first + len(blocks)
@@ -62,6 +67,7 @@ class StepModel:
         self._handle = c_void_p()
         self._arena_count = 0
         self._batch = fr_batch()
+        self._numbers = array("i")  # that the batch points into
         self._result = fr_step_result()
         self._error = fr_error()
         self._error_pointer = pointer(self._error)
@@ -127,7 +133,7 @@ class StepModel:
         table_rows: list[int],
     ) -> c_void_p:
         """Submits a pass, and returns its step. The arguments are fr_batch's."""
-        numbers = array("i", starts + counts + outputs + table_rows + tokens)
+        numbers = self._numbers = array("i", starts + counts + outputs + table_rows + tokens)
         first = address(numbers)
         stride = len(starts) * numbers.itemsize
         batch = self._batch
@@ -146,6 +152,10 @@ class StepModel:
         """`rows` holds a SAMPLE_ROW for each output row."""
         if self._sample(step, rows, SAMPLE_ROW.size, self._error_pointer):
             raise to_exception(self._error)
+
+    def draft(self, step: c_void_p, rows: bytes) -> None:
+        """For the latest step. `rows` holds a DRAFT_ROW for each of its sequences."""
+        call("fr_step_draft", step, self._batch, rows, DRAFT_ROW.size)
 
     def wait(self, step: c_void_p) -> fr_step_result:
         """The result holds until the next wait, or the step's release."""

@@ -94,6 +94,8 @@ typedef struct fr_event {
     int32_t prompt_tokens;
     int32_t cached_tokens; /* of the prompt, taken from the prefix cache */
     int32_t preemptions;
+    int32_t accepted_drafts; /* of all its tokens so far, those that a drafter had proposed */
+    int32_t reserved;
 } fr_event;
 
 #define FR_ANY_REQUEST 0

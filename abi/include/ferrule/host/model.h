@@ -45,6 +45,11 @@ FR_API fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr
  * its device. */
 FR_API fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_error *error);
 
+/* [any] Checks a prompt's ids, so that a scheduler can refuse one request before it shares a step.
+ * Errors: FR_INVALID_ARGUMENT for one out of range; FR_UNSUPPORTED for one of "refused_tokens". */
+FR_API fr_status fr_model_check_prompt(const fr_model *model, const int32_t *tokens, int32_t count,
+                                       fr_error *error);
+
 /* [owner] Opens the device and loads the weights. Does nothing if the model is loaded. From here
  * on the model belongs to this process: in a forked child, calls that use the device return
  * FR_WRONG_STATE. The CPU reads the weights from their mapped files for as long as the model is

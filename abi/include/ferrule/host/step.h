@@ -4,6 +4,8 @@
  *
  *   fr_step_forward -> fr_step_sample -> fr_step_wait -> fr_step_release
  *
+ * With a drafter, fr_step_draft and another fr_step_wait come before the release.
+ *
  * Forward and sample submit work and may return before it is done. Work runs in the order of
  * submission. Two steps can be held at once, so the host can prepare one while the other runs.
  * None of these calls allocates, and each can return FR_DEVICE_ERROR or, in a forked child,
@@ -74,6 +76,30 @@ typedef struct fr_sample_row {
 FR_API fr_status fr_step_sample(fr_step *step, const fr_sample_row *rows, uint32_t row_size,
                                 fr_error *error);
 
+#define FR_MAX_DRAFTS 16
+
+typedef struct fr_draft_row {
+    /* The sequence as it now stands: without the drafts that were rejected, and with the token that
+     * follows the step's, sampled or from the prompt, if there is one. */
+    const int32_t *history;
+    int32_t history_length;
+    int32_t verified; /* how many of the step's tokens were drafts, rejected ones included */
+    int32_t wanted;   /* at most this many drafts; 0 in mid-prompt */
+    int32_t reserved; /* zero */
+} fr_draft_row;
+
+/* [owner] Submits drafting, for a model that was opened with "draft". Call it after every step,
+ * also when no draft is wanted, since it fills the drafter's cache groups up to the last but one
+ * token of each history. batch is as it was for the step, and those groups' tables reach to
+ * position history_length + wanted - 3. rows has one entry for each sequence, row_size bytes apart.
+ *
+ * The host verifies drafts itself: it feeds them after the next token, samples each of those rows,
+ * and keeps drafts for as long as they equal the samples. A repeated call replaces the drafts.
+ * Errors: FR_WRONG_STATE without a drafter; FR_INVALID_ARGUMENT for a history that does not end
+ * within the step, or a token or block id out of range; FR_PLUGIN_ERROR. */
+FR_API fr_status fr_step_draft(fr_step *step, const fr_batch *batch, const fr_draft_row *rows,
+                               uint32_t row_size, fr_error *error);
+
 /* Arrays hold one entry for each output row and live until the step is released. Log-probabilities
  * are of the model's own logits, and are set only for rows with FR_ROW_LOGPROBS. */
 typedef struct fr_step_result {
@@ -84,6 +110,10 @@ typedef struct fr_step_result {
     const int32_t *ranks;      /* 1 plus the number of likelier tokens */
     const int32_t *top_tokens; /* FR_MAX_TOP_LOGPROBS apart, likeliest first */
     const float *top_logprobs; /* likewise */
+    /* For each sequence; NULL unless the step has drafted. They live until any step drafts again.
+     */
+    const int32_t *draft_counts; /* fewer than wanted where more would not pay */
+    const int32_t *drafts;       /* FR_MAX_DRAFTS apart */
 } fr_step_result;
 
 /* [owner] Waits for all that was submitted on the step. result may be NULL; otherwise the caller
@@ -98,6 +128,12 @@ FR_API fr_status fr_step_read_logits(fr_step *step, int32_t first, int32_t count
 /* [owner] Waits, then copies the value that the "taps" option lists at this index, one row for each
  * token of the batch. Errors: FR_INVALID_ARGUMENT for an index past that list. */
 FR_API fr_status fr_step_read_tap(fr_step *step, int32_t tap_index, float *values, fr_error *error);
+
+/* [owner] Waits, then copies the drafter's logits for this sequence's last draft, over the
+ * drafter's own vocabulary. Errors: FR_WRONG_STATE unless this step drafted last, with a drafter
+ * that has logits; FR_INVALID_ARGUMENT unless the sequence has as many drafts as any. */
+FR_API fr_status fr_step_read_draft_logits(fr_step *step, int32_t sequence, float *logits,
+                                           fr_error *error);
 
 /* [owner] Lets the model reuse the step, without waiting for it. Cannot fail. */
 FR_API void fr_step_release(fr_step *step);

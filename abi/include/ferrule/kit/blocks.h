@@ -38,6 +38,7 @@ typedef struct fr_kit_attention {
     int32_t output_bias;
     int32_t head_norms; /* q_norm and k_norm, before RoPE */
     float epsilon;
+    int32_t output_width; /* 0 is the input's */
 } fr_kit_attention;
 
 static inline fr_value fr_kit_self_attention(fr_graph *g, fr_value x, const char *name,
@@ -68,7 +69,9 @@ static inline fr_value fr_kit_self_attention(fr_graph *g, fr_value x, const char
         k = fr_rope(g, k, block->rope);
     }
     fr_value mixed = fr_attention(g, q, k, v, block->desc);
-    fr_value y = fr_linear(g, mixed, "o_proj", fr_width(g, x), block->output_bias);
+    fr_value y =
+        fr_linear(g, mixed, "o_proj", block->output_width ? block->output_width : fr_width(g, x),
+                  block->output_bias);
     fr_leave(g);
     return y;
 }
