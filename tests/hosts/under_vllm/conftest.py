@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import random
 
 import pytest
 
+import ferrule
 import vllm_models
+from vllm_run import TEXT, Run
 
 # vLLM's defaults report usage, and look for this machine's outward address.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
@@ -50,3 +53,41 @@ def start(monkeypatch):
 
     with contextlib.ExitStack() as stack:
         yield build
+
+
+@pytest.fixture
+def run(start, folder_of, monkeypatch):
+    from ferrule.vllm.worker import FerruleWorker
+
+    scheduled, engines = [], []
+    execute = FerruleWorker.execute_model
+    monkeypatch.setattr(
+        FerruleWorker, "execute_model", lambda self, s: scheduled.append(s) or execute(self, s)
+    )
+
+    def begin(name, device, **arguments):
+        monkeypatch.setenv("FERRULE_DEVICE", device)
+        folder, model = folder_of(name), vllm_models.MODELS[name]
+        arguments = {
+            "max_model_len": 192,
+            "max_num_seqs": 32,
+            "max_num_batched_tokens": 100,
+            "disable_log_stats": False,
+            "additional_config": {"ferrule": {"exact": True, "draft_adapts": False}},
+            **model.arguments,
+            **arguments,
+        }
+        llm = start(folder, **arguments)
+        described = vllm_models.described(llm)
+        assert described["device"]["kind"] == device
+        engine = ferrule.load(folder, device, described["dtype"], exact=True, cache_tokens=4096)
+        engines.append(engine)
+        allowed = {*range(described["vocabulary"])} - {
+            each["id"] for each in described["refused_tokens"]
+        }
+        drawn = random.Random(0).choices(sorted(allowed), k=500)
+        return Run(llm, engine, scheduled, engine.tokenize(TEXT) if model.downloads else drawn)
+
+    yield begin
+    for engine in engines:
+        engine.close()

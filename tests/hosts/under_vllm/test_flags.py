@@ -174,7 +174,7 @@ REFUSED = [
     ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
     ({"load_format": "pt"}, "--load-format pt"),
     ({"cpu_offload_gb": 1}, "--cpu-offload-gb 1"),
-    ({"speculative_config": NGRAM}, "--speculative-config"),
+    ({"speculative_config": NGRAM | {"num_speculative_tokens": 17}}, "num_speculative_tokens 17"),
     ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
     ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
     ({"hf_overrides": {"rope_theta": 5.0}}, "--hf-overrides"),

@@ -6,6 +6,7 @@ from importlib import resources
 import pytest
 
 import ferrule
+import gemma_models
 import vllm_models
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
@@ -92,6 +93,12 @@ def test_a_grammar_over_fewer_tokens_than_the_model_has(start, tmp_path):
     params = vllm.SamplingParams(structured_outputs=grammar, logit_bias={32800: 100})
     [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
     assert result.outputs[0].text in ("yes", "no")
+
+
+def test_a_placeholder_for_an_image_is_refused(start, folder_of, tmp_path):
+    llm = start(gemma_models.save("e4b", tmp_path, towers=True))
+    with pytest.raises(vllm.exceptions.VLLMValidationError, match=r"token id 300: .*image"):
+        llm.generate({"prompt_token_ids": [2, 300, 5]})
 
 
 @pytest.mark.parametrize(

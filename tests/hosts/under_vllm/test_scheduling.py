@@ -1,103 +1,20 @@
 """vLLM's scheduler and block ids give the tokens of Ferrule's own engine."""
 
-import os
 import random
 
 import pytest
 
-import ferrule
 import vllm_models
+from vllm_run import GREEDY, expected_dialect
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
-
-GREEDY = {"temperature": 0, "ignore_eos": True}
-TEXT = """Rivers carry sand from the mountains to the sea, and the sea gives it back as beaches. A
-baker who rises at four has sold most of her bread by nine. The first trains frightened horses, but
-within twenty years every town wanted a station. To find the area of a triangle, multiply its base
-by its height and halve the result. My grandfather kept bees, and said that they knew his voice. In
-winter the lake freezes so hard that trucks can cross it. She opened the letter twice before she
-understood what it asked of her. Copper conducts heat well, which is why cooks still prize it."""
-
-
-class Run:
-    """One model under vLLM and in Ferrule's engine, and a record of what vLLM scheduled."""
-
-    def __init__(self, llm, engine, scheduled, material):
-        self.llm, self.engine, self.scheduled, self.material = llm, engine, scheduled, material
-
-    def prompt(self, length, seed):
-        first = random.Random(seed).randrange(len(self.material) - length)
-        return self.material[first : first + length]
-
-    def generate(self, prompts, max_tokens, **settings):
-        """Checks every token, and the bits of its log-probability."""
-        settings = GREEDY | {"logprobs": 0, "max_tokens": max_tokens} | settings
-        self.scheduled.clear()
-        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-        results = self.llm.generate(inputs, vllm.SamplingParams(**settings), use_tqdm=False)
-        expected = self.engine.generate(prompts, top_k=0, top_p=1, **settings)
-        for result, reference in zip(results, expected, strict=True):
-            output = result.outputs[0]
-            assert list(output.token_ids) == reference.token_ids
-            logprobs = [{id: got.logprob for id, got in row.items()} for row in output.logprobs]
-            assert logprobs == reference.logprobs
-        return results
-
-    def preemptions(self):
-        metrics = self.llm.get_metrics()
-        return sum(each.value for each in metrics if each.name == "vllm:num_preemptions")
-
-    def dialects_of_resuming(self):
-        admitted = [new.req_id for step in self.scheduled for new in step.scheduled_new_reqs]
-        seen = {"as new"} if len(admitted) > len(set(admitted)) else set()
-        for step in self.scheduled:
-            if getattr(step.scheduled_cached_reqs, "resumed_req_ids", None):
-                seen.add("as resumed")
-        return seen
-
-
-@pytest.fixture
-def run(start, folder_of, monkeypatch):
-    from ferrule.vllm.worker import FerruleWorker
-
-    scheduled, engines = [], []
-    execute = FerruleWorker.execute_model
-    monkeypatch.setattr(
-        FerruleWorker, "execute_model", lambda self, s: scheduled.append(s) or execute(self, s)
-    )
-
-    def begin(name, device, **arguments):
-        monkeypatch.setenv("FERRULE_DEVICE", device)
-        folder, model = folder_of(name), vllm_models.MODELS[name]
-        arguments = {
-            "max_model_len": 192,
-            "max_num_seqs": 32,
-            "max_num_batched_tokens": 100,
-            "disable_log_stats": False,
-            "additional_config": {"ferrule": {"exact": True}},
-            **model.arguments,
-            **arguments,
-        }
-        llm = start(folder, **arguments)
-        described = vllm_models.described(llm)
-        assert described["device"]["kind"] == device
-        engine = ferrule.load(folder, device, described["dtype"], exact=True, cache_tokens=4096)
-        engines.append(engine)
-        drawn = random.Random(0).choices(range(described["vocabulary"]), k=500)
-        return Run(llm, engine, scheduled, engine.tokenize(TEXT) if model.downloads else drawn)
-
-    yield begin
-    for engine in engines:
-        engine.close()
-
-
-def expected_dialect():
-    return "as resumed" if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0" else "as new"
 
 
 def blocks_for_a_tight_pool(name):
     """Room to admit all 32 requests, but not to finish them."""
-    return {"windows": 130, "overridden-groups": 220}.get(name, 80)
+    return {"windows": 130, "gemma-e2b": 130, "gemma-26b": 130, "overridden-groups": 220}.get(
+        name, 80
+    )
 
 
 @pytest.mark.parametrize(("name", "device"), [*vllm_models.on_each_device()])

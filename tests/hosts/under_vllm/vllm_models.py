@@ -2,15 +2,10 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pytest
-
-TESTS = Path(__file__).parents[2]
-sys.path += [str(TESTS / "parity"), str(TESTS / "abi")]
 
 
 def plugin_path(build_dir):
@@ -57,6 +52,15 @@ def tiny(model_type, **settings):
     return Model(make)
 
 
+def gemma(variant):
+    def make(_, folder):
+        import gemma_models
+
+        return gemma_models.save(variant, folder)
+
+    return Model(make)
+
+
 def probe(**config):
     """Two cache groups of one kind, and a layer from another plugin."""
 
@@ -80,6 +84,8 @@ MODELS = {
     "renamed-gpt2": Model(renamed_gpt2, downloads=True),
     "tiny": tiny("llama"),
     "windows": tiny("qwen2", use_sliding_window=True, sliding_window=21, max_window_layers=1),
+    "gemma-e2b": gemma("e2b"),
+    "gemma-26b": gemma("26b"),
     "merged-groups": Model(probe()),
     "overridden-groups": Model(probe(block_size=8, cache_dtype=2), arguments={"block_size": None}),
 }

@@ -6,8 +6,24 @@ from typing import Any
 
 from vllm import envs
 
-from ferrule._abi import FR_MAX_TOP_LOGPROBS, Status
+from ferrule._abi import FR_MAX_DRAFTS, FR_MAX_TOP_LOGPROBS, Status
 from ferrule._errors import Error
+
+_LIMITED_IN_SPECULATION: dict[str, tuple[object, ...]] = {
+    "method": ("eagle3", "ngram"),
+    "num_speculative_tokens": tuple(range(FR_MAX_DRAFTS + 1)),
+    "num_speculative_tokens_per_batch_size": (),
+    "rejection_sample_method": ("standard", "strict"),
+    "draft_sample_method": ("greedy",),
+    "parallel_drafting": (),
+    "enable_adaptive_verification": (),
+    "quantization": (),
+    "draft_lm_head_quantization": (),
+    "kv_cache_dtype": ("auto",),
+    "max_model_len": (),
+    "subfolder": (),
+    "draft_load_config": (),
+}
 
 # flag: (where its value may be in VllmConfig, the values that can be honoured besides "unset")
 _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -70,7 +86,10 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--cudagraph-metrics": ("observability_config.cudagraph_metrics", ()),
     "--profiler-config": ("profiler_config.profiler", ()),
     "--enable-lora": ("lora_config", ()),
-    "--speculative-config": ("speculative_config", ()),
+    **{
+        f"--speculative-config.{name}": (f"speculative_config.{name}", honoured)
+        for name, honoured in _LIMITED_IN_SPECULATION.items()
+    },
     "--watermark-config": ("watermark_config", ()),
     "--diffusion-config": ("diffusion_config", ()),
     "--kv-transfer-config": ("kv_transfer_config", ()),
@@ -79,7 +98,7 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
 }
 
 # The model options that no flag of vLLM's stands for.
-_OWN_OPTIONS = ("device", "exact", "threads", "cpu_isa", "fuse")
+_OWN_OPTIONS = ("device", "exact", "threads", "cpu_isa", "fuse", "draft_adapts", "draft_config")
 
 _DEFAULT_MEMORY_FRACTION = 0.92
 
@@ -134,6 +153,22 @@ def memory_is_defaulted(config: Any) -> bool:
     return bool(config.cache_config.gpu_memory_utilization == default)
 
 
+def _draft_options(config: Any) -> dict[str, object]:
+    """All but the folder of a head, which the worker has to fetch."""
+    given = config.speculative_config
+    if given is None:
+        return {}
+    options = {
+        "draft_tokens": given.num_speculative_tokens,
+        "draft_adapts": True,
+        "max_outputs": config.scheduler_config.max_num_seqs * (1 + given.num_speculative_tokens),
+    }
+    if given.method == "ngram":
+        lengths = {"shortest": given.prompt_lookup_min, "longest": given.prompt_lookup_max}
+        return options | {"draft": "ngram", "draft_config": lengths}
+    return options
+
+
 def model_options(config: Any) -> dict[str, object]:
     cache = config.cache_config
     fraction = cache.gpu_memory_utilization or _DEFAULT_MEMORY_FRACTION
@@ -147,5 +182,6 @@ def model_options(config: Any) -> dict[str, object]:
         "max_context": config.model_config.max_model_len,
         "max_batch_tokens": config.scheduler_config.max_num_batched_tokens,
         "max_sequences": config.scheduler_config.max_num_seqs,
+        **_draft_options(config),
         **_own_options(config),
     }

@@ -60,6 +60,13 @@ def _config_as_published(
     return config.to_dict(), config
 
 
+def _neutral_fields(**fields: Any) -> dict[str, Any]:
+    # Nothing that runs depends on the sizes. vLLM divides the heads by a parallel size before
+    # Ferrule can refuse that flag, so their number has many divisors.
+    sizes = {"hidden_size": 6720, "num_attention_heads": 6720, "num_hidden_layers": 1}
+    return {"architectures": [FerruleForCausalLM.__name__], **sizes, **fields}
+
+
 class FerruleConfigParser(ConfigParserBase):
     def parse(
         self,
@@ -72,29 +79,29 @@ class FerruleConfigParser(ConfigParserBase):
         if _asked_by_tokenizer():
             options["code_revision"] = code_revision
             return _config_as_published(model, trust_remote_code, revision, **options)
+        if callable(options.get("hf_overrides")):
+            # Only --speculative-config reads a config this way. The worker checks the drafter.
+            fields = _neutral_fields(vocab_size=1, max_position_embeddings=2**24, dtype="float32")
+            return fields, FerruleConfig(**fields)
         token = options.get("token")
         folder = Path(model_files.fetch(str(model), weights=False, revision=revision, token=token))
         # A hub model's weights may be absent or half there, and must not change the answer.
         described = ferrule.inspect(folder, dummy_weights=not os.path.exists(model))
         # vLLM hides whether --dtype was named, and a named float32 rules out a narrower cache.
         narrows = any(group["dtype"] != "float32" for group in described["cache_groups"])
-        fields = {
-            "architectures": [FerruleForCausalLM.__name__],
-            "vocab_size": described["vocabulary"],
-            "max_position_embeddings": _longest_context(folder, described["max_context"]),
-            "default_context": described["max_context"],
-            "eos_token_id": described["end_tokens"] or None,
-            "dtype": "bfloat16" if narrows else described["dtype"],
-            # Nothing that runs depends on these. vLLM divides the heads by a parallel size before
-            # Ferrule can refuse that flag, so their number has many divisors.
-            "hidden_size": 6720,
-            "num_attention_heads": 6720,
-            "num_hidden_layers": 1,
-        }
+        fields = _neutral_fields(
+            vocab_size=described["vocabulary"],
+            max_position_embeddings=_longest_context(folder, described["max_context"]),
+            default_context=described["max_context"],
+            refused_tokens=described["refused_tokens"],
+            eos_token_id=described["end_tokens"] or None,
+            dtype="bfloat16" if narrows else described["dtype"],
+        )
         return fields, FerruleConfig(**fields)
 
 
 def register() -> None:
-    ModelRegistry.register_model(FerruleForCausalLM.__name__, FerruleForCausalLM)
+    for prefix in ("", "Eagle3"):  # vLLM derives the name of a drafter's class
+        ModelRegistry.register_model(prefix + FerruleForCausalLM.__name__, FerruleForCausalLM)
     for stock_format in ("hf", "mistral"):  # those that --config-format auto can choose
         register_config_parser(stock_format)(FerruleConfigParser)

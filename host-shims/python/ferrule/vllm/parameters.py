@@ -67,7 +67,7 @@ def _check_values(params: Any) -> None:
         _refuse("skip_reading_prefix_cache", "prompt_logprobs needs the whole prompt computed")
 
 
-def check_request(inputs: Any, params: Any, vocabulary: int) -> None:
+def check_request(inputs: Any, params: Any, vocabulary: int, refused: dict[int, str]) -> None:
     if not isinstance(params, SamplingParams):
         _refuse("pooling", "this model generates text")
     if inputs["type"] != "token":
@@ -75,5 +75,7 @@ def check_request(inputs: Any, params: Any, vocabulary: int) -> None:
     _check_fields(params)
     _check_values(params)
     _check_ids("prompt", inputs["prompt_token_ids"], vocabulary)
+    for token in refused.keys() & inputs["prompt_token_ids"] if refused else ():
+        _refuse("prompt", f"it has token id {token}: {refused[token]}")
     for name in ("logit_bias", "allowed_token_ids"):
         _check_ids(name, getattr(params, name), vocabulary)

@@ -1,6 +1,6 @@
 """The platform that puts Ferrule's worker under vLLM's scheduler."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -16,8 +16,10 @@ class FerrulePlatform(Platform):
     device_type = "cpu"  # torch's, whichever device Ferrule uses
     dispatch_key = "CPU"
 
-    # vLLM does not say which model a request is for, so with several this is the largest.
+    # vLLM does not say which model a request is for. With several in one process, these are the
+    # largest vocabulary and the latest model's refusals.
     _vocabulary = 0
+    _refused_tokens: ClassVar[dict[int, str]] = {}
 
     @property
     def supported_dtypes(self) -> list[Any]:
@@ -37,6 +39,8 @@ class FerrulePlatform(Platform):
             graph_mode = vllm_config.compilation_config.cudagraph_mode  # NONE, if it is set
             if graph_mode is not None or vllm_config.optimization_level == 0:
                 model.enforce_eager = True
+        if vllm_config.speculative_config is not None:
+            vllm_config.scheduler_config.async_scheduling = False  # or vLLM never asks for drafts
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
@@ -44,12 +48,14 @@ class FerrulePlatform(Platform):
         vllm_config.parallel_config.worker_cls = _WORKER
         if vllm_config.model_config is not None:
             cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
+            refused = vllm_config.model_config.hf_config.refused_tokens
+            cls._refused_tokens = {each["id"]: each["reason"] for each in refused}
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from ferrule.vllm import parameters  # needs parts of vLLM that first need a platform
 
-        parameters.check_request(processed_inputs, params, cls._vocabulary)
+        parameters.check_request(processed_inputs, params, cls._vocabulary, cls._refused_tokens)
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

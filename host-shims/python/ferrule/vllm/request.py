@@ -2,12 +2,13 @@
 
 import ctypes
 from array import array
+from collections import deque
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from ferrule._abi import FR_ROW_LOGPROBS, fr_sampling
+from ferrule._abi import FR_MAX_DRAFTS, FR_ROW_LOGPROBS, fr_sampling
 from ferrule._steps import SAMPLE_ROW, address
 from ferrule.vllm.logprobs import PromptScores
 from ferrule.vllm.parameters import MOST_BIAS
@@ -70,7 +71,8 @@ class Request:
 
         self._settings = _settings(params, seed, vocabulary)
         self._vocabulary = vocabulary
-        self._mask: Mask | None = None  # the last row's, which must outlive the call that reads it
+        # Those of its rows in one step, which must outlive the call that reads them.
+        self._masks: deque[Mask | None] = deque(maxlen=1 + FR_MAX_DRAFTS)
         self._allowed: Mask | None = None
         self._bad_words: list[list[int]] = params.bad_words_token_ids or []
         has_penalty = params.repetition_penalty != 1 or params.frequency_penalty
@@ -79,36 +81,36 @@ class Request:
             self._allowed = _mask_of(params.allowed_token_ids, vocabulary)
         # Empty if it changes from step to step.
         varies = self.reads_history or params.min_tokens
-        self.fixed_row = b"" if varies else self._pack(self._allowed)
+        self.fixed_row = b"" if varies else self._pack(self._allowed, 0)
 
-    def _pack(self, mask: Mask | None) -> bytes:
-        self._mask = mask
-        history = self.tokens if self.reads_history else array("i")
+    def _pack(self, mask: Mask | None, position: int) -> bytes:
+        self._masks.append(mask)
         return SAMPLE_ROW.pack(
             ctypes.addressof(self._settings),
             0 if mask is None else mask.ctypes.data,
-            address(history),
-            len(history),
-            self.prompt_length if history else 0,
+            *(
+                (address(self.tokens), position, self.prompt_length)
+                if self.reads_history
+                else (0, 0, 0)
+            ),
             0 if self.params.logprobs is None else FR_ROW_LOGPROBS,
             0,
             self.params.logprobs or 0,
         )
 
-    def _would_finish_bad_words(self) -> list[int]:
-        outputs = len(self.tokens) - self.prompt_length
+    def _would_finish_bad_words(self, position: int) -> list[int]:
         return [
             last
             for *start, last in self._bad_words
-            if len(start) <= outputs
-            and self.tokens[len(self.tokens) - len(start) :].tolist() == start
+            if len(start) <= position - self.prompt_length
+            and self.tokens[position - len(start) : position].tolist() == start
         ]
 
     def row(self, position: int, grammar: Mask | None) -> bytes:
         """The row that samples the token at this position."""
         too_short = position - self.prompt_length < self.params.min_tokens
         if grammar is None and not too_short and not self._bad_words:
-            return self._pack(self._allowed)
+            return self._pack(self._allowed, position)
         if self._allowed is None:
             self._allowed = _mask_of(slice(self._vocabulary), self._vocabulary)
         mask = self._allowed
@@ -116,7 +118,7 @@ class Request:
             grammar = _fitted(grammar, len(mask))
             mask = mask & grammar
         if self._bad_words:
-            mask = _without(mask, self._would_finish_bad_words())
+            mask = _without(mask, self._would_finish_bad_words(position))
         if too_short:
             # As in vLLM's own sampler, min_tokens gives way when nothing but the end is left.
             going_on = _without(mask, self.params.all_stop_token_ids)
@@ -124,4 +126,4 @@ class Request:
         if grammar is not None and not mask.any():
             # A token that the grammar rejects is the only way to have vLLM fail just this request.
             mask = ~grammar
-        return self._pack(mask)
+        return self._pack(mask, position)

@@ -16,14 +16,20 @@ from ferrule._abi import FR_NO_TOKEN, FR_ROW_LOGPROBS, FR_ROW_SCORE
 from ferrule._errors import Error
 from ferrule._steps import SAMPLE_ROW, StepModel
 from ferrule.vllm import logprobs, seam
+from ferrule.vllm.cache import Placement
 from ferrule.vllm.request import Request
 
 _WANTS_INDEX = seam.has_field(ModelRunnerOutput, "req_id_to_index")
 _FIRST_PREVIOUS_TOKEN = -2  # FR_PREVIOUS_TOKEN(0); later rows count down
 
 
-def _nan_error(request_id: str) -> Error:
+def nan_error(request_id: str) -> Error:
     return Error(f"the model's logits for request {request_id} were NaN, or allowed no token")
+
+
+def index_of(ids: list[str]) -> dict[str, Any]:
+    """The argument of ModelRunnerOutput that older releases need."""
+    return {"req_id_to_index": {id: i for i, id in enumerate(ids)}} if _WANTS_INDEX else {}
 
 
 class Members:
@@ -37,9 +43,7 @@ class Members:
         self.has_logprobs = self.tops.count(None) < len(sampled)
         rows = [request.fixed_row for request in sampled]
         self.fixed_rows = b"".join(rows) if all(rows) else None
-        self.index = (
-            {"req_id_to_index": {id: i for i, id in enumerate(ids)}} if _WANTS_INDEX else {}
-        )
+        self.index = index_of(ids)
 
 
 class Step(AsyncModelRunnerOutput):
@@ -72,7 +76,7 @@ class Step(AsyncModelRunnerOutput):
                 scores = logprobs.of_samples(result, members.tops)
             self._model.release(self.handle)
         if FR_NO_TOKEN in tokens:
-            raise _nan_error(members.ids[tokens.index(FR_NO_TOKEN)])
+            raise nan_error(members.ids[tokens.index(FR_NO_TOKEN)])
         lists = []
         for request, token in zip(members.sampled, tokens, strict=True):
             request.tokens.append(token)
@@ -93,14 +97,13 @@ class Step(AsyncModelRunnerOutput):
 
 
 class Runner:
-    def __init__(self, model: StepModel, tables: Sequence[int], seed: int) -> None:
-        """`tables` says which of a request's lists of block ids each cache group follows."""
+    def __init__(self, model: StepModel, placed: Sequence[Placement], model_config: Any) -> None:
         described = model.describe()
         self._model = model
-        self._tables = list(enumerate(tables))
+        self._tables = [(group, place.table) for group, place in enumerate(placed)]
         self._vocabulary: int = described["vocabulary"]
         self._max_outputs: int = described["limits"]["max_outputs"]
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(model_config.seed)
         self._requests: dict[str, Request] = {}
         self._scoring = 0  # an upper bound on the requests that have a prompt to score
         self._previous = self._latest = Step(model, None, Members([], []), [], {})
@@ -164,10 +167,13 @@ class Runner:
             self._model.sample(step, b"".join(rows))
             result = self._model.wait(step)
             if FR_NO_TOKEN in result.tokens[:count]:
-                raise _nan_error(request_id)
+                raise nan_error(request_id)
             scores.store(start, result)
-            self._model.release(step)
             request.computed += count
+            self._end_scoring_step(step, request)
+
+    def _end_scoring_step(self, step: c_void_p, request: Request) -> None:
+        self._model.release(step)
 
     def _score_prompts(self, counts: dict[str, int], finished: dict[str, Any]) -> dict[str, int]:
         """Adds the prompts that end here to `finished`, and returns what is left to run."""
@@ -185,7 +191,8 @@ class Runner:
         self._scoring = sum(request.scores is not None for request in self._requests.values())
         return counts
 
-    def _submit_any(self, scheduled: Any) -> Step:
+    def _counts_after_scoring(self, scheduled: Any) -> tuple[dict[str, int], dict[str, Any]]:
+        """The tokens left to run for each request, and the scores of the prompts that end."""
         requests, cached = self._requests, scheduled.scheduled_cached_reqs
         for request_id, computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
             requests[request_id].computed = computed
@@ -193,6 +200,11 @@ class Runner:
         prompt_scores: dict[str, Any] = {}
         if self._scoring:
             scheduled_counts = self._score_prompts(scheduled_counts, prompt_scores)
+        return scheduled_counts, prompt_scores
+
+    def _submit_any(self, scheduled: Any) -> Step:
+        requests = self._requests
+        scheduled_counts, prompt_scores = self._counts_after_scoring(scheduled)
         tokens: list[int] = []
         ids: list[str] = []
         outputs: list[int] = []
@@ -272,7 +284,7 @@ class Runner:
             rows.append(request.fixed_row if is_fixed else request.row(step.positions[i], mask))
         return b"".join(rows)
 
-    def sample(self, grammar: Any) -> Step:
+    def sample(self, grammar: Any) -> Any:
         step = self._latest
         if step.handle:
             rows = step.members.fixed_rows

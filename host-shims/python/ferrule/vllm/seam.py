@@ -25,10 +25,12 @@ _NEEDED = {
         "NewRequestData": "req_id prompt_token_ids prefill_token_ids sampling_params block_ids "
         "num_computed_tokens",
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
-        "total_num_scheduled_tokens finished_req_ids kv_cache_block_copies",
+        "scheduled_spec_decode_tokens total_num_scheduled_tokens finished_req_ids "
+        "kv_cache_block_copies",
     },
     "vllm.v1.outputs": {
         "AsyncModelRunnerOutput": "get_output",
+        "DraftTokenIds": "req_ids draft_token_ids",
         "LogprobsLists": "logprob_token_ids logprobs sampled_token_ranks",
         "LogprobsTensors": "logprob_token_ids logprobs selected_token_ranks",
         "ModelRunnerOutput": "req_ids sampled_token_ids logprobs prompt_logprobs_dict",

@@ -10,6 +10,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from ferrule._steps import StepModel
 from ferrule.vllm import flags, model_files
 from ferrule.vllm.cache import CachePlan
+from ferrule.vllm.drafting import DraftingRunner
 from ferrule.vllm.runner import Runner
 
 _logger = init_logger("vllm.ferrule")  # under vLLM's name, for its handlers
@@ -27,13 +28,18 @@ class FerruleWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         options = flags.model_options(self.vllm_config)
         options["dummy_weights"] = options["dummy_weights"] or load_dummy_weights
+        hub_options = {
+            "weights": not options["dummy_weights"],
+            "token": self.model_config.hf_token,
+            "cache_dir": self.load_config.download_dir,
+        }
         folder = model_files.fetch(
-            self.model_config.model,
-            weights=not options["dummy_weights"],
-            revision=self.model_config.revision,
-            token=self.model_config.hf_token,
-            cache_dir=self.load_config.download_dir,
+            self.model_config.model, revision=self.model_config.revision, **hub_options
         )
+        if (drafter := self.speculative_config) and "draft" not in options:
+            options["draft"] = model_files.fetch(
+                drafter.model, revision=drafter.revision, **hub_options
+            )
         self._model = StepModel(folder, options)
         on_cpu = self._model.describe()["device"]["kind"] == "cpu"
         if on_cpu and options["memory_fraction"] and flags.memory_is_defaulted(self.vllm_config):
@@ -50,6 +56,8 @@ class FerruleWorker(WorkerBase):
             described["dtype"],
             described["device"]["name"],
         )
+        if "drafter" in described:
+            _logger.info("Ferrule drafts with %(name)s, which %(summary)s", described["drafter"])
         for warning in described["warnings"]:
             _logger.warning("Ferrule: %s", warning)
 
@@ -82,8 +90,8 @@ class FerruleWorker(WorkerBase):
             [place.arena for place in placed],
             [place.block_size for place in placed],
         )
-        tables = [place.table for place in placed]
-        self._runner = Runner(self._model, tables, self.model_config.seed)
+        kind = DraftingRunner if self.speculative_config else Runner
+        self._runner = kind(self._model, placed, self.model_config)
 
     def compile_or_warm_up_model(self) -> Any:
         started = time.perf_counter()
@@ -96,6 +104,9 @@ class FerruleWorker(WorkerBase):
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self._runner.sample(grammar_output)
+
+    def take_draft_token_ids(self) -> Any:
+        return self._runner.take_drafts() if isinstance(self._runner, DraftingRunner) else None
 
     def synchronize_device(self) -> None:
         self._runner.finish()

@@ -1,0 +1,61 @@
+"""Running the same requests under vLLM and in Ferrule's engine."""
+
+import math
+import os
+import random
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+TEXT = """Rivers carry sand from the mountains to the sea, and the sea gives it back as beaches. A
+baker who rises at four has sold most of her bread by nine. The first trains frightened horses, but
+within twenty years every town wanted a station. To find the area of a triangle, multiply its base
+by its height and halve the result. My grandfather kept bees, and said that they knew his voice. In
+winter the lake freezes so hard that trucks can cross it. She opened the letter twice before she
+understood what it asked of her. Copper conducts heat well, which is why cooks still prize it."""
+
+
+class Run:
+    """One model under vLLM and in Ferrule's engine, and a record of what vLLM scheduled."""
+
+    def __init__(self, llm, engine, scheduled, material):
+        self.llm, self.engine, self.scheduled, self.material = llm, engine, scheduled, material
+
+    def prompt(self, length, seed):
+        first = random.Random(seed).randrange(len(self.material) - length)
+        return self.material[first : first + length]
+
+    def generate(self, prompts, max_tokens, **settings):
+        """Checks every token, and the bits of its log-probability."""
+        import vllm
+
+        settings = GREEDY | {"logprobs": 0, "max_tokens": max_tokens} | settings
+        self.scheduled.clear()
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        results = self.llm.generate(inputs, vllm.SamplingParams(**settings), use_tqdm=False)
+        if allowed := settings.pop("allowed_token_ids", None):
+            others = {*range(self.engine.description["vocabulary"])} - {*allowed}
+            settings["logit_bias"] = dict.fromkeys(others, -math.inf)
+        expected = self.engine.generate(prompts, top_k=0, top_p=1, **settings)
+        for result, reference in zip(results, expected, strict=True):
+            output = result.outputs[0]
+            assert list(output.token_ids) == reference.token_ids
+            logprobs = [{id: got.logprob for id, got in row.items()} for row in output.logprobs]
+            assert logprobs == reference.logprobs
+        return results
+
+    def metric(self, name):
+        return sum(each.value for each in self.llm.get_metrics() if each.name == f"vllm:{name}")
+
+    def preemptions(self):
+        return self.metric("num_preemptions")
+
+    def dialects_of_resuming(self):
+        admitted = [new.req_id for step in self.scheduled for new in step.scheduled_new_reqs]
+        seen = {"as new"} if len(admitted) > len(set(admitted)) else set()
+        for step in self.scheduled:
+            if getattr(step.scheduled_cached_reqs, "resumed_req_ids", None):
+                seen.add("as resumed")
+        return seen
+
+
+def expected_dialect():
+    return "as resumed" if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0" else "as new"
