@@ -163,11 +163,16 @@ def test_each_prefix_of_the_weights(saved, copy_of, text, others):
 
 
 @pytest.mark.parametrize(("variant", "ids"), [("gemma3", [300]), ("e2b", [300, 301, 302])])
-def test_placeholders_are_listed_as_refused(saved, variant, ids):
+def test_placeholders_are_refused(saved, variant, ids):
     refused = ferrule.inspect(saved(variant, towers=True))["refused_tokens"]
     assert [token["id"] for token in refused] == ids
     assert "image" in refused[0]["reason"]
     assert ferrule.inspect(saved(variant))["refused_tokens"] == []
+    with (
+        ferrule.load(saved(variant, towers=True), "cpu") as model,
+        pytest.raises(ferrule.Error, match=f"token id {ids[0]} at position 1: .*image"),
+    ):
+        model.generate([2, ids[0], 5])
 
 
 @pytest.mark.parametrize("variant", ["gemma3", "e2b", "12b"])

@@ -427,7 +427,7 @@ static void check_row(checker *check, const frk_op *op) {
     case FRK_OP_EXPERTS:
         check_experts(check, &op->experts);
         break;
-    case FRK_OP_STATE: /* test_drafting runs it */
+    case FRK_OP_STATE: /* test_step_drafting runs it */
     case FRK_OP_CALL:
         break;
     }
