@@ -166,6 +166,7 @@ typedef struct frk_sample_row {
     int32_t adjustment_count;
     int32_t top_logprobs; /* -1 reports no log-probability; may exceed the vocabulary */
     bool masked;
+    bool min_p_first;
 } frk_sample_row;
 
 /* Every array comes from allocate_shared and, adjustments aside, is indexed by output row.

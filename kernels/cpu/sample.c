@@ -76,6 +76,9 @@ static void keep_from(candidates *kept, float lowest) {
 }
 
 static void apply_cuts(const cpu_isa *isa, const frk_sample_row *row, candidates *kept) {
+    if (row->min_p > 0.0F && row->min_p_first) {
+        keep_from(kept, logf(row->min_p));
+    }
     if (row->top_k > 0 && row->top_k < kept->count) {
         keep_from(kept, find_cut(kept, NULL, row->top_k));
     }

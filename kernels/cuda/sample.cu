@@ -124,18 +124,21 @@ __device__ uint32_t find_cut(const logit_row &row, uint32_t target, Weigh weigh)
 
 __device__ int32_t draw(const logit_row &row, float highest, const frk_sample_row &settings) {
     auto score = [&](float x) { return (x - highest) / settings.temperature; };
+    float least = fmaxf(FRK_HOPELESS_SCORE, logf(settings.min_p));
     uint32_t cut = 0;
     if (settings.top_k > 0) {
         cut = find_cut(row, settings.top_k,
                        [&](float x) { return score(x) >= FRK_HOPELESS_SCORE ? 1U : 0U; });
     }
     if (settings.top_p < 1) {
-        auto mass = [&](float x) { return order_of(x) >= cut ? expf(score(x)) : 0; };
+        auto mass = [&](float x) {
+            bool counts = order_of(x) >= cut && (!settings.min_p_first || score(x) >= least);
+            return counts ? expf(score(x)) : 0;
+        };
         float unit = 0x1p31F / row.total(mass);
         cut = max(cut, find_cut(row, max(1U, __float2uint_ru(settings.top_p * 0x1p31F)),
                                 [&](float x) { return __float2uint_rn(mass(x) * unit); }));
     }
-    float least = fmaxf(FRK_HOPELESS_SCORE, logf(settings.min_p));
     uint64_t key = frk_noise_key(settings.seed, settings.position);
     return token_of(row.best([&](float x, int32_t token) {
         return order_of(x) >= cut && score(x) >= least

@@ -120,7 +120,7 @@ static void a_bad_row_is_refused_and_the_step_can_still_be_sampled(void **state)
         {{.temperature = -1}, {0}, "temperature"},
         {{.top_p = NAN}, {0}, "top_p"},
         {{.top_k = -1}, {0}, "top_k"},
-        {{.reserved = 1}, {0}, "reserved"},
+        {{.flags = 2}, {0}, "flags"},
         {{.min_p = 2}, {0}, "min_p"},
         {{.bias_count = 1, &outside, &not_a_number}, {0}, "301 in the logit bias"},
         {{.bias_count = 1, (const int32_t[]){0}, &not_a_number}, {0}, "a logit bias"},

@@ -10,7 +10,7 @@
 static const struct element_type {
     const char *name;
     fr_dtype type;
-    size_t size;
+    uint16_t size;
     bool is_integer;
 } element_types[] = {
     {"F32", FR_FLOAT32, 4}, {"F16", FR_FLOAT16, 2},   {"BF16", FR_BFLOAT16, 2},

@@ -142,7 +142,7 @@ static void draft(fr_engine *engine, engine_batch *batch) {
         fr_step_wait(batch->step, &result, &batch->error);
     }
     pthread_mutex_lock(&engine->lock);
-    for (int32_t i = 0; i < batch->entry_count && !has_failed(batch); i++) {
+    for (int32_t i = 0; result.drafts && i < batch->entry_count; i++) {
         keep_drafts(batch->entries[i].request, result.drafts + (size_t)i * FR_MAX_DRAFTS,
                     result.draft_counts[i]);
     }

@@ -32,7 +32,7 @@ static fr_status check_ids(const fr_model *model, const char *name, const int32_
 
 static fr_status check_settings(const fr_model *model, const fr_sampling *s, fr_error *error) {
     const float large = 1e9F;
-    FR_TRY(check_range("fr_sampling.reserved", (float)s->reserved, 0, 0, error));
+    FR_TRY(check_range("fr_sampling.flags", (float)s->flags, 0, FR_MIN_P_FIRST, error));
     FR_TRY(check_range("temperature", s->temperature, 0, large, error));
     FR_TRY(check_range("top_k", (float)s->top_k, 0, (float)INT32_MAX, error));
     FR_TRY(check_range("top_p", s->top_p, 0, 1, error));
@@ -167,6 +167,7 @@ static int32_t stage_row(fr_step *step, int32_t index, const row_request *reques
         .top_k = s->top_k < model->vocabulary ? s->top_k : 0,
         .top_p = s->top_p,
         .min_p = s->min_p,
+        .min_p_first = s->flags & FR_MIN_P_FIRST,
         .first_adjustment = used,
         .adjustment_count = list.count,
         .top_logprobs = row->flags & FR_ROW_LOGPROBS ? row->top_logprobs : -1,

@@ -11,6 +11,7 @@ FR_ENCODE_BARE = 1 << 0
 FR_DECODE_KEEP_SPECIAL = 1 << 0
 
 FR_MAX_TOP_LOGPROBS = 32
+FR_MIN_P_FIRST = 1 << 0
 
 FR_NO_TOKEN = -1
 FR_MAX_DRAFTS = 16
@@ -70,7 +71,7 @@ class fr_sampling(SizedStructure):
         ("repetition_penalty", c_float),
         ("frequency_penalty", c_float),
         ("presence_penalty", c_float),
-        ("reserved", c_int32),
+        ("flags", c_uint32),
         ("bias_count", c_int32),
         ("bias_tokens", POINTER(c_int32)),
         ("bias_values", POINTER(c_float)),

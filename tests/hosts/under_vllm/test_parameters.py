@@ -49,6 +49,23 @@ def test_a_batch_of_different_settings(generate, folder_of):
     assert len(set(map(tuple, expected))) == len(settings)
 
 
+def test_min_p_comes_before_top_p(start, folder_of, device, monkeypatch):
+    import torch
+    from transformers import MinPLogitsWarper, TopPLogitsWarper
+
+    monkeypatch.setenv("FERRULE_DEVICE", device)
+    with ferrule.load(folder_of("tiny"), device, "float32", cache_tokens=64) as engine:
+        logits = torch.from_numpy(engine.logits(PROMPT)[-1:])
+    min_p, top_p = MinPLogitsWarper(0.3), TopPLogitsWarper(0.5)
+    kept = top_p(None, min_p(None, logits)).isfinite()
+    assert 1 < kept.sum() < min_p(None, top_p(None, logits)).isfinite().sum()
+
+    params = vllm.SamplingParams(n=300, seed=1, min_p=0.3, top_p=0.5, max_tokens=1)
+    llm = start(folder_of("tiny"), dtype="float32")
+    [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+    assert {each.token_ids[0] for each in result.outputs} == {*kept[0].nonzero()[:, 0].tolist()}
+
+
 def test_requests_without_a_seed_differ(generate):
     first, second = generate({"temperature": 1.0}, {"temperature": 1.0})
     assert first != second

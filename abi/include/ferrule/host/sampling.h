@@ -7,6 +7,10 @@
 
 #define FR_MAX_TOP_LOGPROBS 32
 
+enum {
+    FR_MIN_P_FIRST = 1 << 0, /* top-p is a share of what min-p leaves, as in vLLM */
+};
+
 /* All zeroes is greedy. The order is: bias, repetition penalty, frequency and presence penalties,
  * bitmask, temperature, top-k, top-p, min-p. Tokens that tie at a cut are all kept, and greedy
  * takes the lowest id among equals. The draw depends on the seed and the token's position alone. */
@@ -20,7 +24,7 @@ typedef struct fr_sampling {
     float repetition_penalty; /* on tokens of the prompt and the output; 0 or 1 is none */
     float frequency_penalty;  /* subtracted for each time that a token is in the output */
     float presence_penalty;   /* subtracted once if a token is in the output */
-    int32_t reserved;         /* zero */
+    uint32_t flags;
     int32_t bias_count;
     const int32_t *bias_tokens;
     const float *bias_values; /* added to the logits; -INFINITY forbids a token */

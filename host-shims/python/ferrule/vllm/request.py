@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ferrule._abi import FR_MAX_DRAFTS, FR_ROW_LOGPROBS, fr_sampling
+from ferrule._abi import FR_MAX_DRAFTS, FR_MIN_P_FIRST, FR_ROW_LOGPROBS, fr_sampling
 from ferrule._steps import SAMPLE_ROW, address
 from ferrule.vllm.logprobs import PromptScores
 from ferrule.vllm.parameters import MOST_BIAS
@@ -26,6 +26,7 @@ def _settings(params: Any, seed: int, vocabulary: int) -> fr_sampling:
         top_k=min(max(params.top_k, 0), vocabulary),
         top_p=max(params.top_p, _LEAST_TOP_P),
         min_p=params.min_p,
+        flags=FR_MIN_P_FIRST,
         repetition_penalty=params.repetition_penalty,
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
