@@ -12,7 +12,8 @@ static int32_t twist_on_cpu(float *out, const float *x, const float *gain, int32
     float *turned = scratch;
     for (int32_t i = 0; i < rows * width; i++) {
         turned[i] = x[i / width * width + (i + shift) % width];
-        out[i] = turned[i] * gain[i % width] + slope * (float)positions[i / width];
+        int32_t position = positions[i / width];
+        out[i] = turned[i] * gain[i % width] + slope * (float)position;
     }
     return 0;
 }

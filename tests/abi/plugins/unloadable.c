@@ -30,8 +30,9 @@ static void register_all(fr_registry *registry) {
 }
 
 const fr_plugin *fr_plugin_entry(void) {
-    static const fr_plugin plugin = {
-        sizeof plugin, FR_ABI_VERSION + (FAULT == NEWER_MINOR) + ((FAULT == NEWER_MAJOR) << 16),
-        "unloadable", "1", register_all};
+    static const uint32_t newer_by[] = {
+        [NEWER_MINOR] = 1, [NEWER_MAJOR] = 1 << 16, [BAD_SIGNATURE] = 0};
+    static fr_plugin plugin = {sizeof plugin, 0, "unloadable", "1", register_all};
+    plugin.abi_version = FR_ABI_VERSION + newer_by[FAULT];
     return &plugin;
 }
