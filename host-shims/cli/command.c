@@ -18,6 +18,8 @@ static const flag model_flags[] = {
     {"threads", FLAG_COUNT, "N", "CPU threads (default: all usable cores)"},
     {"max-context", FLAG_COUNT, "N", "the longest sequence (default: the model's)"},
     {"dummy-weights", FLAG_SWITCH, NULL, "make random weights and read no weight file"},
+    {"draft", FLAG_TEXT, "MODEL", "speculate with this head, or with a drafter such as ngram"},
+    {"draft-tokens", FLAG_COUNT, "N", "drafts in each round (default: adapts)"},
     {"option", FLAG_PAIRS, "KEY=VALUE", "any other model or engine option; repeatable"},
     {0},
 };

@@ -72,6 +72,33 @@ static fr_status describe_model(session *self, fr_error *error) {
     return tree_from_msgpack(&msgpack, &self->description, error);
 }
 
+fr_status resolve_draft(json_object *options, bool needs_weights, fr_error *error) {
+    const char *draft = tree_text(options, "draft");
+    if (json_object_is_type(tree_get(options, "draft"), json_type_string) && strchr(draft, '/')) {
+        char folder[PATH_MAX];
+        FR_TRY(hub_resolve(draft, needs_weights, folder, error));
+        tree_set_text(options, "draft", folder);
+    }
+    return FR_OK;
+}
+
+static bool is_listed(const json_object *refused, int32_t token) {
+    for (size_t i = 0; i < tree_length(refused); i++) {
+        if (tree_integer(json_object_array_get_idx(refused, i), "id") == token) {
+            return true;
+        }
+    }
+    return false;
+}
+
+int32_t allowed_token(const json_object *model, int32_t token) {
+    const json_object *refused = tree_get(model, "refused_tokens");
+    for (size_t tries = tree_length(refused); tries > 0 && is_listed(refused, token); tries--) {
+        token = (int32_t)((token + 1) % tree_integer(model, "vocabulary"));
+    }
+    return token;
+}
+
 fr_status session_open(session *self, const command_line *line, bool needs_weights,
                        fr_error *error) {
     self->model_options = tree_new_map();
@@ -84,6 +111,7 @@ fr_status session_open(session *self, const command_line *line, bool needs_weigh
 
     bool reads_weights = needs_weights && !tree_bool(self->model_options, "dummy_weights");
     FR_TRY(hub_resolve(tree_text_at(line->operands, 0), reads_weights, self->folder, error));
+    FR_TRY(resolve_draft(self->model_options, reads_weights, error));
     return session_reopen(self, error);
 }
 
@@ -118,6 +146,12 @@ fr_status session_start_engine(session *self, fr_error *error) {
     fr_buffer_free(&options);
     FR_TRY(status);
     return describe_model(self, error);
+}
+
+fr_status engine_statistics(fr_engine *engine, json_object **statistics, fr_error *error) {
+    fr_buffer msgpack = {0};
+    FR_TRY(fr_engine_statistics(engine, &msgpack, error));
+    return tree_from_msgpack(&msgpack, statistics, error);
 }
 
 void session_end(session *self) {

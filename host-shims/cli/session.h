@@ -20,6 +20,12 @@ typedef struct session {
 /* Loads the plugins and describes them. */
 fr_status describe_runtime(const command_line *line, json_object **description, fr_error *error);
 
+/* Replaces a hub name in the option "draft" with its folder, downloading what is needed. */
+fr_status resolve_draft(json_object *options, bool needs_weights, fr_error *error);
+
+/* This token, or the next one that the described model does not refuse in a prompt. */
+int32_t allowed_token(const json_object *model, int32_t token);
+
 /* Finds the model that the first operand names, downloading what is needed, and opens it. */
 fr_status session_open(session *self, const command_line *line, bool needs_weights,
                        fr_error *error);
@@ -31,6 +37,9 @@ fr_status session_reopen(session *self, fr_error *error);
 fr_status session_load(session *self, fr_error *error);
 
 fr_status session_start_engine(session *self, fr_error *error);
+
+/* The caller puts the map. */
+fr_status engine_statistics(fr_engine *engine, json_object **statistics, fr_error *error);
 
 void session_end(session *self);
 

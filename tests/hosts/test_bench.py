@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from eagle3_heads import layer_config
+
 
 def test_the_figures_agree_with_each_other(cli, config_only, device):
     flags = ("--batch", "1,4", "--prompt-tokens", "40,24", "--output-tokens", 400)
@@ -28,7 +30,48 @@ def test_the_figures_agree_with_each_other(cli, config_only, device):
         assert case["decode_bytes_per_step"] == step_bytes
         share = step_bytes / step / report["bandwidth_bytes_per_second"]
         assert case["bandwidth_share"] == pytest.approx(share)
-    assert report["memory"]["cache_bytes"] == 4 * (24 + 416) * token_bytes
+    # It is sampled while the requests run, in whole blocks.
+    assert 4 * 24 < report["memory"]["cache_bytes"] / token_bytes <= 4 * (24 + 416 + 16)
+
+
+def test_the_cache_in_use_is_what_the_window_holds(cli, config_only):
+    file = config_only / "config.json"
+    window = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | window | {"sliding_window": 64}))
+    flags = ("--prompt-tokens", 400, "--output-tokens", 500, "--repeats", 1, "--threads", 1)
+    report = json.loads(cli.run("bench", config_only, "--device", "cpu", "--json", *flags).stdout)
+    assert 64 <= report["memory"]["cache_bytes"] / (4 * 2 * 2 * 16 * 2) <= 64 + 2 * 16
+
+
+def test_a_drafter_is_timed_in_rounds(cli, config_only, tmp_path_factory, device):
+    target = json.loads((config_only / "config.json").read_text())
+    head = tmp_path_factory.mktemp("head")
+    config = layer_config(target["hidden_size"], target["vocab_size"], draft_vocab_size=100)
+    (head / "config.json").write_text(json.dumps(config))
+    words = ("bench", config_only, "--device", device, "--threads", 1, "--output-tokens", 200)
+    words += ("--draft", head, "--draft-tokens", 3)
+    done = cli.run(*words, "--json")
+    assert done.returncode == 0, done.stderr
+    (case,) = json.loads(done.stdout)["cases"]
+    assert not {"bandwidth_share", "decode_ms_per_step", "decode_bytes_per_step"} & set(case)
+    assert case["drafts_per_round"] == pytest.approx(3, abs=0.05)
+    speed = 1000 * case["tokens_per_round"] / case["decode_ms_per_round"]
+    assert case["decode_tokens_per_second"] == pytest.approx(speed)
+    assert [each["verified"] > 0 for each in case["acceptance"]] == [True] * 3
+    if device == "cpu":
+        text = cli.run(*words).stdout
+        assert re.search(r"ms/round.*\n.*\n +accepted, by position: \d+ of \d+", text)
+        assert "of bandwidth" not in text
+
+
+def test_accepted_drafts_make_fewer_rounds(cli, config_only):
+    # A tiny random model soon repeats itself, which ngram then foresees.
+    flags = ("--draft", "ngram", "--draft-tokens", 3, "--output-tokens", 600, "--threads", 1)
+    done = cli.run("bench", config_only, "--device", "cpu", "--json", *flags)
+    (case,) = json.loads(done.stdout)["cases"]
+    accepted = sum(each["accepted"] for each in case["acceptance"]) / case["repeats"]
+    assert accepted > 3 * 16  # the counts include the 16 tokens that are not timed
+    assert 600 / case["tokens_per_round"] == pytest.approx(600 - accepted, abs=16)
 
 
 def test_the_peak_holds_the_weights_and_not_the_bandwidth_buffer(cli, smollm2):

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import ferrule
+import gemma_models
+from eagle3_heads import layer_config
 
 PROMPT = "The capital of France is"
 ENDLESS = ("--device", "cpu", "--max-tokens", 8000, "--ignore-eos", "--temperature", 0)
@@ -66,6 +68,41 @@ def test_biases_and_stop_tokens(cli, smollm2):
 
     assert tokens("--logit-bias", "2=1000", "--logit-bias", "9=-inf", "--ignore-eos") == [2] * 3
     assert tokens("--logit-bias", "777=1000", "--stop-token-ids", "5,777") == [777]
+
+
+def test_a_drafter_changes_no_text_and_reports_each_position(cli, smollm2):
+    words = ("run", smollm2, "one two three four " * 4, "--max-tokens", 12, "--temperature", 0)
+    words += ("--device", "cpu")
+    drafting = (*words, "--draft", "ngram", "--draft-tokens", 2)
+    result = cli.json(*drafting)
+    first, second = result["acceptance"]
+    assert first["accepted"] + second["accepted"] == result["accepted_drafts"] > 0
+    done = cli.run(*drafting)
+    assert done.stdout == cli.output(*words)
+    counts = [rf"{each['accepted']} of {each['verified']} \(\d+%\)" for each in (first, second)]
+    assert re.fullmatch(
+        f"ferrule: drafts accepted, by position: {', '.join(counts)}\n", done.stderr
+    )
+
+
+def test_inspect_shows_a_drafter_found_by_its_hub_name(cli, tmp_path):
+    config = {"model_type": "gemma4", "text_config": gemma_models.settings_of("e2b")}
+    (tmp_path / "config.json").write_text(json.dumps(config | gemma_models.PLACEHOLDERS))
+    repository, commit = tmp_path / "hub" / "models--some--head", "a" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    head = layer_config(88, gemma_models.VOCABULARY, draft_vocab_size=100)
+    (repository / "snapshots" / commit / "config.json").write_text(json.dumps(head))
+    cli.environment |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+
+    text = cli.output("inspect", tmp_path, "--draft", "some/head", "--draft-tokens", 2)
+    assert re.search(r"drafter +eagle3 .*\n +summary +.* 2, 6, 9\n +drafts +2 a round", text)
+    assert len(re.findall(r"cache group \d \(the drafter's\)", text)) == 1
+    assert re.search(r"refused token +300: \w", text)
+    assert "some/other is not a folder" in cli.failure("inspect", tmp_path, "--draft", "some/other")
+    assert "known drafters" in cli.failure("inspect", tmp_path, "--draft", "other")
+    assert "need draft" in cli.failure("inspect", tmp_path, "--draft-tokens", 2, status=2)
 
 
 def test_run_streams_and_ctrl_c_ends_it(cli, smollm2):
@@ -215,6 +252,7 @@ def test_plugins_and_paths(cli, build_dir, tmp_path):
     (tmp_path / "broken.so").write_text("no library")
     done = cli.run("plugins", "--plugin", tmp_path)
     assert re.search(r"architecture +llama +LlamaForCausalLM", done.stdout)
+    assert re.search(r"drafter +ngram", done.stdout)
     assert f"skipped {tmp_path}/broken.so" in done.stderr
 
 

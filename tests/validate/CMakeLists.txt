@@ -25,7 +25,7 @@ add_toy(sound CPU sound_on_cpu CUDA sound_on_cuda)
 add_toy(cpu_only CPU sound_on_cpu)
 
 foreach(mistake one_sequence row_as_position own_state dirty_scratch divides_by_zero writes_zeroes
-        gives_up aborts exits hangs)
+        never_rewinds gives_up aborts exits hangs)
     add_toy(${mistake} CPU ${mistake})
 endforeach()
 
@@ -35,6 +35,10 @@ if(FERRULE_HAS_CUDA)
         add_toy(${mistake} CPU sound_on_cpu CUDA ${mistake})
     endforeach()
 endif()
+
+ferrule_add_plugin(toy_drafters plugins/drafters.c)
+set_target_properties(toy_drafters PROPERTIES OUTPUT_NAME drafters)
+target_link_libraries(toy_drafters PRIVATE toy_cpu_layers m)
 
 # The sound decoder, built wrongly.
 foreach(mistake leaks_symbols calls_host links_host)

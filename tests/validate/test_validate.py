@@ -11,9 +11,13 @@ from pathlib import Path
 
 import pytest
 
-ANYWHERE = ["exports", "batching", "prefix", "leftovers"]
+import eagle3_heads
+import gemma_models
+
+ANYWHERE = ["exports", "batching", "prefix", "leftovers", "rollback", "drafts"]
 ON_CUDA = ["padding", "graphs", "devices"]
-NUMERIC = {"batching", "prefix", "leftovers"}
+NUMERIC = {"batching", "prefix", "leftovers", "rollback"}
+BY_ROW = NUMERIC - {"rollback"}
 UNIFORM_DECODE, NEVER = 2, 3
 
 MISTRAL = {
@@ -36,6 +40,7 @@ class Report:
     def __init__(self, done):
         self.status, self.stdout, self.stderr = done.returncode, done.stdout, done.stderr
         self.fields = json.loads(done.stdout) if done.stdout.startswith("{") else {}
+        self.has_drafter = "--draft" in done.args
         self.checks = {check["name"]: check for check in self.fields.get("checks", [])}
 
     def __str__(self):
@@ -43,9 +48,11 @@ class Report:
         return f"exit status {self.status}\n{shown}\n{self.stderr}"
 
     def expect(self, failed=(), skipped=()):
-        """Every other check that was asked for has passed."""
+        """Every other check that was asked for has passed, but `drafts` needs a drafter."""
         assert self.checks, str(self)
         expected = dict.fromkeys(self.checks, "passed")
+        if "drafts" in expected and not self.has_drafter:
+            expected["drafts"] = "skipped"
         expected |= dict.fromkeys(skipped, "skipped") | dict.fromkeys(failed, "failed")
         assert {name: each["status"] for name, each in self.checks.items()} == expected, str(self)
         passed = not failed and "passed" in expected.values()
@@ -155,8 +162,8 @@ DIFFERENCE = r"logits at position \d+ of \d+ differ by up to \d"
         ("calls_host", "exports", (), "undefined: fr_abi_version$", "host API"),
         ("links_host", "exports", (), "links to libferrule", "host API"),
         ("one_sequence", "batching", (), f"batched with whole: the {DIFFERENCE}", "one sequence"),
-        ("row_as_position", "batching", NUMERIC, f"chunked with whole: the {DIFFERENCE}", "index"),
-        ("row_as_position", "leftovers", NUMERIC, f"6 wanted rows.*{DIFFERENCE}", "every row"),
+        ("row_as_position", "batching", BY_ROW, f"chunked with whole: the {DIFFERENCE}", "index"),
+        ("row_as_position", "leftovers", BY_ROW, f"6 wanted rows.*{DIFFERENCE}", "every row"),
         ("dirty_scratch", "leftovers", NUMERIC, f"used scratch.*{DIFFERENCE}", "reads scratch"),
         ("divides_by_zero", "batching", NUMERIC, r"is NaN at position \d+", "divides by zero"),
         ("writes_zeroes", "batching", NUMERIC, "the same whatever the tokens", "its output"),
@@ -172,10 +179,68 @@ def test_a_mistake_fails_its_check(validate, toy, name, check, also, detail, cau
     report.says(check, detail, cause)
 
 
-def test_state_outside_the_cache_fails_only_prefix_hits(validate, toy):
+def test_state_outside_the_cache_fails_only_hits_and_rollbacks(validate, toy):
     report = validate(toy("own_state"), wave_at_head=False)
-    report.expect(failed=["prefix"], skipped=ON_CUDA)
+    report.expect(failed=["prefix", "rollback"], skipped=ON_CUDA)
     report.says("prefix", "hit of 96 tokens.*at position 96 of 120 differ", "outside the cache")
+
+
+def test_positions_that_only_rise_fail_only_rollbacks(validate, toy):
+    report = validate(toy("never_rewinds"), wave_at_head=False)
+    report.expect(failed=["rollback"], skipped=ON_CUDA)
+    report.says("rollback", f"rollbacks with none: the {DIFFERENCE}", "only rise")
+
+
+@pytest.mark.parametrize(
+    ("plugin", "variant", "draft"),
+    [("gemma", "26b", "ngram"), ("eagle3", "e2b", "head")],
+)
+def test_gemma_and_eagle3_pass(validate, llama, tmp_path, device, plugin, variant, draft):
+    model = gemma_models.save(variant, tmp_path / variant)
+    if draft == "head":
+        width, vocabulary = gemma_models.TINY["hidden_size"], gemma_models.VOCABULARY
+        draft = eagle3_heads.write_head(tmp_path / "head", width, vocabulary, range(0, 300, 3))
+    report = validate(llama.with_stem(plugin), "--draft", draft, model=model, device=device)
+    report.expect(skipped=ON_CUDA if device == "cpu" else ())
+    report.says("rollback", "also in graphs$" if device == "cuda" else "7 tokens$")
+    if plugin == "eagle3":
+        report.says("exports", "drafts for the model")
+        graphs = ", also in graphs" * (device == "cuda")
+        report.says("drafts", f"the same drafts and logits .* rollbacks{graphs};")
+
+
+@pytest.mark.parametrize("context", [48, 1024])
+def test_ngram_passes_and_is_used_only_when_named(validate, llama, context):
+    ngram = llama.with_stem("ngram")
+    flags = ("--draft", "ngram", "--draft-tokens", 16, "--max-context", context)
+    validate(ngram, *flags, **MISTRAL).expect(skipped=ON_CUDA)
+    report = validate(ngram, "--only", "exports", **MISTRAL)
+    report.expect(failed=["exports"])
+    report.says("exports", "does not use this plugin", "--draft")
+
+
+@pytest.mark.parametrize(
+    ("draft", "config", "detail"),
+    [
+        ("wavy", {}, None),
+        ("wavy", {"layer": "wavy.one_sequence"}, "batched with whole: the draft.* differ"),
+        ("wavy", {"layer": "wavy.writes_zeroes"}, "the same whatever the tokens"),
+        ("wavy", {"layer": "wavy.divides_by_zero"}, "no token for draft 1 of 3"),
+        ("restless", {}, r"the drafts after \d+ tokens differ"),
+    ],
+)
+def test_a_drafters_mistake_fails_only_drafts(validate, toy, draft, config, detail):
+    flags = ("--draft", draft, "--option", f"draft_config={json.dumps(config)}", "--threads", 1)
+    report = validate(toy("drafters"), *flags, **MISTRAL)
+    report.expect(failed=["drafts"] if detail else (), skipped=ON_CUDA)
+    report.says("drafts", detail or "the same drafts and logits")
+
+
+def test_a_drafter_that_changes_the_models_logits(validate, toy):
+    flags = ("--draft", "restless", "--option", 'draft_config={"shares_state": true}')
+    report = validate(toy("drafters"), *flags, model_type="offset")
+    report.expect(failed=["drafts"], skipped=["prefix", *ON_CUDA])
+    report.says("drafts", f"and without the drafter: the {DIFFERENCE}", "state")
 
 
 def test_a_hang_fails_its_check_and_the_others_still_run(validate, toy):
@@ -315,7 +380,7 @@ def test_the_report_for_people(validate, toy):
     assert report.status == 1
     assert "toy in bfloat16, with random weights, on cpu" in report.stdout
     assert re.search(r"^FAILED +batching +while .*\n +Usual cause: A layer", report.stdout, re.M)
-    assert report.stdout.endswith("\n3 passed, 1 failed, 3 skipped\n")
+    assert report.stdout.endswith("\n4 passed, 1 failed, 4 skipped\n")
 
 
 @pytest.mark.cuda
@@ -328,7 +393,8 @@ def test_padding_taken_for_the_end_of_the_rows(validate, toy):
 @pytest.mark.cuda
 def test_a_host_value_that_a_graph_freezes(validate, toy):
     # Padding exists only in graphs, so it cannot pass either.
-    report = validate(toy("counts_on_host"), device="cuda")
+    flags = ("--only", "exports,batching,prefix,leftovers,padding,graphs,devices")
+    report = validate(toy("counts_on_host"), *flags, device="cuda")
     report.expect(failed=["graphs", "padding"])
     report.says("graphs", DIFFERENCE, "only at capture")
 

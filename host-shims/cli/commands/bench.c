@@ -31,7 +31,7 @@ static workload workload_at(const json_object *flags, const json_object *model, 
                       .prompt_tokens = value_for(flags, "prompt_tokens", index, 128),
                       .output_tokens = value_for(flags, "output_tokens", index, 64),
                       .repeats = value_for(flags, "repeats", index, 3),
-                      .vocabulary = (int32_t)tree_integer(model, "vocabulary")};
+                      .model = model};
 }
 
 static fr_status count_cases(const json_object *flags, size_t *count, fr_error *error) {
@@ -116,11 +116,11 @@ static fr_status run_case(session *opened, const workload *work, json_object *re
                           fr_error *error) {
     timing times;
     FR_TRY(time_workload(opened->engine, work, &times, error));
-    json_object *one = bench_report_add(report, opened->description, work, &times);
+    json_object *one = bench_report_add(report, work, &times);
     if (readable) {
         bench_print_case(one);
     }
-    if (times.decode_seconds <= 0) {
+    if (!tree_get(one, "decode_tokens_per_second")) {
         print_notice("warning: noise hid the decode time; raise --output-tokens");
     }
     if (times.preemptions > 0) {

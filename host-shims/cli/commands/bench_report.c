@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static void copy(json_object *to, const json_object *from, const char *key) {
@@ -14,9 +15,13 @@ static void set_real(json_object *map, const char *key, double value) {
     tree_set(map, key, tree_new_real(value));
 }
 
+static void set_if_seen(json_object *map, const char *key, int64_t bytes) {
+    tree_set(map, key, bytes > 0 ? allocated(json_object_new_int64(bytes)) : NULL);
+}
+
 json_object *bench_report_start(const char *name, const json_object *model, double bandwidth) {
-    static const char *const copied[] = {"model_type", "device",       "dtype",       "exact",
-                                         "weights",    "weight_bytes", "decode_bytes"};
+    static const char *const copied[] = {"model_type", "device",       "dtype",        "exact",
+                                         "weights",    "weight_bytes", "decode_bytes", "drafter"};
     json_object *report = tree_new_map();
     tree_set_text(report, "model", name);
     for (size_t i = 0; i < sizeof copied / sizeof *copied; i++) {
@@ -27,29 +32,44 @@ json_object *bench_report_start(const char *name, const json_object *model, doub
     return report;
 }
 
-/* The cache that one sequence of this length fills, or the part of it that a decode step reads. */
-static double cache_bytes(const json_object *model, double length, bool only_read) {
+/* The cache that a decode step reads for one sequence of this length. */
+static double cache_bytes_read(const json_object *model, double length) {
     json_object *groups = tree_get(model, "cache_groups");
     double bytes = 0;
     for (size_t i = 0; i < tree_length(groups); i++) {
         json_object *group = json_object_array_get_idx(groups, i);
         double window = tree_real(group, "window");
-        double tokens = only_read && window > 0 ? fmin(length, window) : length;
-        bytes += tokens * tree_real(group, "bytes_per_token");
+        bytes += (window > 0 ? fmin(length, window) : length) * tree_real(group, "bytes_per_token");
     }
     return bytes;
 }
 
-json_object *bench_report_add(json_object *report, const json_object *model, const workload *work,
-                              const timing *times) {
-    double batch = work->batch;
-    double length = (double)workload_length(work);
+static void add_steps(json_object *one, const workload *work, const timing *times,
+                      double bandwidth) {
     double step_seconds =
         times->decode_seconds > 0 ? times->decode_seconds / work->output_tokens : NAN;
-    double mean_context = length - (work->output_tokens + 1) / 2.0;
-    double step_bytes =
-        tree_real(model, "decode_bytes") + batch * cache_bytes(model, mean_context, true);
+    double mean_context = (double)workload_length(work) - (work->output_tokens + 1) / 2.0;
+    double step_bytes = tree_real(work->model, "decode_bytes") +
+                        work->batch * cache_bytes_read(work->model, mean_context);
+    set_real(one, "decode_ms_per_step", 1e3 * step_seconds);
+    set_real(one, "decode_tokens_per_second", work->batch / step_seconds);
+    tree_set_integer(one, "decode_bytes_per_step", llround(step_bytes));
+    set_real(one, "bandwidth_share", step_bytes / step_seconds / bandwidth);
+}
 
+/* What a round reads depends on its drafts, so it has no share of the bandwidth. */
+static void add_rounds(json_object *one, const workload *work, const timing *times) {
+    double rounds = times->rounds > 0 ? times->rounds : NAN;
+    double seconds = times->round_seconds > 0 ? times->round_seconds : NAN;
+    double tokens = work->output_tokens / rounds;
+    set_real(one, "decode_ms_per_round", 1e3 * seconds);
+    set_real(one, "decode_tokens_per_second", work->batch * tokens / seconds);
+    set_real(one, "tokens_per_round", tokens);
+    set_real(one, "drafts_per_round", times->drafts / work->batch / rounds);
+    tree_set(one, "acceptance", acceptance_list(&times->by_position));
+}
+
+json_object *bench_report_add(json_object *report, const workload *work, const timing *times) {
     json_object *one = tree_new_map();
     tree_set_integer(one, "batch", work->batch);
     tree_set_integer(one, "prompt_tokens", work->prompt_tokens);
@@ -57,13 +77,13 @@ json_object *bench_report_add(json_object *report, const json_object *model, con
     tree_set_integer(one, "repeats", work->repeats);
     set_real(one, "prefill_ms", 1e3 * times->prefill_seconds);
     set_real(one, "prefill_tokens_per_second",
-             batch * work->prompt_tokens / times->prefill_seconds);
-    set_real(one, "decode_ms_per_step", 1e3 * step_seconds);
-    set_real(one, "decode_tokens_per_second", batch / step_seconds);
-    tree_set_integer(one, "decode_bytes_per_step", llround(step_bytes));
-    set_real(one, "bandwidth_share",
-             step_bytes / step_seconds / tree_real(report, "bandwidth_bytes_per_second"));
-    tree_set_integer(one, "cache_bytes", llround(batch * cache_bytes(model, length, false)));
+             (double)work->batch * work->prompt_tokens / times->prefill_seconds);
+    if (tree_get(report, "drafter")) {
+        add_rounds(one, work, times);
+    } else {
+        add_steps(one, work, times, tree_real(report, "bandwidth_bytes_per_second"));
+    }
+    set_if_seen(one, "cache_bytes", times->cache_bytes);
     tree_set_integer(one, "preemptions", times->preemptions);
     tree_append(tree_get(report, "cases"), one);
     return one;
@@ -78,7 +98,7 @@ void bench_report_finish(json_object *report, const json_object *model, double p
     json_object *memory = tree_new_map();
     set_real(memory, "peak_resident_bytes", peak_bytes);
     copy(memory, model, "weight_bytes");
-    tree_set_integer(memory, "cache_bytes", llround(cache));
+    set_if_seen(memory, "cache_bytes", llround(cache));
     tree_set(report, "memory", memory);
 }
 
@@ -98,7 +118,16 @@ void bench_print_start(const json_object *report) {
                is_on_cpu(report) ? tree_text(device, "threads") : "");
     print_line("bandwidth  %s/s",
                format_bytes(tree_real(report, "bandwidth_bytes_per_second")).text);
-    puts("\nbatch  prompt  output  prefill tok/s  prefill ms  decode tok/s  ms/step  of bandwidth");
+    json_object *drafter = tree_get(report, "drafter");
+    if (drafter) {
+        print_line("drafter    %s, %s %s drafts a round", tree_text(drafter, "name"),
+                   tree_bool(drafter, "adapts") ? "adapting up to" : "asked for",
+                   tree_text(drafter, "max_drafts"));
+        print_line("           %s are random, so acceptance and tok/s are not those of real text",
+                   dummy ? "weights and prompts" : "prompts");
+    }
+    printf("\nbatch  prompt  output  prefill tok/s  prefill ms  decode tok/s  %s\n",
+           drafter ? "ms/round  drafts/round  tokens/round" : "ms/step  of bandwidth");
     (void)fflush(stdout);
 }
 
@@ -109,8 +138,17 @@ void bench_print_case(const json_object *one) {
     if (tree_get(one, "decode_ms_per_step")) {
         printf("  %12.1f  %7.3f  %11.0f%%", tree_real(one, "decode_tokens_per_second"),
                tree_real(one, "decode_ms_per_step"), 100 * tree_real(one, "bandwidth_share"));
+    } else if (tree_get(one, "decode_tokens_per_second")) {
+        printf("  %12.1f  %8.3f  %12.2f  %12.2f", tree_real(one, "decode_tokens_per_second"),
+               tree_real(one, "decode_ms_per_round"), tree_real(one, "drafts_per_round"),
+               tree_real(one, "tokens_per_round"));
     }
     putchar('\n');
+    if (tree_get(one, "acceptance")) {
+        char *text = acceptance_text(tree_get(one, "acceptance"));
+        printf("       accepted, by position: %s\n", text);
+        free(text);
+    }
     (void)fflush(stdout);
 }
 
@@ -123,7 +161,9 @@ void bench_print_finish(const json_object *report) {
     double weights = tree_real(memory, "weight_bytes");
     double cache = tree_real(memory, "cache_bytes");
     printf("\npeak resident memory %s", format_bytes(peak).text);
-    if (is_on_cpu(report)) {
+    if (!tree_get(memory, "cache_bytes")) {
+        puts("; decode ended before the cache in use was seen");
+    } else if (is_on_cpu(report)) {
         printf(": weights %s, cache in use %s, the rest %s\n", format_bytes(weights).text,
                format_bytes(cache).text, format_bytes(fmax(peak - weights - cache, 0)).text);
     } else {

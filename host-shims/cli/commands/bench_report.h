@@ -8,8 +8,7 @@
 json_object *bench_report_start(const char *name, const json_object *model, double bandwidth);
 
 /* Adds a case, and returns it. */
-json_object *bench_report_add(json_object *report, const json_object *model, const workload *work,
-                              const timing *times);
+json_object *bench_report_add(json_object *report, const workload *work, const timing *times);
 
 /* peak_bytes is NAN if it could not be measured. */
 void bench_report_finish(json_object *report, const json_object *model, double peak_bytes);

@@ -41,10 +41,34 @@ static void print_summary(const json_object *model) {
     print_line("%-16s%s", "graph capture", tree_text(model, "graph_capture"));
 }
 
+static void print_refused_tokens(const json_object *tokens) {
+    for (size_t i = 0; i < tree_length(tokens); i++) {
+        json_object *token = json_object_array_get_idx(tokens, i);
+        print_line("%-16s%s: %s", "refused token", tree_text(token, "id"),
+                   tree_text(token, "reason"));
+    }
+}
+
+static void print_drafter(const json_object *drafter) {
+    putchar('\n');
+    print_line("%-16s%s (%s)", "drafter", tree_text(drafter, "name"),
+               tree_text(drafter, "plugin_path"));
+    if (*tree_text(drafter, "summary")) {
+        print_line("  %-14s%s", "summary", tree_text(drafter, "summary"));
+    }
+    print_line("  %-14s%s%s a round", "drafts",
+               tree_bool(drafter, "adapts") ? "adapts, up to " : "",
+               tree_text(drafter, "max_drafts"));
+    if (tree_integer(drafter, "vocabulary") > 0) {
+        print_line("  %-14s%s", "vocabulary", tree_text(drafter, "vocabulary"));
+    }
+}
+
 static void print_cache_group(size_t index, const json_object *group) {
     const char *label = tree_text(group, "label");
     putchar('\n');
-    print_line("cache group %zu%s%s", index, *label ? ": " : "", label);
+    print_line("cache group %zu%s%s%s", index,
+               tree_bool(group, "drafter") ? " (the drafter's)" : "", *label ? ": " : "", label);
     if (tree_integer(group, "window") > 0) {
         print_line("  %-14s%s of %s tokens", "kind", tree_text(group, "kind"),
                    tree_text(group, "window"));
@@ -131,6 +155,10 @@ static void print_description(const json_object *model) {
     for (size_t i = 0; i < tree_length(taps); i++) {
         json_object *tap = json_object_array_get_idx(taps, i);
         print_line("%-16s%s, of width %s", "tap", tree_text(tap, "name"), tree_text(tap, "width"));
+    }
+    print_refused_tokens(tree_get(model, "refused_tokens"));
+    if (tree_get(model, "drafter")) {
+        print_drafter(tree_get(model, "drafter"));
     }
     json_object *groups = tree_get(model, "cache_groups");
     for (size_t i = 0; i < tree_length(groups); i++) {

@@ -29,6 +29,10 @@ static void print_plugin(const json_object *plugin) {
                tree_text(plugin, "abi"), tree_text(plugin, "path"));
     print_each(tree_get(plugin, "architectures"), print_architecture);
     print_each(tree_get(plugin, "layers"), print_layer);
+    json_object *drafters = tree_get(plugin, "drafters");
+    for (size_t i = 0; i < tree_length(drafters); i++) {
+        print_line("  drafter       %s", tree_text_at(drafters, i));
+    }
 }
 
 static void print_skipped(const json_object *file) {
@@ -51,6 +55,6 @@ static fr_status list_plugins(const command_line *line, fr_error *error) {
 const command plugins_command = {
     .name = "plugins",
     .operands = "",
-    .summary = "List the plugins, with their architectures and layers",
+    .summary = "List the plugins, with their architectures, layers and drafters",
     .run = list_plugins,
 };

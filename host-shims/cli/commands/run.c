@@ -1,3 +1,4 @@
+#include "acceptance.h"
 #include "commands/run_request.h"
 #include "session.h"
 #include "terminal.h"
@@ -89,6 +90,19 @@ static fr_status write_text(const fr_event *event, FILE *stream, fr_error *error
     return FR_OK;
 }
 
+/* The engine has run only this request, so its totals are the request's. */
+static fr_status add_acceptance(fr_engine *engine, json_object *result, fr_error *error) {
+    json_object *statistics = NULL;
+    FR_TRY(engine_statistics(engine, &statistics, error));
+    acceptance counts = {0};
+    acceptance_add(&counts, statistics, 1);
+    json_object_put(statistics);
+    if (counts.positions > 0) {
+        tree_set(result, "acceptance", acceptance_list(&counts));
+    }
+    return FR_OK;
+}
+
 /* Writes the text to the stream as it comes, and all else to the result. */
 static fr_status generate(fr_engine *engine, const fr_request *request, FILE *stream,
                           json_object *result, fr_error *error) {
@@ -106,7 +120,7 @@ static fr_status generate(fr_engine *engine, const fr_request *request, FILE *st
         }
         fr_event_free(event);
     }
-    return status;
+    return status == FR_OK ? add_acceptance(engine, result, error) : status;
 }
 
 static fr_status generate_json(fr_engine *engine, const fr_request *request, json_object *result,
@@ -144,6 +158,12 @@ static void end_output(const json_object *result, const json_object *description
     if (ended_at_once(result, description)) {
         print_notice("the model ended at once, with no text. No chat template is applied: give "
                      "text for it to continue, or write the prompt in the model's chat format");
+    }
+    if (tree_get(result, "acceptance")) {
+        char *text = acceptance_text(tree_get(result, "acceptance"));
+        (void)fflush(stdout);
+        print_notice("drafts accepted, by position: %s", text);
+        free(text);
     }
 }
 

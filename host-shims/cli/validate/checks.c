@@ -5,6 +5,7 @@
 const check checks[] = {
     {"exports", NEEDS_NOTHING, check_exports}, {"batching", NEEDS_MODEL, check_batching},
     {"prefix", NEEDS_MODEL, check_prefix},     {"leftovers", NEEDS_MODEL, check_leftovers},
+    {"rollback", NEEDS_MODEL, check_rollback}, {"drafts", NEEDS_MODEL, check_drafts},
     {"padding", NEEDS_GRAPHS, check_padding},  {"graphs", NEEDS_GRAPHS, check_graphs},
     {"devices", NEEDS_CUDA, check_devices},    {0},
 };

@@ -29,6 +29,8 @@ check_function check_exports;
 check_function check_batching;
 check_function check_prefix;
 check_function check_leftovers;
+check_function check_rollback;
+check_function check_drafts;
 check_function check_padding;
 check_function check_graphs;
 check_function check_devices;

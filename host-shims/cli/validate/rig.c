@@ -14,6 +14,9 @@ enum {
     MAX_OUTPUTS = 128,
 };
 
+static const char not_a_number[] =
+    "A layer divides by zero, overflows, or reads memory that it has not written.";
+
 static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
 
 static int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
@@ -50,21 +53,33 @@ static void choose_lengths(rig *self) {
         split = larger(split, (int32_t)tree_integer(described, "split_tokens"));
     }
     self->window_length = smaller(context, smaller(window, WIDEST_WINDOW) + PAST_WINDOW);
-    self->long_length = larger(self->window_length,
+    self->long_length = larger(larger(self->long_length, self->window_length),
                                smaller(context, smaller(split, WIDEST_SPLIT) + RIG_WATCHED / 2));
 }
 
 fr_status rig_open(rig *self) {
     FR_TRY(subject_open(self->tested, &self->opened, self->out));
+    json_object *options = self->opened.model_options;
+    if (self->without_drafter) {
+        json_object_object_del(options, "draft");
+        json_object_object_del(options, "draft_tokens");
+        json_object_object_del(options, "draft_config");
+        FR_TRY(session_reopen(&self->opened, &self->out->result));
+    }
+    const json_object *drafter = tree_get(self->opened.description, "drafter");
+    if (drafter) {
+        self->max_drafts = (int32_t)tree_integer(drafter, "max_drafts");
+        self->draft_vocabulary = (int32_t)tree_integer(drafter, "vocabulary");
+        tree_set_bool(options, "draft_adapts", false);
+    }
     choose_lengths(self);
     for (int32_t g = 0; g < self->group_count; g++) {
         rig_group *group = &self->groups[g];
-        self->columns = larger(self->columns, blocks_for(group, self->long_length));
+        self->columns = larger(self->columns, blocks_for(group, self->long_length + RIG_OVERHANG));
         group->deck_size = 2 * blocks_for(group, self->long_length) +
                            RIG_SEQUENCES * blocks_for(group, RIG_SHORT_LENGTH);
         group->deck = new_integers(group->deck_size);
     }
-    json_object *options = self->opened.model_options;
     tree_set_bool(options, "graphs", false);
     tree_set_integer(options, "max_sequences", RIG_SEQUENCES);
     tree_set_integer(options, "max_outputs", MAX_OUTPUTS);
@@ -115,6 +130,7 @@ void rig_end(rig *self) {
             free(each->logits[i]);
         }
         free(each->logits);
+        free(each->drafted.logits);
         free(each->tokens);
         free(each->blocks);
         free(each);
@@ -132,15 +148,16 @@ sequence *rig_sequence(rig *self, uint64_t seed, int32_t length) {
                        .blocks = new_integers(self->group_count * self->columns),
                        .logits = allocated(calloc((size_t)length, sizeof(float *))),
                        .older = self->newest};
-    for (int32_t i = 0; i < length; i++) {
-        made->tokens[i] = draw_below(&seed, self->vocabulary);
+    for (int32_t i = 0; i <= length; i++) {
+        made->tokens[i] =
+            allowed_token(self->opened.description, draw_below(&seed, self->vocabulary));
     }
     return self->newest = made;
 }
 
 sequence *rig_twin(rig *self, const sequence *original) {
     sequence *twin = rig_sequence(self, 0, original->length);
-    memcpy(twin->tokens, original->tokens, (size_t)original->length * sizeof(int32_t));
+    memcpy(twin->tokens, original->tokens, ((size_t)original->length + 1) * sizeof(int32_t));
     return twin;
 }
 
@@ -181,7 +198,7 @@ void rig_inherit_blocks(const rig *self, sequence *fresh, const sequence *finish
 piece next_piece(sequence *of, int32_t most) {
     int32_t count = smaller(most, of->length - of->computed);
     int32_t watched = of->computed + count - (of->length - RIG_WATCHED);
-    return (piece){of, count, larger(0, smaller(count, watched))};
+    return (piece){of, count, larger(0, smaller(count, watched)), 0};
 }
 
 /* Columns before the window stay null, as under a host that has freed those blocks. */
@@ -192,7 +209,8 @@ static fr_status fill_table(rig *self, int32_t g, const piece *pieces, int32_t c
         const sequence *of = pieces[s].of;
         int32_t *blocks = blocks_of(self, of, g);
         int32_t first_visible = group->window ? larger(0, of->computed - group->window + 1) : 0;
-        int32_t end = blocks_for(group, of->computed + pieces[s].count);
+        int32_t guesses = larger(pieces[s].rejected, self->drafts ? self->max_drafts : 0);
+        int32_t end = blocks_for(group, of->computed + pieces[s].count + guesses);
         for (int32_t column = first_visible / group->block_size; column < end; column++) {
             if (!blocks[column]) {
                 FR_TRY(deal_block(self, g, &blocks[column]));
@@ -203,16 +221,61 @@ static fr_status fill_table(rig *self, int32_t g, const piece *pieces, int32_t c
     return FR_OK;
 }
 
+static void write_tokens(const rig *self, const piece *from, int32_t *tokens) {
+    const sequence *of = from->of;
+    memcpy(tokens, of->tokens + of->computed, (size_t)from->count * sizeof *tokens);
+    for (int32_t i = from->count; i < from->count + from->rejected; i++) {
+        int32_t right = of->tokens[smaller(of->computed + i, of->length)];
+        tokens[i] = allowed_token(self->opened.description, (right + 1) % self->vocabulary);
+    }
+}
+
+static fr_status keep_drafts(rig *self, fr_step *step, const fr_step_result *result, int32_t s,
+                             int32_t wanted, draft_result *kept) {
+    free(kept->logits);
+    *kept = (draft_result){.count = result->draft_counts[s]};
+    memcpy(kept->tokens, result->drafts + (ptrdiff_t)s * FR_MAX_DRAFTS,
+           (size_t)kept->count * sizeof(int32_t));
+    if (self->draft_vocabulary == 0 || wanted == 0) {
+        return FR_OK;
+    }
+    if (kept->count < wanted) {
+        return outcome_fail(self->out, not_a_number,
+                            "while %s: the drafter's logits gave no token for draft %d of %d",
+                            self->out->activity, kept->count + 1, wanted);
+    }
+    kept->logits = allocated(malloc((size_t)self->draft_vocabulary * sizeof(float)));
+    return fr_step_read_draft_logits(step, s, kept->logits, &self->out->result);
+}
+
+static fr_status draft(rig *self, const piece *pieces, const fr_batch *batch, fr_step *step) {
+    fr_draft_row rows[RIG_SEQUENCES];
+    int32_t count = batch->sequence_count;
+    for (int32_t s = 0; s < count; s++) {
+        rows[s] = (fr_draft_row){.history = pieces[s].of->tokens,
+                                 .history_length = batch->starts[s] + pieces[s].count + 1,
+                                 .verified = pieces[s].rejected,
+                                 .wanted = pieces[s].outputs > 0 ? self->max_drafts : 0};
+    }
+    fr_step_result result = {FR_SIZED(fr_step_result)};
+    FR_TRY(fr_step_draft(step, batch, rows, sizeof *rows, &self->out->result));
+    FR_TRY(fr_step_wait(step, &result, &self->out->result));
+    for (int32_t s = 0; s < count; s++) {
+        FR_TRY(keep_drafts(self, step, &result, s, rows[s].wanted, &pieces[s].of->drafted));
+    }
+    return FR_OK;
+}
+
 static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step **step) {
     int32_t starts[RIG_SEQUENCES];
     int32_t counts[RIG_SEQUENCES];
     int32_t outputs[RIG_SEQUENCES];
-    int32_t *tokens = new_integers(count * self->long_length);
+    int32_t *tokens = new_integers(count * (self->long_length + RIG_OVERHANG));
     for (int32_t s = 0, row = 0; s < count; row += counts[s++]) {
         starts[s] = pieces[s].of->computed;
-        counts[s] = pieces[s].count;
-        outputs[s] = pieces[s].outputs;
-        memcpy(tokens + row, pieces[s].of->tokens + starts[s], (size_t)counts[s] * sizeof *tokens);
+        counts[s] = pieces[s].count + pieces[s].rejected;
+        outputs[s] = pieces[s].outputs + pieces[s].rejected;
+        write_tokens(self, &pieces[s], tokens + row);
     }
     int32_t *widths = new_integers(self->group_count);
     int32_t **tables = allocated(calloc((size_t)self->group_count + 1, sizeof *tables));
@@ -232,6 +295,9 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
                           .block_tables = (const int32_t *const *)tables,
                           .table_widths = widths};
         status = fr_step_forward(self->opened.model, &batch, step, &self->out->result);
+        if (status == FR_OK && self->drafts) {
+            status = draft(self, pieces, &batch, *step);
+        }
     }
     for (int32_t g = 0; g < self->group_count; g++) {
         free(tables[g]);
@@ -244,28 +310,26 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
 
 /* Minus infinity is how a model forbids a token. */
 static fr_status require_numbers(rig *self, const sequence *of, int32_t position) {
-    static const char cause[] =
-        "A layer divides by zero, overflows, or reads memory that it has not written.";
     bool any_finite = false;
     for (int32_t token = 0; token < self->vocabulary; token++) {
         float logit = of->logits[position][token];
         if (isnan(logit) || logit == INFINITY) {
-            return outcome_fail(self->out, cause,
+            return outcome_fail(self->out, not_a_number,
                                 "while %s: the logit of token %d is %s at position %d of %d",
                                 self->out->activity, token, isnan(logit) ? "NaN" : "infinite",
                                 position, of->length);
         }
         any_finite |= logit != -INFINITY;
     }
-    return any_finite
-               ? FR_OK
-               : outcome_fail(self->out, cause, "while %s: no logit is finite at position %d of %d",
-                              self->out->activity, position, of->length);
+    return any_finite ? FR_OK
+                      : outcome_fail(self->out, not_a_number,
+                                     "while %s: no logit is finite at position %d of %d",
+                                     self->out->activity, position, of->length);
 }
 
 static fr_status collect(rig *self, const piece *pieces, int32_t count, fr_step *step) {
     FR_TRY(fr_step_wait(step, NULL, &self->out->result));
-    for (int32_t s = 0, row = 0; s < count; s++) {
+    for (int32_t s = 0, row = 0; s < count; row += pieces[s++].rejected) {
         sequence *of = pieces[s].of;
         of->computed += pieces[s].count;
         for (int32_t position = of->computed - pieces[s].outputs; position < of->computed;
@@ -302,6 +366,11 @@ fr_status rig_step(rig *self, const piece *pieces, int32_t count) {
 fr_status rig_advance(rig *self, sequence *of, int32_t most) {
     piece alone = next_piece(of, most);
     return rig_step(self, &alone, 1);
+}
+
+bool rig_has_graphs(const rig *self) {
+    const survey *found = &self->tested->found;
+    return strcmp(found->device_kind, "cuda") == 0 && strcmp(found->graph_capture, "never") != 0;
 }
 
 fr_status rig_statistic(rig *self, const char *key, int64_t *value) {

@@ -9,14 +9,23 @@ enum {
     RIG_SEQUENCES = 16,    /* in one step */
     RIG_SHORT_LENGTH = 48, /* the cache holds that many of this length, and two long ones */
     RIG_WATCHED = 40,      /* the last positions of a sequence, whose logits are compared */
+    RIG_EAGER_TOKENS = 9,  /* a sequence with this many new tokens keeps its step out of graphs */
+    RIG_OVERHANG = FR_MAX_DRAFTS, /* positions past a sequence's end that guesses may take */
 };
+
+typedef struct draft_result {
+    int32_t count;
+    int32_t tokens[FR_MAX_DRAFTS];
+    float *logits; /* of the last draft; NULL unless a network made it */
+} draft_result;
 
 typedef struct sequence {
     int32_t length;
-    int32_t computed; /* positions in the cache */
-    int32_t *tokens;
-    int32_t *blocks; /* [group][column]; 0 until it is needed */
-    float **logits;  /* by position; NULL where they were not asked for */
+    int32_t computed;     /* positions in the cache */
+    int32_t *tokens;      /* and one more, which follows the last position */
+    int32_t *blocks;      /* [group][column]; 0 until it is needed */
+    float **logits;       /* by position; NULL where they were not asked for */
+    draft_result drafted; /* after its latest step */
     struct sequence *older;
 } sequence;
 
@@ -25,6 +34,7 @@ typedef struct piece {
     sequence *of;
     int32_t count;
     int32_t outputs;
+    int32_t rejected; /* wrong tokens that follow, each with logits, and are then rolled back */
 } piece;
 
 /* A cache group, in an arena of its own. */
@@ -40,9 +50,13 @@ typedef struct rig {
     const subject *tested;
     outcome *out;
     session opened;
+    bool without_drafter;     /* set before rig_open, to leave out the one that was asked for */
+    bool drafts;              /* set to draft after each step, for pieces that have outputs */
+    int32_t max_drafts;       /* 0 without a drafter */
+    int32_t draft_vocabulary; /* 0 unless it is a network */
     int32_t vocabulary;
     int32_t window_length; /* well past every window, as far as the context allows */
-    int32_t long_length;   /* also past the first split of attention */
+    int32_t long_length;   /* also past the first split of attention; rig_open only raises it */
     int32_t group_count;
     rig_group *groups;
     int32_t columns;
@@ -84,6 +98,9 @@ fr_status rig_step(rig *self, const piece *pieces, int32_t count);
 
 /* One step of next_piece alone. */
 fr_status rig_advance(rig *self, sequence *of, int32_t most);
+
+/* Whether loading with the option "graphs" can make steps replay them. */
+bool rig_has_graphs(const rig *self);
 
 /* A figure of fr_model_statistics. */
 fr_status rig_statistic(rig *self, const char *key, int64_t *value);

@@ -43,25 +43,33 @@ json_object *list_layers(const json_object *plugin, const json_object *model, bo
     return names;
 }
 
+bool subject_drafts(const subject *self, const json_object *model) {
+    return strcmp(tree_text(tree_get(model, "drafter"), "plugin_path"), self->plugin) == 0;
+}
+
 static fr_status require_use(const subject *self, const json_object *model, outcome *out) {
-    if (strcmp(tree_text(model, "plugin_path"), self->plugin) == 0) {
+    if (strcmp(tree_text(model, "plugin_path"), self->plugin) == 0 || subject_drafts(self, model)) {
         return FR_OK;
     }
     json_object *plugin = NULL;
     FR_TRY(subject_describe_plugin(self, &plugin, &out->result));
     json_object *layers = list_layers(plugin, model, true);
     size_t called = tree_length(layers);
+    bool has_drafter = tree_length(tree_get(plugin, "drafters")) > 0;
     json_object_put(layers);
     json_object_put(plugin);
     if (called > 0) {
         return FR_OK;
     }
-    return outcome_fail(out,
-                        "The plugin's model_type or class_name is not the one in config.json. "
-                        "`ferrule plugins --plugin PLUGIN.so` lists what it registers.",
-                        "the model does not use this plugin: %s runs model_type \"%s\", and calls "
-                        "none of its layers",
-                        tree_text(model, "plugin_path"), tree_text(model, "model_type"));
+    return outcome_fail(
+        out,
+        has_drafter
+            ? "A drafter is used only if --draft gives its name, or a head that it recognises."
+            : "The plugin's model_type or class_name is not the one in config.json. "
+              "`ferrule plugins --plugin PLUGIN.so` lists what it registers.",
+        "the model does not use this plugin: %s runs model_type \"%s\", and calls "
+        "none of its layers",
+        tree_text(model, "plugin_path"), tree_text(model, "model_type"));
 }
 
 fr_status subject_open(const subject *self, session *opened, outcome *out) {
@@ -162,8 +170,8 @@ static void merge_options(json_object *from, json_object *options) {
 }
 
 static fr_status read_options(const command_line *line, json_object *options, fr_error *error) {
-    static const char *const ours[] = {"exact", "graphs", "max_batch_tokens", "max_sequences",
-                                       "max_outputs"};
+    static const char *const ours[] = {"exact",         "graphs",      "max_batch_tokens",
+                                       "max_sequences", "max_outputs", "draft_adapts"};
     json_object *extra = tree_get(line->model_flags, "option");
     for (size_t i = 0; i < sizeof ours / sizeof *ours; i++) {
         if (tree_get(extra, ours[i])) {
@@ -206,6 +214,7 @@ fr_status subject_prepare(subject *self, const command_line *line, double time_l
     char folder[PATH_MAX];
     FR_TRY(hub_resolve(tree_text_at(line->operands, 1), !tree_bool(options, "dummy_weights"),
                        folder, error));
+    FR_TRY(resolve_draft(options, !tree_bool(options, "dummy_weights"), error));
     tree_append(self->line.operands, allocated(json_object_new_string(folder)));
     FR_TRY(run_survey(self, time_limit, error));
     pin_options(&self->found, options);

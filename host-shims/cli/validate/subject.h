@@ -39,6 +39,9 @@ fr_status subject_open(const subject *self, session *opened, outcome *out);
 /* Only in a child. The plugin's entry in the runtime's description; the caller puts it. */
 fr_status subject_describe_plugin(const subject *self, json_object **plugin, fr_error *error);
 
+/* Whether the plugin is the described model's drafter. */
+bool subject_drafts(const subject *self, const json_object *model);
+
 /* The names of the plugin's layers that the model calls, or does not; the caller puts the list. */
 json_object *list_layers(const json_object *plugin, const json_object *model, bool called);
 

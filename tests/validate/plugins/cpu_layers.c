@@ -102,11 +102,26 @@ int32_t writes_zeroes(WAVE_PARAMETERS) {
     return 0;
 }
 
-/* The rest go wrong only in a step of several sequences. */
-
 static bool is_one_sequence(int32_t rows, const int32_t *positions) {
     return positions[rows - 1] == positions[0] + rows - 1;
 }
+
+/* Takes a short step that starts inside the last one to follow it, as if positions only rose. */
+int32_t never_rewinds(WAVE_PARAMETERS) {
+    enum { SHORT_STEP = 8 };
+    static int32_t last_start;
+    static int32_t last_end;
+    bool is_short = rows <= SHORT_STEP && is_one_sequence(rows, positions);
+    bool follows = is_short && positions[0] > last_start && positions[0] < last_end;
+    for (int32_t row = 0; row < rows; row++) {
+        wave_row(out, x, row, width, follows ? last_end + row : positions[row]);
+    }
+    last_start = positions[0];
+    last_end = is_short ? positions[0] + rows : 0;
+    return 0;
+}
+
+/* The rest go wrong only in a step of several sequences. */
 
 int32_t gives_up(WAVE_PARAMETERS) {
     return is_one_sequence(rows, positions)

@@ -14,7 +14,7 @@ extern "C" {
 
 typedef int32_t wave_function(WAVE_PARAMETERS);
 
-wave_function sound_on_cpu, one_sequence, row_as_position, own_state, dirty_scratch,
+wave_function sound_on_cpu, one_sequence, row_as_position, own_state, never_rewinds, dirty_scratch,
     divides_by_zero, writes_zeroes, gives_up, aborts, exits, hangs;
 
 wave_function sound_on_cuda, skips_tiles, counts_on_host, waits_for_device, takes_cosine;

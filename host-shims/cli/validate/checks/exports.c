@@ -80,12 +80,13 @@ static fr_status judge_linkage(const linkage *found, outcome *out) {
 static fr_status summarise(rig *self, const json_object *plugin) {
     const json_object *model = self->opened.description;
     bool serves = strcmp(tree_text(model, "plugin_path"), self->tested->plugin) == 0;
+    const char *role = subject_drafts(self->tested, model) ? "drafts for" : "has a layer in";
     json_object *unused = list_layers(plugin, model, false);
     char *names = tree_join(unused);
     bool any_unused = tree_length(unused) > 0;
     fr_status status = CHECK_PASSED(
         self, "%s %s has one export, needs ABI %s, and %s the model%s%s", tree_text(plugin, "name"),
-        tree_text(plugin, "version"), tree_text(plugin, "abi"), serves ? "runs" : "has a layer in",
+        tree_text(plugin, "version"), tree_text(plugin, "abi"), serves ? "runs" : role,
         any_unused ? "; layers that no check reaches: " : "", any_unused ? names : "");
     free(names);
     json_object_put(unused);

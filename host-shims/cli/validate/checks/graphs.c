@@ -5,9 +5,6 @@
 
 #include <string.h>
 
-/* A sequence with more than 8 new tokens keeps its step out of graphs. */
-enum { SHORTEST_PROMPT = 9 };
-
 /* Steps in which each of the first sequences has the same number of new tokens and outputs. */
 typedef struct step_shape {
     int32_t sequences; /* 0 ends a plan */
@@ -33,7 +30,7 @@ static fr_status run_prompts(rig *self, run *current) {
     piece pieces[RIG_SEQUENCES];
     for (int32_t s = 0; s < RIG_SEQUENCES; s++) {
         current->sequences[s] = rig_sequence(self, (uint64_t)s, RIG_SHORT_LENGTH);
-        pieces[s] = (piece){current->sequences[s], SHORTEST_PROMPT + s % 7, 0};
+        pieces[s] = (piece){current->sequences[s], RIG_EAGER_TOKENS + s % 7, 0, 0};
     }
     return rig_step(self, pieces, RIG_SEQUENCES);
 }
@@ -45,7 +42,7 @@ static fr_status run_step(rig *self, const plan *followed, const step_shape *sha
                      shape->sequences * shape->tokens);
     piece pieces[RIG_SEQUENCES];
     for (int32_t s = 0; s < shape->sequences; s++) {
-        pieces[s] = (piece){current->sequences[s], shape->tokens, shape->outputs};
+        pieces[s] = (piece){current->sequences[s], shape->tokens, shape->outputs, 0};
     }
     int64_t before = 0;
     int64_t after = 0;

@@ -19,7 +19,7 @@ static fr_status compare_in_used_memory(rig *self, const sequence *fresh) {
 
 static fr_status compare_with_fewer_rows(rig *self, const sequence *all, int32_t outputs) {
     outcome_announce(self->out, "comparing %d wanted rows with all %d", outputs, LENGTH);
-    piece some = {rig_twin(self, all), LENGTH, outputs};
+    piece some = {rig_twin(self, all), LENGTH, outputs, 0};
     FR_TRY(rig_step(self, &some, 1));
     return require_same_bits(self, all, some.of,
                              "A layer that feeds only the logits expects every row of a sequence, "
