@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int threads = 512;
+constexpr int threads = staging_threads;
 
 __global__ __launch_bounds__(threads) void add_norm_kernel(view in, frk_norm norm, view residual,
                                                            const float *scalar, view out,

@@ -12,14 +12,15 @@ constexpr int32_t exact_processors = 128; // in place of the real number, on whi
 constexpr size_t most_partial_bytes = size_t{512} << 20;
 
 // Takes the input's sum of squares and, times the gain, its bfloat16 form. Either may be unwanted.
-__global__ void stage_input_kernel(view in, const float *gain, uint16_t *staged,
-                                   float *square_sums) {
+__global__ __launch_bounds__(staging_threads) void stage_input_kernel(view in, const float *gain,
+                                                                      uint16_t *staged,
+                                                                      float *square_sums) {
     let_next_kernel_start();
     wait_for_earlier_kernels();
     const char *from = in.row(blockIdx.x);
     float squares = 0;
 #pragma unroll 4
-    for (int32_t i = 4 * threadIdx.x; i < in.width; i += 4 * linear_threads) {
+    for (int32_t i = 4 * threadIdx.x; i < in.width; i += 4 * staging_threads) {
         float4 x = load_four(from, in.type, i, in.width - i);
         squares += sum_of_squares(x);
         if (staged) {
@@ -27,7 +28,7 @@ __global__ void stage_input_kernel(view in, const float *gain, uint16_t *staged,
                        gain ? x * load_four(gain, FR_FLOAT32, i, 4) : x);
         }
     }
-    squares = block_reduce<linear_threads>(squares, add());
+    squares = block_reduce<staging_threads>(squares, add());
     if (square_sums && threadIdx.x == 0) {
         square_sums[blockIdx.x] = squares;
     }
@@ -152,7 +153,7 @@ void bind_input(pass &p, int32_t index, linear_arguments &a) {
         bool by_tile = p.device->program->ops[index - 1].kind == FRK_OP_LINEAR;
         a.sums_per_row = by_tile ? divide_up(a.in.width, tile_features) : 1;
     } else if (staged || square_sums) {
-        p.launch(stage_input_kernel, p.rows(), linear_threads, 0, a.in, a.gain, staged,
+        p.launch(stage_input_kernel, p.rows(), staging_threads, 0, a.in, a.gain, staged,
                  square_sums);
     }
     if (staged) {

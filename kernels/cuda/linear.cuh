@@ -15,6 +15,9 @@ constexpr int tile_rows = 64;
 constexpr int step_columns = 64;
 constexpr int blocks_per_processor = 2; // of the tensor-core kernel
 
+// For the kernels that stage a whole row. A tap can change which of them does, but not the bits.
+constexpr int staging_threads = 512;
+
 struct segment_arguments {
     frk_matrix weight;
     const float *bias;

@@ -78,6 +78,18 @@ def test_bfloat16(checkpoint, device, rows):
         oracle.assert_bfloat16_parity(model.logits(ids), float32, bfloat16)
 
 
+def test_a_late_tap_changes_no_bit_in_exact_mode(checkpoint, device):
+    """As a drafter's does, it moves the point from which only the output rows are run."""
+    folder, ids, _, _ = checkpoint
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    found = []
+    for taps in ([], [layers - 1], [layers]):
+        with load(folder, device, exact=True, taps=taps) as model:
+            found.append(model.logits(ids[:100]))
+    np.testing.assert_array_equal(found[1], found[0])
+    np.testing.assert_array_equal(found[2], found[0])
+
+
 def save_at_the_end_of_the_vocabulary(weights, vocabulary, path):
     """The tables' other rows are holes in the file, which take neither time nor disk."""
     header = {}
