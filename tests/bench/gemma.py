@@ -28,10 +28,10 @@ def prompt(length):
 
 def seconds(model, length, tokens):
     """The median of three, after one more, and the steps that each takes."""
-    times = []
+    times, ids = [], prompt(length)
     for _ in range(4):
         steps, started = model.statistics()["steps"], time.perf_counter()
-        model.generate(prompt(length), tokens, **GREEDY)
+        model.generate(ids, tokens, **GREEDY)
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:]), model.statistics()["steps"] - steps
 
@@ -40,6 +40,7 @@ def memory(device, length=32768):
     with load("31b", device, max_context=length + 512) as model:
         stream, used = model.stream(prompt(length), 256, **GREEDY), []
         while (counts := model.statistics())["generated_tokens"] < 200:
+            assert counts["running"] + counts["waiting"], "the request failed"
             used += [counts["cache_bytes_used"]] if counts["generated_tokens"] > 2 else []
             time.sleep(0.005)
         stream.close()
@@ -53,13 +54,14 @@ def memory(device, length=32768):
 
 
 def prefill(device):
-    length = 2048 if device == "cuda" else 512
+    lengths = (2048, 8192) if device == "cuda" else (512,)
     times = []
     for taps in ([], [35]):  # a tap after the last layer needs every layer on every row
-        with load("e2b", device, max_context=4096, taps=taps) as model:
-            times.append(seconds(model, length, 1)[0])
-    print(f"E2B, prefill of {length}: {1e3 * times[0]:.1f} ms,", end=" ")
-    print(f"{times[0] / times[1]:.3f} of the {1e3 * times[1]:.1f} ms with every layer on every row")
+        with load("e2b", device, max_context=16384, taps=taps) as model:
+            times.append([seconds(model, length, 1)[0] for length in lengths])
+    for length, skipping, whole in zip(lengths, *times, strict=True):
+        print(f"E2B, prefill of {length}: {1e3 * skipping:.1f} ms,", end=" ")
+        print(f"{skipping / whole:.3f} of the {1e3 * whole:.1f} ms with every layer on every row")
 
 
 def draft_round(device):
