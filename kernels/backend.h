@@ -94,6 +94,8 @@ typedef struct frk_program {
     int32_t max_context;
     size_t max_blocks; /* entries in frk_step.blocks */
     frk_drafter drafter;
+    bool has_shadows;  /* steps may have shadow rows, which max_rows includes */
+    bool has_adapters; /* so warm_up should expect deltas; any program may be given them */
 } frk_program;
 
 /* The part of a program that one step runs. */
@@ -118,14 +120,26 @@ FRK_INLINE frk_pass frk_pass_in(const frk_program *program, int32_t slot) {
     return slot < FRK_SLOTS ? of_model : of_drafter;
 }
 
+/* A position can have two rows, which are twins: its base row, and a shadow row that reads the
+ * cache as that does but never writes it. A set that has the shadow row has the base row too. */
 typedef struct frk_row {
     int32_t sequence;
     int32_t position;
     int32_t source; /* its index among all rows */
+    int32_t twin;   /* 1 + the twin's index in this set, or 0 */
+    bool shadow;
+    const frk_delta *deltas; /* on the device; NULL for a row without an adapter */
 } frk_row;
 
-/* In host memory, borrowed for the call. In each set, the rows of a sequence are adjacent and their
- * positions consecutive. */
+/* Whether row `next` goes on with the run of the row before it. */
+FRK_INLINE bool frk_continues_run(const frk_row *rows, int32_t next) {
+    return rows[next].sequence == rows[next - 1].sequence &&
+           rows[next].position == rows[next - 1].position + 1;
+}
+
+/* In host memory, borrowed for the call. Each set begins with one run for each sequence. The other
+ * row of each pair of twins comes after those, in the same order: among all rows that is the shadow
+ * row, and among the output rows the base row, whose logits are not read. */
 typedef struct frk_step {
     int32_t slot;
     int32_t previous_slot;

@@ -1,7 +1,7 @@
 /* The operations that a backend runs: what a model's graph is compiled to.
  *
- * Every backend runs every operation, at every size. Pointers here are device addresses. No
- * operation's output overlaps its inputs. Sums, norms and epilogues are computed in float32. */
+ * Every backend runs every operation, at every size. Pointers here are device addresses. Only
+ * frk_cross writes over its input. Sums, norms and epilogues are computed in float32. */
 #ifndef FERRULE_KERNELS_OPS_H
 #define FERRULE_KERNELS_OPS_H
 
@@ -82,14 +82,31 @@ typedef struct frk_head_steps {
     frk_cache_layer cache; /* for keys and values */
 } frk_head_steps;
 
+#define FRK_MAX_RANK 512
+
+/* What one adapter adds at one site: scale * up (down x). Every adapter has an array of these on
+ * the device, indexed by site, and frk_row.deltas says which a row uses. They may come and go
+ * between any two steps. The shapes follow from the operation, and the matrices are aligned to
+ * their elements. When computing in bfloat16, down x may be rounded to it. */
+typedef struct frk_delta {
+    const void *down;  /* [rank, inputs], dense */
+    const void *up;    /* [outputs, rank] */
+    int32_t rank;      /* up to FRK_MAX_RANK; 0 is no delta, and changes no bit of the row */
+    int32_t up_stride; /* in elements */
+    fr_dtype down_type;
+    fr_dtype up_type;
+    float scale;
+} frk_delta;
+
 typedef struct frk_segment {
     frk_matrix weight;    /* [outputs, inputs] */
     const float *bias;    /* may be NULL */
     frk_head_steps heads; /* with FRK_HEADS */
     frk_view out;
+    int32_t site; /* of its deltas; 0 takes none */
 } frk_segment;
 
-/* With y[i] = segments[i].weight * norm(in) + segments[i].bias: */
+/* With y[i] = segments[i].weight * norm(in) + the row's delta of norm(in) + segments[i].bias: */
 typedef enum frk_epilogue {
     FRK_PLAIN,    /* one segment:  out = activation(y[0]) */
     FRK_GATED,    /* two segments: segments[0].out = activation(y[0]) * y[1] */
@@ -199,6 +216,13 @@ typedef struct frk_experts {
     frk_view out;
 } frk_experts;
 
+/* Changes a value in place, on shadow rows alone, from the value in their base rows. The view is
+ * float32 and not gathered. */
+typedef struct frk_cross {
+    frk_view value;
+    int32_t site; /* adds the shadow row's delta of it; 0 copies it instead */
+} frk_cross;
+
 /* What a backend tells foreign code about the rows that it is to process. */
 typedef struct frk_call_site {
     int32_t slot;
@@ -226,6 +250,7 @@ typedef enum frk_op_kind {
     FRK_OP_ADD_NORM,
     FRK_OP_ROUTE,
     FRK_OP_EXPERTS,
+    FRK_OP_CROSS,
     FRK_OP_CALL,
 } frk_op_kind;
 
@@ -245,6 +270,7 @@ typedef struct frk_op {
         frk_add_norm add_norm;
         frk_route route;
         frk_experts experts;
+        frk_cross cross;
         frk_call call;
     };
 } frk_op;

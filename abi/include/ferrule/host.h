@@ -9,6 +9,7 @@
 #define FERRULE_HOST_H
 
 #include <ferrule/base.h>
+#include <ferrule/host/adapter.h>
 #include <ferrule/host/buffer.h>
 #include <ferrule/host/engine.h>
 #include <ferrule/host/model.h>

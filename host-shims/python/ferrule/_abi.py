@@ -25,6 +25,7 @@ FR_REQUEST_LOGPROBS = 1 << 2
 FR_REQUEST_PROMPT_LOGPROBS = 1 << 3
 FR_REQUEST_PROMPT_ONLY = 1 << 4
 FR_REQUEST_STREAM = 1 << 5
+FR_REQUEST_ADAPTER_START = 1 << 6
 
 FR_UNFINISHED = 0
 FR_FINISH_STOP = 1
@@ -99,6 +100,9 @@ class fr_batch(SizedStructure):
         ("block_tables", POINTER(c_void_p)),
         ("table_widths", POINTER(c_int32)),
         ("table_rows", c_void_p),
+        ("carries", c_void_p),
+        ("adapters", c_void_p),
+        ("adapter_starts", c_void_p),
     )
 
 
@@ -159,6 +163,9 @@ class fr_request(SizedStructure):
         ("logits", POINTER(c_float)),
         ("logits_start", c_int32),
         ("logits_rows", c_int32),
+        ("adapter", c_char_p),
+        ("adapter_start", c_int32),
+        ("reserved", c_int32),
     )
 
 

@@ -25,6 +25,7 @@ enum {
     FR_REQUEST_PROMPT_LOGPROBS = 1 << 3, /* such a request takes no prefix hit */
     FR_REQUEST_PROMPT_ONLY = 1 << 4,     /* generate nothing: for logits or prompt logprobs */
     FR_REQUEST_STREAM = 1 << 5,          /* events as tokens come, not one at the end */
+    FR_REQUEST_ADAPTER_START = 1 << 6,   /* adapter_start is given, in the place of FR_FIND_START */
 };
 
 /* Submitting copies everything here except the buffer that `logits` points to. */
@@ -49,12 +50,16 @@ typedef struct fr_request {
     float *logits;
     int32_t logits_start;
     int32_t logits_rows;
+    const char *adapter; /* a name for fr_model_choose_adapter, or NULL */
+    int32_t adapter_start;
+    int32_t reserved; /* zero */
 } fr_request;
 
 /* [any] Queues all of the requests, or none. Their ids are never 0. Text is tokenised on the
  * calling thread.
  * Errors: FR_INVALID_ARGUMENT for an empty prompt, one over the context or the cache, a token out
- * of range or a bad setting; FR_BUSY if the queue is full; those of fr_model_tokenizer. */
+ * of range or a bad setting; FR_BUSY if the queue is full; those of fr_model_tokenizer and
+ * fr_model_choose_adapter. */
 FR_API fr_status fr_engine_submit(fr_engine *engine, const fr_request *const *requests,
                                   int32_t count, uint64_t *ids, fr_error *error);
 
@@ -116,6 +121,12 @@ FR_API fr_status fr_engine_cancel(fr_engine *engine, uint64_t request, fr_error 
 /* [any] Forgets every cached prefix. Running requests go on, and nothing they have computed or will
  * compute is offered to later ones. */
 FR_API fr_status fr_engine_reset_prefix_cache(fr_engine *engine, fr_error *error);
+
+/* [any] fr_model_load_adapter and fr_model_unload_adapter, between two steps.
+ * Errors: theirs; FR_BUSY while an unfinished request uses the adapter of that name. */
+FR_API fr_status fr_engine_load_adapter(fr_engine *engine, const char *name, const char *folder,
+                                        fr_error *error);
+FR_API fr_status fr_engine_unload_adapter(fr_engine *engine, const char *name, fr_error *error);
 
 /* [any] Queue lengths, block use and running totals, as a map. */
 FR_API fr_status fr_engine_statistics(fr_engine *engine, fr_buffer *statistics, fr_error *error);

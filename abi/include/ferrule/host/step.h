@@ -24,7 +24,8 @@ typedef struct fr_step fr_step;
 /* As an input token: whichever token is sampled for this output row of the previous step. The
  * previous step must have been given to fr_step_sample, but need be neither finished nor held. If
  * that row turns out to be FR_NO_TOKEN, discard what this sequence computed and cached from here.
- */
+ * A model that routes runs ahead as if the token switched nothing. The next call on the model or
+ * the step waits for the token, and runs the step again if that was wrong. */
 #define FR_PREVIOUS_TOKEN(output_row) (-2 - (output_row))
 
 /* One forward pass over any mix of prompt chunks and decodes. Arrays without a comment hold one
@@ -42,13 +43,20 @@ typedef struct fr_batch {
     const int32_t *const *block_tables;
     const int32_t *table_widths; /* for each cache group, the columns of its matrix */
     const int32_t *table_rows;   /* the sequence's row in the matrices; NULL is its index */
+    /* From fr_model_route, over the tokens before `starts`. A model that routes needs them, unless
+     * every start is 0. */
+    const uint64_t *carries;
+    /* From fr_model_choose_adapter, with 0 for no adapter. NULL is 0 each. */
+    const int32_t *adapters;
+    const int32_t *adapter_starts;
 } fr_batch;
 
 /* [owner] Submits the pass. Its output rows are the wanted rows of each sequence, in order. The
  * step stays valid until it is released.
- * Errors: FR_INVALID_ARGUMENT for a token, position or block id out of range, or a batch over the
- * model's limits; FR_BUSY if two steps are held; FR_WRONG_STATE without a cache; FR_PLUGIN_ERROR
- * if a plugin's layer fails, which leaves the cache undefined at this batch's positions. */
+ * Errors: FR_INVALID_ARGUMENT for a token, position, block id or adapter out of range, or a batch
+ * over the model's limits; FR_BUSY if two steps are held; FR_WRONG_STATE without a cache;
+ * FR_PLUGIN_ERROR if a plugin's layer fails, which leaves the cache undefined at this batch's
+ * positions. */
 FR_API fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step,
                                  fr_error *error);
 

@@ -56,6 +56,18 @@ static inline void fr_set_context(fr_graph *g, int64_t tokens) { g->api->set_con
 /* Marks the result. Its width is the vocabulary. Every architecture must call it. */
 static inline void fr_set_logits(fr_graph *g, fr_value logits) { g->api->set_logits(g, logits); }
 
+/* Adapters that are part of the checkpoint */
+
+/* Returns its number, from 1 up. ext/routing.h chooses among them. The control token is only for
+ * telling users, and may be -1. */
+static inline int32_t fr_add_adapter(fr_graph *g, const char *name, int32_t control_token) {
+    return g->api->add_adapter(g, name, control_token);
+}
+
+/* Has the plugin that registered this name with ext/transform.h change the graph once it is built.
+ */
+static inline void fr_transform(fr_graph *g, const char *name) { g->api->transform(g, name); }
+
 /* Names */
 
 /* Until the matching fr_leave, the names of weights and values begin with this one and a dot. */

@@ -151,6 +151,9 @@ typedef struct fr_graph_api {
                       int64_t columns);
     fr_value (*route)(fr_graph *graph, fr_value scores, const fr_route_desc *desc);
     fr_value (*experts)(fr_graph *graph, fr_value x, fr_value routing, const fr_experts_desc *desc);
+    const char *(*config_key)(fr_graph *graph, const char *key, int32_t index);
+    int32_t (*add_adapter)(fr_graph *graph, const char *name, int32_t control_token);
+    void (*transform)(fr_graph *graph, const char *name);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */
