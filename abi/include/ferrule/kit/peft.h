@@ -1,0 +1,257 @@
+/* What a PEFT adapter_config.json means, as of PEFT 0.22. The caller parses the JSON: it gives
+ * every top-level option to fr_peft_check_option(), and then reads
+ *
+ *   r, lora_alpha                 FR_PEFT_DEFAULT each, if absent
+ *   rank_pattern, alpha_pattern   the first key, in the file's order, that matches a module wins
+ *   use_rslora                    for fr_peft_scale()
+ *   alora_invocation_tokens       if not empty, the adapter starts at their last occurrence
+ *
+ * PEFT saves a pair of matrices for exactly the modules that it targets, so the tensors say which
+ * those are. The caller refuses a tensor that it has no place for. Messages name no file. */
+#ifndef FERRULE_KIT_PEFT_H
+#define FERRULE_KIT_PEFT_H
+
+#include <ferrule/kit/error.h>
+#include <ferrule/plugin/graph_api.h>
+#include <math.h>
+#include <regex.h>
+#include <string.h>
+
+enum { FR_PEFT_DEFAULT = 8, FR_PEFT_MAX_RANK = 1 << 16, FR_PEFT_MAX_PATTERN = 512 };
+
+typedef struct fr_peft_value {
+    fr_config_kind kind;
+    double number;    /* a number, a boolean as 0 or 1, or the length of a list or map */
+    const char *text; /* of a string */
+} fr_peft_value;
+
+/* `words` has a space before and after each. */
+static inline int32_t fr_peft_among(const char *word, const char *words) {
+    size_t length = strlen(word);
+    if (!length || strchr(word, ' ')) {
+        return 0;
+    }
+    for (const char *at = strstr(words, word); at; at = strstr(at + 1, word)) {
+        if (at[-1] == ' ' && at[length] == ' ') {
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* As Python takes it in a condition. */
+static inline int32_t fr_peft_is_set(fr_peft_value value) {
+    if (value.kind == FR_CONFIG_STRING) {
+        return value.text[0] != 0;
+    }
+    return value.kind > FR_CONFIG_NULL && value.number != 0;
+}
+
+/* For r, and each value of rank_pattern. */
+static inline int32_t fr_peft_is_rank(fr_peft_value value) {
+    return value.kind == FR_CONFIG_NUMBER && value.number >= 1 &&
+           value.number <= (double)FR_PEFT_MAX_RANK && value.number == (int32_t)value.number;
+}
+
+/* For lora_alpha, and each value of alpha_pattern. */
+static inline int32_t fr_peft_is_alpha(fr_peft_value value) {
+    return value.kind == FR_CONFIG_NUMBER && isfinite(value.number);
+}
+
+/* What an option that is read must be, or NULL if it is that. */
+static inline const char *fr_peft_misfit(const char *name, fr_peft_value value) {
+    int32_t null = value.kind <= FR_CONFIG_NULL;
+    if (strcmp(name, "r") == 0) {
+        return fr_peft_is_rank(value) ? NULL : "a whole number from 1 to 65536";
+    }
+    if (strcmp(name, "lora_alpha") == 0) {
+        return fr_peft_is_alpha(value) ? NULL : "a number";
+    }
+    if (strcmp(name, "use_rslora") == 0) {
+        return null || value.kind == FR_CONFIG_BOOL ? NULL : "true or false";
+    }
+    if (fr_peft_among(name, " rank_pattern alpha_pattern ")) {
+        return null || value.kind == FR_CONFIG_MAP ? NULL : "a map";
+    }
+    if (strcmp(name, "alora_invocation_tokens") == 0) {
+        return null || value.kind == FR_CONFIG_LIST ? NULL : "a list of token ids";
+    }
+    if (fr_peft_among(name, " peft_type task_type bias ")) {
+        return null || value.kind == FR_CONFIG_STRING ? NULL : "a string";
+    }
+    return NULL;
+}
+
+/* Why an option that is set cannot be honoured, or NULL if it can. */
+static inline const char *fr_peft_objection(const char *name, fr_peft_value value) {
+    static const char read_or_harmless[] =
+        " r lora_alpha use_rslora rank_pattern alpha_pattern alora_invocation_tokens"
+        " target_modules exclude_modules layers_to_transform layers_pattern"
+        " auto_mapping base_model_name_or_path revision peft_version inference_mode runtime_config"
+        " lora_dropout fan_in_fan_out megatron_core qalora_group_size ensure_weight_tying"
+        /* These act only through init_lora_weights. */
+        " loftq_config eva_config corda_config astra_config lora_ga_config ";
+    static const struct {
+        const char *names;
+        const char *allowed; /* strings */
+        const char *why;
+    } limited[] = {
+        {" peft_type ", " LORA ", "only LORA adapters are"},
+        {" task_type ", " CAUSAL_LM FEATURE_EXTRACTION ", "that task has a head of its own"},
+        {" bias ", " none ", "the adapter replaces biases of the base model"},
+        {" init_lora_weights ", " gaussian eva orthogonal mica nora ",
+         "it may have changed the base weights; save the adapter as a plain LoRA, with PEFT's "
+         "path_initial_model_for_weight_conversion"},
+        {" use_dora ", "", "DoRA rescales the base weights"},
+        {" lora_bias ", "", "the update has a bias"},
+        {" modules_to_save trainable_token_indices ", "", "the adapter replaces base weights"},
+        {" target_parameters ", "", "only linear modules can be adapted"},
+        {" layer_replication ", "", "the adapter adds layers"},
+        {" use_qalora use_bdlora arrow_config kasa_config monteclora_config velora_config"
+         " megatron_config ",
+         "", "it makes another kind of layer than plain LoRA"},
+    };
+    if (fr_peft_among(name, read_or_harmless) ||
+        (strcmp(name, "init_lora_weights") == 0 && value.kind == FR_CONFIG_BOOL)) {
+        return NULL;
+    }
+    for (size_t i = 0; i < sizeof limited / sizeof limited[0]; i++) {
+        if (fr_peft_among(name, limited[i].names)) {
+            int32_t allowed =
+                value.kind == FR_CONFIG_STRING && fr_peft_among(value.text, limited[i].allowed);
+            return allowed ? NULL : limited[i].why;
+        }
+    }
+    return "the option is unknown, and may change the result";
+}
+
+/* Shadow Residual's own options are unknown here: a caller that honours them skips them.
+ * Errors: FR_BAD_FILE, FR_UNSUPPORTED. */
+static inline fr_status fr_peft_check_option(const char *name, fr_peft_value value,
+                                             fr_error *error) {
+    const char *expected = fr_peft_misfit(name, value);
+    if (expected) {
+        return FR_FAIL(error, FR_BAD_FILE, "%s must be %s", name, expected);
+    }
+    /* PEFT fills an empty map of a variant's settings with the defaults. */
+    int32_t empty_variant = value.kind == FR_CONFIG_MAP && strstr(name, "_config");
+    const char *why =
+        fr_peft_is_set(value) || empty_variant ? fr_peft_objection(name, value) : NULL;
+    if (why && value.kind == FR_CONFIG_STRING) {
+        return FR_FAIL(error, FR_UNSUPPORTED, "%s = \"%s\" is not supported: %s", name, value.text,
+                       why);
+    }
+    return why ? FR_FAIL(error, FR_UNSUPPORTED, "%s is not supported: %s", name, why) : FR_OK;
+}
+
+/* What B A x is multiplied by. */
+static inline double fr_peft_scale(double alpha, int32_t rank, int32_t use_rslora) {
+    return alpha / (use_rslora ? sqrt((double)rank) : (double)rank);
+}
+
+/* Splits "base_model.model.MODULE.lora_A.weight", and gives 'A' or 'B'. Gives 0 for any other
+ * tensor, or a module too long for `size`. */
+static inline char fr_peft_split_name(const char *tensor, char *module, size_t size) {
+    static const char prefix[] = "base_model.model.";
+    size_t before = sizeof prefix - 1;
+    size_t after = sizeof ".lora_A.weight" - 1;
+    size_t length = strlen(tensor);
+    if (length <= before + after || length - before - after >= size ||
+        strncmp(tensor, prefix, before) != 0 ||
+        !fr_peft_among(tensor + length - after, " .lora_A.weight .lora_B.weight ")) {
+        return 0;
+    }
+    memcpy(module, tensor + before, length - before - after);
+    module[length - before - after] = 0;
+    return tensor[length - sizeof ".weight"];
+}
+
+#define FR_PEFT_DIGITS "0123456789"
+#define FR_PEFT_WORD FR_PEFT_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
+
+/* The length of the *, +, ? or {m,n} at `at`, or 0. Counts stay small, as regcomp unrolls them. */
+static inline size_t fr_peft_repeat_length(const char *at) {
+    if (*at != '{') {
+        return *at && strchr("*+?", *at) ? 1 : 0;
+    }
+    size_t least = strspn(at + 1, FR_PEFT_DIGITS);
+    size_t most = at[1 + least] == ',' ? 1 + strspn(at + 2 + least, FR_PEFT_DIGITS) : 0;
+    int32_t good = least >= 1 && least <= 2 && most <= 3 && at[1 + least + most] == '}';
+    return good ? least + most + 2 : 0;
+}
+
+/* Appends to `out` the POSIX form of the atom or bracket at `at`. Gives its length, or 0. */
+static inline size_t fr_peft_translate_atom(const char *at, char *out) {
+    const char *text = at;
+    size_t taken = 1;
+    size_t length = 1;
+    if (strncmp(at, "(?:", 3) == 0) {
+        taken = 3;
+    } else if (*at == '[') {
+        size_t start = at[1] == '^' ? 2 : 1;
+        size_t inside = strspn(at + start, FR_PEFT_WORD ".,|-");
+        taken = length = inside && at[start + inside] == ']' ? start + inside + 1 : 0;
+    } else if (*at == '\\') {
+        const char *same = at[1] == '.' ? "[.]" : at[1] == '_' ? "_" : at[1] == '-' ? "-" : "";
+        text = at[1] == 'd' ? "[0-9]" : at[1] == 'w' ? "[[:alnum:]_]" : same;
+        length = strlen(text);
+        taken = length ? 2 : 0;
+    } else if (!strchr(FR_PEFT_WORD ".-/ ()|^$", *at)) {
+        taken = length = 0;
+    }
+    out += strlen(out);
+    memcpy(out, text, length);
+    out[length] = 0;
+    return taken;
+}
+
+/* Appends a Python pattern to `out` in POSIX's syntax, at most six times as long. Gives 0 if the
+ * two might differ in meaning. */
+static inline int32_t fr_peft_translate(const char *pattern, char *out) {
+    int32_t depth = 0;
+    for (const char *at = pattern; *at;) {
+        char first = *at;
+        size_t taken = fr_peft_translate_atom(at, out);
+        depth += (first == '(') - (first == ')');
+        at += taken;
+        size_t repeat = strchr("(|^$", first) ? 0 : fr_peft_repeat_length(at);
+        /* regcomp copies a group for + and {}, which is exponential when they nest. */
+        int32_t copied = first == ')' && repeat && (*at == '{' || (*at == '+' && depth > 1));
+        if (!taken || depth < 0 || copied) {
+            return 0;
+        }
+        strncat(out, at, repeat);
+        at += repeat + (repeat && at[repeat] == '?'); /* a lazy repeat matches the same names */
+    }
+    return depth == 0;
+}
+
+/* Whether a key of rank_pattern or alpha_pattern applies to a module, such as
+ * "model.layers.0.self_attn.q_proj". A key is a Python regular expression for the whole name, or
+ * for all that follows one of its dots. Errors: FR_UNSUPPORTED. */
+static inline fr_status fr_peft_key_matches(const char *key, const char *module, int32_t *matches,
+                                            fr_error *error) {
+    size_t length = strlen(key);
+    size_t whole = strlen(module);
+    /* A config can have a plain key for each module, and those need no compiling. */
+    if (strspn(key, FR_PEFT_WORD ".") == length) {
+        *matches = length == whole || (length < whole && module[whole - length - 1] == '.');
+        for (size_t i = 0; *matches && i < length; i++) {
+            *matches = key[i] == '.' || key[i] == module[whole - length + i];
+        }
+        return FR_OK;
+    }
+    char posix[6 * FR_PEFT_MAX_PATTERN + 16] = "^(.*[.])?(";
+    regex_t compiled;
+    int32_t good = length <= FR_PEFT_MAX_PATTERN && fr_peft_translate(key, posix);
+    memcpy(posix + strlen(posix), ")$", 3);
+    if (!good || regcomp(&compiled, posix, REG_EXTENDED | REG_NOSUB) != 0) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "the pattern \"%s\" is not supported: list the modules' names instead", key);
+    }
+    *matches = regexec(&compiled, module, 0, NULL, 0) == 0;
+    regfree(&compiled);
+    return FR_OK;
+}
+
+#endif
