@@ -303,7 +303,7 @@ def test_the_models_warnings_are_python_warnings(smollm2, tmp_path):
     ("options", "words"),
     [
         ({"quantize": "int4"}, "quantize is not supported"),
-        ({"adapter": "other"}, "adapter is not supported"),
+        ({"adapter": "other"}, "unknown option adapter"),
         ({"colour": "red"}, "colour"),
         ({"cache_token": 64}, "unknown option cache_token; .*threads.*, cache_tokens"),
         ({"device": "tpu"}, "tpu"),
@@ -372,7 +372,7 @@ def test_a_model_that_is_not_there(tmp_path, monkeypatch):
         (PROMPT, {"logit_bias": [1]}, "logit_bias"),
         (PROMPT, {"stop": ["a\0b"]}, "NUL"),
         (PROMPT, {"stop_token_ids": 2}, "stop_token_ids"),
-        (PROMPT, {"adapter": "other"}, "adapter is not supported"),
+        (PROMPT, {"adapter": "other"}, "unknown adapter 'other'; the model has none"),
         (PROMPT, {"temprature": 1}, 'unknown setting "temprature"'),
     ],
 )

@@ -40,6 +40,7 @@ class Status(IntEnum):
     OK = 0
     INVALID_ARGUMENT = 1
     NOT_FOUND = 2
+    BAD_FILE = 3
     UNSUPPORTED = 4
     OUT_OF_MEMORY = 5
     WRONG_STATE = 7
@@ -240,6 +241,8 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_engine_poll": (_handle, c_uint64, c_int32, POINTER(POINTER(fr_event))),
     "fr_engine_cancel": (_handle, c_uint64),
     "fr_engine_reset_prefix_cache": (_handle,),
+    "fr_engine_load_adapter": (_handle, c_char_p, c_char_p),
+    "fr_engine_unload_adapter": (_handle, c_char_p),
     "fr_engine_statistics": (_handle, _buffer),
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 import numpy.typing as npt
 
-from ferrule import _abi, _arguments, _hub, _settings
+from ferrule import _abi, _adapters, _arguments, _hub, _settings
 from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._arguments import Ids, PathName
 from ferrule._engine import Submission
@@ -68,6 +69,9 @@ class _Handles:
         self.tokenizer_loaded = True
         return BorrowedTokenizer(pointer)
 
+    def encode_bare(self, text: str) -> list[int]:
+        return self.tokenizer().encode(text, add_special_tokens=False)
+
     def continuation(self, file: HeldTokenizerFile, prompt: Ids, tokens: Sequence[int]) -> str:
         """The text of tokens that follow a prompt, even if the model or its folder is gone."""
         with contextlib.ExitStack() as stack:
@@ -105,6 +109,9 @@ class Model:
             self.close()
             raise
         self._vocabulary: int = self.description["vocabulary"]
+        streams = self.description.get("streams", 1)
+        self._built_in = _adapters.BuiltInAdapters(folder, streams, handles.encode_bare)
+        self._changing_adapters = threading.Lock()
         if os.path.exists(tokenizer_file(folder)):
             handles.tokenizer_file = HeldTokenizerFile(folder)
 
@@ -128,7 +135,7 @@ class Model:
         with self._handles.lifetime.use():
             return self._handles.tokenizer().decode(ids, skip_special_tokens)
 
-    def logits(self, ids: Ids) -> npt.NDArray[np.float32]:
+    def logits(self, ids: Ids, adapter: str | None = None) -> npt.NDArray[np.float32]:
         """The logits after each of the tokens, as an array [len(ids), vocabulary]."""
         tokens = _arguments.token_ids("ids", ids)
         try:
@@ -144,6 +151,7 @@ class Model:
             logits_rows=len(tokens),
         )
         with self._handles.lifetime.use():
+            self._set_adapter(request, adapter)
             self._submission([request]).run()
         return logits
 
@@ -178,7 +186,8 @@ class Model:
         By position, max_tokens is followed by temperature, top_p, top_k, seed, stop, ignore_eos,
         logprobs, prompt_logprobs and adapter.
 
-        With a list, `max_tokens` and `seed` may be lists too. max_tokens=None fills the context.
+        With a list, `max_tokens`, `seed` and `adapter` may be lists too. max_tokens=None fills the
+        context.
         """
         prompts, is_list = _settings.split_prompts(prompt)
         with self._handles.lifetime.use():
@@ -215,6 +224,16 @@ class Model:
                 self._handles.tokenizer_loaded = True
         return stream
 
+    def load_adapter(self, name: str, path: PathName) -> None:
+        """Loads a PEFT folder, in the place of any adapter that was loaded under this name."""
+        encoded = _arguments.c_string("the adapter's name", name)
+        self._change_adapters("fr_engine_load_adapter", encoded, _hub.resolve_adapter(path))
+
+    def unload_adapter(self, name: str) -> None:
+        """Gives back the memory of an adapter that came from load_adapter()."""
+        encoded = _arguments.c_string("the adapter's name", name)
+        self._change_adapters("fr_engine_unload_adapter", encoded)
+
     def statistics(self) -> dict[str, Any]:
         """The model's counters and the engine's, in one dict."""
         with self._handles.lifetime.use():
@@ -230,10 +249,35 @@ class Model:
         self, prompts: Sequence[object], settings: Mapping[str, object]
     ) -> list[fr_request]:
         each = _settings.split_settings(settings, len(prompts))
-        return [
-            _settings.build_request(prompt, self._default_sampling, its_settings)
-            for prompt, its_settings in zip(prompts, each, strict=True)
-        ]
+        return list(map(self._request, prompts, each))
+
+    def _request(self, prompt: object, settings: Mapping[str, Any]) -> fr_request:
+        adapter = settings.get("adapter")
+        if isinstance(prompt, str) and self._is_built_in(adapter):
+            prompt = self.tokenize(prompt)
+        request = _settings.build_request(prompt, self._default_sampling, settings)
+        self._set_adapter(request, adapter)
+        return request
+
+    def _is_built_in(self, adapter: object) -> bool:
+        return adapter is not None and _adapters.find(self.description, adapter)["built_in"]
+
+    def _set_adapter(self, request: fr_request, name: str | None) -> None:
+        if name is None:
+            return
+        adapter = _adapters.find(self.description, name)
+        request.adapter = name.encode()
+        if adapter["built_in"]:
+            prompt = request.tokens[: request.token_count]
+            request.adapter_start = self._built_in.start(adapter, prompt)
+            request.flags |= _abi.FR_REQUEST_ADAPTER_START
+
+    def _change_adapters(self, function: str, *arguments: bytes) -> None:
+        with self._handles.lifetime.use(), self._changing_adapters:
+            try:
+                call(function, self._handles.engine, *arguments)
+            finally:
+                self.description = call_for_map("fr_model_describe", self._handles.model)
 
     def _submission(self, requests: Sequence[fr_request]) -> Submission:
         return Submission(self._handles.engine, self._handles.lifetime, requests)
@@ -278,7 +322,7 @@ def load(
 
     Further keywords are the runtime's other model and engine options.
     """
-    _settings.refuse_unsupported(quantize=quantize, adapter=options.pop("adapter", None))
+    _settings.refuse_unsupported(quantize=quantize)
     options.update(
         device=device,
         dtype=dtype,

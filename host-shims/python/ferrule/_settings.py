@@ -29,7 +29,7 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool
     logprobs: int | None
     prompt_logprobs: int | None
-    adapter: Sequence[None] | None
+    adapter: str | Sequence[str | None] | None
 
 
 _REAL_SETTINGS = ("temperature", "min_p", "frequency_penalty", "presence_penalty")
@@ -157,7 +157,6 @@ def _set_outputs(request: fr_request, given: Mapping[str, Any]) -> None:
 def build_request(prompt: object, defaults: fr_sampling, settings: Mapping[str, Any]) -> fr_request:
     """A request that keeps alive all that it points to."""
     given = {name: value for name, value in settings.items() if value is not None}
-    refuse_unsupported(adapter=given.get("adapter"))
     request = fr_request(sampling=pointer(_sampling(defaults, given)))
     if isinstance(prompt, str):
         text = _arguments.utf8("the prompt", prompt)
