@@ -16,6 +16,7 @@ add_subdirectory(abi/include)
 add_subdirectory(kernels)
 add_subdirectory(abi/runtime)
 add_subdirectory(plugins)
+add_subdirectory(adapters)
 add_subdirectory(host-shims/cli)
 
 include(cmake/Packaging.cmake)

@@ -9,12 +9,13 @@ enum {
     PREFETCH_ELEMENTS = 2048,
 };
 
-/* The queries of some adjacent rows of a sequence, for heads_per_task heads of one key head. Query
- * q belongs to row first_row + q / heads_per_task. */
+/* The queries of some adjacent rows of a sequence, and of their twins if they have them, for
+ * heads_per_task heads of one key head. Query q belongs to row first_row + q / row_queries. */
 typedef struct bundle {
     int32_t first_row;
     int32_t rows;
     int32_t first_head;
+    int32_t row_queries;
     int32_t queries;
     frk_row first;
     int32_t first_piece;
@@ -91,8 +92,9 @@ static bundle find_bundle(const attention_job *job, size_t index) {
         .rows = job->row_starts[row_run + 1] - job->row_starts[row_run],
         .first_head = (int32_t)(index / (size_t)job->row_runs) * group->heads_per_task,
     };
-    found.queries = found.rows * group->heads_per_task;
     found.first = job->run->rows[found.first_row];
+    found.row_queries = group->heads_per_task * (found.first.twin ? 2 : 1);
+    found.queries = found.rows * found.row_queries;
     found.first_piece =
         frk_first_visible(group->window, found.first.position) / group->split_tokens;
     found.piece_count =
@@ -111,7 +113,9 @@ static span visible(const attention_job *job, const bundle *part, int32_t row, i
 static float *head_of(const attention_job *job, const frk_view *view, const bundle *part,
                       int32_t query) {
     const frk_cache_group *group = job->group;
-    float *row = cpu_view_row(job->run, view, part->first_row + query / group->heads_per_task);
+    int32_t index = part->first_row + query / part->row_queries;
+    bool of_twin = query % part->row_queries >= group->heads_per_task;
+    float *row = cpu_view_row(job->run, view, of_twin ? job->run->rows[index].twin - 1 : index);
     size_t head = (size_t)part->first_head + (size_t)(query % group->heads_per_task);
     return row + head * (size_t)group->head_size;
 }
@@ -194,7 +198,7 @@ typedef struct piece_state {
 
 static void blend_values(const attention_job *job, const bundle *part, const piece_state *piece,
                          span rows, span positions) {
-    int32_t heads = job->group->heads_per_task;
+    int32_t heads = part->row_queries;
     cpu_blend blend = {
         .shares.stride = piece->shares.stride,
         .sums = {cpu_row(piece->results, rows.first * heads) + BLEND, piece->results.stride},
@@ -233,7 +237,7 @@ static void compute_piece(const attention_job *job, const bundle *part, const wo
     score_keys(job, part, work, keys);
     piece_state state = {work->scores, results, keys};
     for (int32_t q = 0; q < part->queries; q++) {
-        span own = visible(job, part, q / job->group->heads_per_task, piece);
+        span own = visible(job, part, q / part->row_queries, piece);
         soften(job, cpu_row(work->scores, q) + (own.first - keys.first), own.end - own.first,
                cpu_row(state.results, q));
     }
@@ -349,16 +353,19 @@ static bool share_out_pieces(attention_job *job) {
     return true;
 }
 
+/* Leaves out the later row of each pair of twins, which goes with the earlier. */
 static int32_t list_row_runs(const cpu_run *run, int32_t max_rows, int32_t *starts) {
+    const frk_row *rows = run->rows;
     int32_t count = 1;
+    int32_t row = 1;
     starts[0] = 0;
-    for (int32_t row = 1; row < run->row_count; row++) {
-        if (row - starts[count - 1] == max_rows ||
-            run->rows[row].sequence != run->rows[row - 1].sequence) {
+    for (; row < run->row_count && (!rows[row].twin || rows[row].twin > row); row++) {
+        if (row - starts[count - 1] == max_rows / (rows[row].twin ? 2 : 1) ||
+            !frk_continues_run(rows, row) || !rows[row].twin != !rows[row - 1].twin) {
             starts[count++] = row;
         }
     }
-    starts[count] = run->row_count;
+    starts[count] = row;
     return count;
 }
 

@@ -29,8 +29,9 @@ struct frk_device {
     /* These point into the workspace. */
     cpu_rope_table ropes[CPU_ROPE_TABLES];
     int32_t *sampled[FRK_ALL_SLOTS];
-    int32_t *row_list; /* one number for each row and one more, for the operation in progress */
+    int32_t *row_list; /* a number for each segment of each row, for the operation in progress */
     float *pieces;     /* attention's results before they are merged */
+    float *reduced;    /* for each row and segment of a product, its delta's scale * down x */
     char *expert_space;
     float *scratch; /* each worker's own, scratch_floats apart */
     size_t scratch_floats;
@@ -87,8 +88,20 @@ typedef struct cpu_block {
     frk_linear linear;
 } cpu_block;
 typedef cpu_block cpu_block_finder(const void *context, size_t index);
-/* Runs blocks of one shape, each with its own rows and weights, as one job. */
-void cpu_linear_batch(cpu_block_finder *find, const void *context, size_t blocks);
+/* Runs blocks of one input width, each with its own rows and weights, as one job. None has more
+ * outputs than `widest`. */
+void cpu_linear_batch(cpu_block_finder *find, const void *context, size_t blocks, int32_t widest);
+
+/* deltas.c */
+#define CPU_REDUCED_FLOATS ((size_t)FRK_MAX_SEGMENTS * FRK_MAX_RANK) /* of one row */
+/* Fills device->reduced for a linear. False if none of its rows has a delta there. */
+bool cpu_reduce_deltas(const cpu_run *run);
+/* Adds a segment's deltas to the sums of some of its rows, which are for the outputs from `first`.
+ */
+void cpu_add_deltas(const cpu_run *run, int32_t segment, int32_t first_row, int32_t rows,
+                    int32_t first, int32_t outputs, cpu_rows sums);
+size_t cpu_cross_scratch(const frk_cross *cross);
+void cpu_cross(const cpu_run *run);
 
 /* experts.c */
 size_t cpu_experts_scratch(const cpu_isa *isa, const frk_experts *experts);

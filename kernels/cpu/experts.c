@@ -182,8 +182,8 @@ void cpu_experts(const cpu_run *run) {
     for (; job.first_row < run->row_count; job.first_row += job.rows) {
         job.rows = cpu_min(run->row_count - job.first_row, MAX_PART_ROWS);
         size_t blocks = sort_by_expert(&job);
-        cpu_linear_batch(find_up_block, &job, blocks);
-        cpu_linear_batch(find_down_block, &job, blocks);
+        cpu_linear_batch(find_up_block, &job, blocks, op->up.first.rows);
+        cpu_linear_batch(find_down_block, &job, blocks, op->out.width);
         cpu_pool_run(run->device->pool, mix_rows, &job, (size_t)job.rows,
                      cpu_grain((size_t)job.chosen * (size_t)op->out.width));
     }

@@ -9,6 +9,7 @@ typedef struct workspace_plan {
     size_t row_list; /* also for each slot's sampled tokens */
     size_t rope_table;
     size_t pieces;
+    size_t reduced;
     size_t expert_space;
     size_t scratch;
 } workspace_plan;
@@ -21,6 +22,8 @@ static size_t scratch_for(const frk_device *device, const frk_program *program, 
         return cpu_attention_scratch(program, &program->groups[op->attention.cache.group]);
     case FRK_OP_EXPERTS:
         return cpu_experts_scratch(device->isa, &op->experts);
+    case FRK_OP_CROSS:
+        return cpu_cross_scratch(&op->cross);
     case FRK_OP_HEADS:
         return cpu_whole_lines(op->heads.steps.head_size);
     default:
@@ -41,8 +44,9 @@ static int32_t rope_pairs_of(const frk_op *op) {
 static workspace_plan plan_workspace(const frk_device *device, const frk_program *program) {
     int32_t rows = cpu_max(program->max_rows[FRK_ALL_ROWS], program->max_rows[FRK_OUTPUT_ROWS]);
     workspace_plan plan = {
-        .row_list = cpu_whole_lines(rows) + CPU_LINE_FLOATS,
+        .row_list = cpu_whole_lines(rows * FRK_MAX_SEGMENTS) + CPU_LINE_FLOATS,
         .pieces = cpu_attention_piece_floats(device),
+        .reduced = (size_t)rows * CPU_REDUCED_FLOATS,
         .scratch = cpu_sample_scratch(program),
     };
     int32_t pairs = 0;
@@ -65,7 +69,7 @@ size_t cpu_workspace_bytes(frk_device *device, const frk_program *program) {
     workspace_plan plan = plan_workspace(device, program);
     return sizeof(float) *
            ((FRK_ALL_SLOTS + 1) * plan.row_list + CPU_ROPE_TABLES * plan.rope_table + plan.pieces +
-            plan.expert_space + (size_t)device->threads * plan.scratch);
+            plan.reduced + plan.expert_space + (size_t)device->threads * plan.scratch);
 }
 
 static void *take(char **next, size_t elements) {
@@ -91,6 +95,7 @@ fr_status cpu_prepare(frk_device *device, const frk_program *program, void *work
         device->ropes[i].data = take(&next, plan.rope_table);
     }
     device->pieces = take(&next, plan.pieces);
+    device->reduced = take(&next, plan.reduced);
     device->expert_space = take(&next, plan.expert_space);
     device->scratch = take(&next, (size_t)device->threads * plan.scratch);
     device->scratch_floats = plan.scratch;
@@ -147,6 +152,9 @@ static fr_status run_op(const cpu_run *run, fr_error *error) {
         break;
     case FRK_OP_EXPERTS:
         cpu_experts(run);
+        break;
+    case FRK_OP_CROSS:
+        cpu_cross(run);
         break;
     default:
         cpu_rowwise(run);

@@ -83,6 +83,9 @@ void cpu_finish_head(const cpu_run *run, const frk_head_steps *steps, const floa
         memcpy(cpu_view_row(run, out, row) + (size_t)head * size, values, size * sizeof *values);
         return;
     }
+    if (run->rows[row].shadow) {
+        return;
+    }
     fr_dtype type = run->device->program->groups[steps->cache.group].type;
     char *entry = cpu_cache_entry(run, steps->cache, steps->destination == FRK_TO_VALUES, head,
                                   run->rows[row].sequence, run->rows[row].position);

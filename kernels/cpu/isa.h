@@ -69,6 +69,14 @@ fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error)
 static inline int32_t cpu_min(int32_t a, int32_t b) { return a < b ? a : b; }
 static inline int32_t cpu_max(int32_t a, int32_t b) { return a > b ? a : b; }
 static inline int32_t cpu_divide_up(int32_t a, int32_t b) { return a / b + (a % b != 0); }
+/* The size of the fewest equal parts that are multiples of `multiple` and at most `limit`. */
+static inline int32_t cpu_even_part(int32_t total, int32_t limit, int32_t multiple) {
+    return cpu_divide_up(cpu_divide_up(total, cpu_divide_up(total, limit)), multiple) * multiple;
+}
+/* The chunk sets the order of summation, so it depends on the width alone. */
+static inline int32_t cpu_chunk(const cpu_isa *isa, int32_t width) {
+    return cpu_even_part(width, isa->max_chunk, CPU_LINE_FLOATS);
+}
 static inline size_t cpu_whole_lines(int32_t floats) {
     return frk_round_up((size_t)floats, CPU_LINE_FLOATS);
 }

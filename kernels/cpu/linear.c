@@ -19,6 +19,7 @@ typedef struct linear_job {
     int32_t block_rows;
     int32_t chunk;
     int32_t span; /* the columns that are staged at once: all, or one chunk */
+    bool has_deltas;
 } linear_job;
 
 /* What a worker has in its scratch. */
@@ -53,11 +54,6 @@ static size_t input_floats(const cpu_isa *isa, int32_t width) {
 
 size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear) {
     return input_floats(isa, linear->in.width) + sums_stride(linear) * CPU_BLOCK_ROWS * 2;
-}
-
-/* The size of the fewest equal parts that are multiples of `multiple` and at most `limit`. */
-static int32_t even_part(int32_t total, int32_t limit, int32_t multiple) {
-    return cpu_divide_up(cpu_divide_up(total, cpu_divide_up(total, limit)), multiple) * multiple;
 }
 
 static void enter_block(const linear_job *job, staging *staged, int32_t first_row) {
@@ -165,8 +161,8 @@ static panel find_panel(const linear_job *job, int32_t strip, size_t limit) {
         strip -= job->strips[segment];
     }
     int32_t left = job->strips[segment] - strip;
-    int32_t strips = even_part(limit < (size_t)left ? (int32_t)limit : left,
-                               cpu_max(PANEL_OUTPUTS / job->strip_outputs, 1), 1);
+    int32_t strips = cpu_even_part(limit < (size_t)left ? (int32_t)limit : left,
+                                   cpu_max(PANEL_OUTPUTS / job->strip_outputs, 1), 1);
     int32_t first = strip * job->strip_outputs;
     int32_t outputs = job->linear->segments[segment].weight.rows;
     return (panel){segment, first, cpu_min(strips * job->strip_outputs, outputs - first)};
@@ -188,6 +184,10 @@ static staging empty_staging(const linear_job *job, const cpu_share *share) {
 static size_t compute_panel(const linear_job *job, staging *staged, size_t strip, size_t limit) {
     panel part = find_panel(job, (int32_t)strip, limit);
     multiply_panel(job, staged, part);
+    for (int32_t i = 0; job->has_deltas && i < (job->linear->epilogue == FRK_GATED ? 2 : 1); i++) {
+        cpu_add_deltas(job->run, part.segment + i, staged->first_row, staged->rows, part.first,
+                       part.outputs, staged->sums[i]);
+    }
     for (int32_t r = 0; r < staged->rows; r++) {
         finish_row(job, staged, part, r);
     }
@@ -217,9 +217,8 @@ static linear_job plan_job(const cpu_run *run, const frk_linear *linear) {
         .linear = linear,
         .strip_outputs = strip_outputs(linear),
         .block_rows =
-            cpu_min(even_part(run->row_count, CPU_BLOCK_ROWS, BLOCK_MULTIPLE), run->row_count),
-        /* The chunk sets the order of summation, so it depends on the width alone. */
-        .chunk = even_part(width, isa->max_chunk, CPU_LINE_FLOATS),
+            cpu_min(cpu_even_part(run->row_count, CPU_BLOCK_ROWS, BLOCK_MULTIPLE), run->row_count),
+        .chunk = cpu_chunk(isa, width),
     };
     bool fits = (size_t)job.block_rows * cpu_whole_lines(width) <= input_floats(isa, width);
     job.span = fits ? width : job.chunk;
@@ -239,6 +238,7 @@ static size_t strip_grain(const linear_job *job) {
 
 void cpu_linear(const cpu_run *run) {
     linear_job job = plan_job(run, &run->op->linear);
+    job.has_deltas = cpu_reduce_deltas(run);
     size_t blocks = (size_t)cpu_divide_up(run->row_count, job.block_rows);
     cpu_pool_run(run->device->pool, compute_strips, &job, blocks * (size_t)job.strips_per_block,
                  strip_grain(&job));
@@ -265,16 +265,19 @@ static void compute_batch_strips(const void *context, cpu_share *share) {
                 staged = empty_staging(&job, share);
                 enter_block(&job, &staged, 0);
             }
-            item += compute_panel(&job, &staged, item % batch->strips_per_block, share->end - item);
+            size_t strip = item % batch->strips_per_block;
+            item += strip < (size_t)job.strips_per_block
+                        ? compute_panel(&job, &staged, strip, share->end - item)
+                        : 1;
         }
     } while (cpu_share_next(share));
 }
 
-void cpu_linear_batch(cpu_block_finder *find, const void *context, size_t blocks) {
+void cpu_linear_batch(cpu_block_finder *find, const void *context, size_t blocks, int32_t widest) {
     if (blocks > 0) {
         cpu_block first = find(context, 0);
         linear_job job = plan_job(&first.run, &first.linear);
-        batch_job batch = {find, context, (size_t)job.strips_per_block};
+        batch_job batch = {find, context, (size_t)cpu_divide_up(widest, job.strip_outputs)};
         cpu_pool_run(first.run.device->pool, compute_batch_strips, &batch,
                      blocks * batch.strips_per_block, strip_grain(&job));
     }

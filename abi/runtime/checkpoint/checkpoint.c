@@ -90,6 +90,12 @@ fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *erro
     return sort_tensors(opened, error);
 }
 
+fr_status checkpoint_open_file(const char *path, checkpoint *opened, fr_error *error) {
+    *opened = (checkpoint){0};
+    FR_TRY(safetensors_read(path, opened, error));
+    return sort_tensors(opened, error);
+}
+
 fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *prefix,
                             fr_error *error) {
     size_t first = into->tensors.count;

@@ -28,7 +28,7 @@ static bool is_stored_as_needed(const tensor *each) {
 
 static bool is_used_in_place(const tensor *each, device on) {
     return on.backend->uses_host_memory && is_stored_as_needed(each) && !each->pieces &&
-           (uintptr_t)each->stored->data % frk_type_size(each->type) == 0;
+           !each->copied && (uintptr_t)each->stored->data % frk_type_size(each->type) == 0;
 }
 
 /* Sets each tensor's address within its region, as far as the region exists, and adds up the sizes.

@@ -6,8 +6,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { MAX_STORED_NAME = 512 };
-
 const char *dtype_name(fr_dtype type) {
     static const char *const names[] = {"auto", "float32", "float16", "bfloat16"};
     return names[type];
@@ -61,8 +59,7 @@ static fr_status check_stored(const tensor *wanted, const stored_tensor *stored,
     return FR_OK;
 }
 
-/* Writes a name, or a pattern, in that spelling. False if it does not apply. */
-static bool respell(const spelling *how, const char *name, char out[MAX_STORED_NAME]) {
+bool respell(const spelling *how, const char *name, char out[MAX_STORED_NAME]) {
     size_t length = strlen(how->prefix);
     return strncmp(name, how->prefix, length) == 0 &&
            snprintf(out, MAX_STORED_NAME, "%s%s", how->stored, name + length) < MAX_STORED_NAME;
@@ -186,6 +183,15 @@ fr_status tensor_table_resize(tensor_table *table, device on, tensor_class kind,
         *region = (tensor_region){base, bytes};
     }
     return FR_OK;
+}
+
+void tensor_table_forget_files(tensor_table *table) {
+    for (size_t i = 0; i < table->tensors.count; i++) {
+        tensor *each = &table->tensors.items[i];
+        free(each->pieces);
+        each->pieces = NULL;
+        each->stored = NULL;
+    }
 }
 
 void tensor_table_unload(tensor_table *table, device on) {

@@ -24,6 +24,7 @@ typedef struct tensor {
     bool transposed;    /* stored as [columns, rows], and turned as it arrives */
     bool needs_float32; /* as every vector does */
     bool is_gain;       /* so its dummy values lie near 1 */
+    bool copied;        /* never used in place, so its file is free once it is loaded */
     int32_t stacked;    /* not 0 for that many matrices, end to end */
     float offset;       /* a derived tensor is (weight + offset) * factor */
     float factor;
@@ -51,6 +52,11 @@ typedef struct spelling {
     char *prefix;
     char *stored;
 } spelling;
+
+enum { MAX_STORED_NAME = 512 };
+
+/* Writes a name, or a pattern, in that spelling. False if it does not apply. */
+bool respell(const spelling *how, const char *name, char out[MAX_STORED_NAME]);
 
 typedef struct tensor_table {
     ARRAY(tensor) tensors;
@@ -83,6 +89,9 @@ fr_status tensor_table_load(tensor_table *table, device on, fr_dtype compute, fr
 /* Replaces a class's region with one of this size, which may be 0. */
 fr_status tensor_table_resize(tensor_table *table, device on, tensor_class kind, size_t bytes,
                               fr_error *error);
+
+/* For a table of copied tensors, before their checkpoint is closed. */
+void tensor_table_forget_files(tensor_table *table);
 
 /* Gives back every region. */
 void tensor_table_unload(tensor_table *table, device on);

@@ -12,11 +12,15 @@ bool batch_init(engine_batch *batch, const engine_settings *settings) {
         .counts = calloc(sequences, sizeof(int32_t)),
         .outputs = calloc(sequences, sizeof(int32_t)),
         .table_rows = calloc(sequences, sizeof(int32_t)),
+        .carries = calloc(sequences, sizeof(uint64_t)),
+        .adapters = calloc(sequences, sizeof(int32_t)),
+        .adapter_starts = calloc(sequences, sizeof(int32_t)),
         .sample_rows = calloc((size_t)settings->max_outputs, sizeof(fr_sample_row)),
         .draft_rows = calloc(sequences, sizeof(fr_draft_row)),
     };
     return batch->entries && batch->tokens && batch->starts && batch->counts && batch->outputs &&
-           batch->table_rows && batch->sample_rows && batch->draft_rows;
+           batch->table_rows && batch->carries && batch->adapters && batch->adapter_starts &&
+           batch->sample_rows && batch->draft_rows;
 }
 
 void batch_free(engine_batch *batch) {
@@ -26,6 +30,9 @@ void batch_free(engine_batch *batch) {
     free(batch->counts);
     free(batch->outputs);
     free(batch->table_rows);
+    free(batch->carries);
+    free(batch->adapters);
+    free(batch->adapter_starts);
     free(batch->sample_rows);
     free(batch->draft_rows);
 }
@@ -40,6 +47,10 @@ void batch_add(engine_batch *batch, batch_entry entry, const int32_t *tokens) {
     batch->counts[index] = count;
     batch->outputs[index] = entry.end - entry.first_output;
     batch->table_rows[index] = entry.request->progress.table_row;
+    batch->carries[index] = request_carry(entry.request, entry.start);
+    batch->adapters[index] = entry.request->adapter.adapter;
+    batch->adapter_starts[index] = entry.request->adapter.start;
+    batch->names_adapters |= batch->adapters[index] != 0;
     memcpy(batch->tokens + batch->token_count, tokens, (size_t)count * sizeof *tokens);
     batch->token_count += count;
     batch->output_count += batch->outputs[index];
@@ -54,6 +65,7 @@ void batch_clear(engine_batch *batch) {
         request_release(batch->entries[i].request);
     }
     batch->entry_count = batch->token_count = batch->output_count = 0;
+    batch->names_adapters = false;
     batch->error.status = FR_OK;
 }
 
@@ -68,6 +80,9 @@ fr_batch batch_describe(const engine_batch *batch, const block_tables *tables) {
         .block_tables = tables->matrices,
         .table_widths = tables->widths,
         .table_rows = batch->table_rows,
+        .carries = batch->carries,
+        .adapters = batch->names_adapters ? batch->adapters : NULL,
+        .adapter_starts = batch->adapter_starts,
     };
 }
 

@@ -28,11 +28,15 @@ typedef struct engine_batch {
     int32_t *counts;
     int32_t *outputs;
     int32_t *table_rows;
+    uint64_t *carries;
+    int32_t *adapters;
+    int32_t *adapter_starts;
     fr_sample_row *sample_rows;
     fr_draft_row *draft_rows;
     int32_t entry_count;
     int32_t token_count;
     int32_t output_count;
+    bool names_adapters;
     uint64_t number; /* counts the engine's steps, from 1 */
     fr_step *step;   /* once the model has taken it */
     fr_error error;  /* its status is FR_OK until a call on the step fails */

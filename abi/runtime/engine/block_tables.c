@@ -7,6 +7,8 @@ typedef struct table_row {
     int32_t end;
     int32_t published; /* the columns that `key` covers */
     prefix_key key;
+    int32_t salted_column;
+    prefix_key salt;
 } table_row;
 
 static bool init_group(block_tables *tables, int32_t index, const engine_settings *settings) {
@@ -74,6 +76,14 @@ int32_t block_tables_open(block_tables *tables) {
     return row;
 }
 
+void block_tables_salt(block_tables *tables, int32_t row, prefix_key salt, int32_t start) {
+    for (int32_t g = 0; g < tables->group_count; g++) {
+        table_group *group = &tables->groups[g];
+        group->rows[row].salted_column = start / group->pool.block_size;
+        group->rows[row].salt = (prefix_key){salt.low, salt.high + (uint64_t)start};
+    }
+}
+
 void block_tables_close(block_tables *tables, int32_t row) {
     for (int32_t g = 0; g < tables->group_count; g++) {
         table_group *group = &tables->groups[g];
@@ -95,8 +105,12 @@ static prefix_key root_of(const block_tables *tables, const table_group *group,
     return root;
 }
 
-static block_content content_at(const table_group *group, prefix_key parent, const int32_t *tokens,
-                                int32_t column) {
+static block_content content_at(const table_group *group, int32_t row, prefix_key parent,
+                                const int32_t *tokens, int32_t column) {
+    const table_row *state = &group->rows[row];
+    if (column == state->salted_column) {
+        parent = (prefix_key){parent.low ^ state->salt.low, parent.high ^ state->salt.high};
+    }
     size_t first = (size_t)column * (size_t)group->pool.block_size;
     return block_pool_content(&group->pool, parent, tokens + first + group->settings.lookahead);
 }
@@ -116,7 +130,7 @@ static int32_t find_blocks(block_tables *tables, int32_t g, int32_t row, const i
     prefix_key parent = root_of(tables, group, tokens);
     int32_t column = 0;
     for (; column < count / group->pool.block_size; column++) {
-        block_content content = content_at(group, parent, tokens, column);
+        block_content content = content_at(group, row, parent, tokens, column);
         ids[column] = block_pool_find(&group->pool, &content);
         if (ids[column] == NULL_BLOCK && !group->settings.window) {
             break;
@@ -234,7 +248,7 @@ void block_tables_publish(block_tables *tables, int32_t row, const int32_t *toke
         int32_t columns = (computed < decided ? computed : decided) / group->pool.block_size;
         for (; state->published < columns; state->published++) {
             prefix_key parent = state->published ? state->key : root_of(tables, group, tokens);
-            block_content content = content_at(group, parent, tokens, state->published);
+            block_content content = content_at(group, row, parent, tokens, state->published);
             block_pool_publish(&group->pool, ids_of(tables, g, row)[state->published], &content,
                                step);
             state->key = content.key;

@@ -37,6 +37,10 @@ void block_tables_free(block_tables *tables);
 /* Takes an empty row. One must be free. */
 int32_t block_tables_open(block_tables *tables);
 
+/* Sets an empty row's blocks, from the one that holds position `start` on, apart from those of rows
+ * with another salt or start. */
+void block_tables_salt(block_tables *tables, int32_t row, prefix_key salt, int32_t start);
+
 /* Gives back the row and its blocks. The ids stay readable until the row is opened again. */
 void block_tables_close(block_tables *tables, int32_t row);
 

@@ -87,22 +87,32 @@ void fr_engine_destroy(fr_engine *engine) {
     }
 }
 
+static fr_status blame(int32_t index, int32_t count, const fr_error *cause, fr_error *error) {
+    return count == 1 ? FR_FAIL(error, cause->status, "%s", cause->message)
+                      : FR_FAIL(error, cause->status, "request %d: %s", index, cause->message);
+}
+
 static fr_status create_requests(fr_engine *engine, const fr_request *const *given, int32_t count,
                                  engine_request **requests, fr_error *error) {
     for (int32_t i = 0; i < count; i++) {
         fr_error cause;
-        fr_status status =
-            request_create(engine->model, &engine->settings, given[i], &requests[i], &cause);
-        if (status != FR_OK) {
-            return count == 1 ? FR_FAIL(error, status, "%s", cause.message)
-                              : FR_FAIL(error, status, "request %d: %s", i, cause.message);
+        if (request_create(engine->model, &engine->settings, given[i], &requests[i], &cause) !=
+            FR_OK) {
+            return blame(i, count, &cause, error);
         }
     }
     return FR_OK;
 }
 
-static fr_status enqueue(fr_engine *engine, engine_request *const *requests, int32_t count,
-                         uint64_t *ids, fr_error *error) {
+static fr_status enqueue(fr_engine *engine, const fr_request *const *given,
+                         engine_request *const *requests, int32_t count, uint64_t *ids,
+                         fr_error *error) {
+    for (int32_t i = 0; i < count; i++) {
+        fr_error cause;
+        if (request_choose_adapter(requests[i], engine->model, given[i], &cause) != FR_OK) {
+            return blame(i, count, &cause, error);
+        }
+    }
     int32_t waiting = (int32_t)engine->scheduler.counts.waiting;
     if (count > engine->settings.max_queue - waiting) {
         return FR_FAIL(error, FR_BUSY, "the queue is full: %d requests wait, and max_queue is %d",
@@ -138,7 +148,7 @@ fr_status fr_engine_submit(fr_engine *engine, const fr_request *const *requests,
     fr_status status = create_requests(engine, requests, count, created, error);
     pthread_mutex_lock(&engine->lock);
     if (status == FR_OK) {
-        status = enqueue(engine, created, count, ids, error);
+        status = enqueue(engine, requests, created, count, ids, error);
     }
     for (int32_t i = 0; i < count && created[i]; i++) {
         request_release(created[i]);
@@ -229,6 +239,35 @@ fr_status fr_engine_reset_prefix_cache(fr_engine *engine, fr_error *error) {
     scheduler_reset_prefix_cache(&engine->scheduler);
     pthread_mutex_unlock(&engine->lock);
     return FR_OK;
+}
+
+/* Without a folder, unloads. */
+static fr_status change_adapter(fr_engine *engine, const char *name, const char *folder,
+                                fr_error *error) {
+    REQUIRE_ARGUMENT(engine, error);
+    REQUIRE_ARGUMENT(name, error);
+    FR_TRY(check_process(engine, error));
+    engine_borrow_model(engine);
+    int32_t id = model_adapter_id(engine->model, name);
+    fr_status status;
+    if (id && scheduler_uses_adapter(&engine->scheduler, id)) {
+        status = FR_FAIL(error, FR_BUSY, "unfinished requests use the adapter %.200s", name);
+    } else {
+        status = folder ? fr_model_load_adapter(engine->model, name, folder, error)
+                        : fr_model_unload_adapter(engine->model, name, error);
+    }
+    engine_return_model(engine);
+    return status;
+}
+
+fr_status fr_engine_load_adapter(fr_engine *engine, const char *name, const char *folder,
+                                 fr_error *error) {
+    REQUIRE_ARGUMENT(folder, error);
+    return change_adapter(engine, name, folder, error);
+}
+
+fr_status fr_engine_unload_adapter(fr_engine *engine, const char *name, fr_error *error) {
+    return change_adapter(engine, name, NULL, error);
 }
 
 static void report_counts(report *out, const char *key, const int64_t *counts, int32_t length) {

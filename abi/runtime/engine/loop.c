@@ -196,8 +196,14 @@ static void *run(void *argument) {
     const scheduler_counts *counts = &engine->scheduler.counts;
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
-        if (is_empty(in_flight) && counts->waiting + counts->running == 0) {
+        if (engine->borrowers > 0) {
+            pthread_cond_broadcast(&engine->news);
+        }
+        if (engine->borrowers > 0 ||
+            (is_empty(in_flight) && counts->waiting + counts->running == 0)) {
+            engine->parked = true;
             pthread_cond_wait(&engine->work, &engine->lock);
+            engine->parked = false;
             continue;
         }
         advance(engine, in_flight, next);
@@ -208,6 +214,20 @@ static void *run(void *argument) {
     batch_clear(in_flight);
     pthread_mutex_unlock(&engine->lock);
     return NULL;
+}
+
+void engine_borrow_model(fr_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    engine->borrowers++;
+    while (!engine->parked) {
+        pthread_cond_wait(&engine->news, &engine->lock);
+    }
+}
+
+void engine_return_model(fr_engine *engine) {
+    engine->borrowers--;
+    pthread_cond_signal(&engine->work);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 fr_status engine_loop_start(fr_engine *engine, fr_error *error) {

@@ -26,6 +26,8 @@ struct fr_engine {
     engine_mailbox mailbox;
     const engine_request *copying_logits; /* whose buffer is being written, outside the lock */
     int32_t pollers;
+    int32_t borrowers;
+    bool parked; /* the thread is between two steps, and waits for work */
     bool stopping;
 };
 
@@ -33,6 +35,10 @@ fr_status engine_loop_start(fr_engine *engine, fr_error *error);
 
 /* Joins the thread, once every poll has returned. */
 void engine_loop_stop(fr_engine *engine);
+
+/* Takes the lock, at a time when the caller can be the model's owner. */
+void engine_borrow_model(fr_engine *engine);
+void engine_return_model(fr_engine *engine);
 
 /* With the lock held, follows up a change to the reply of a request that had not finished. True if
  * there is news to announce. */

@@ -87,6 +87,7 @@ static fr_status append_token(engine_request *request, const fr_step_result *res
     if (!ARRAY_RESERVE(&request->tokens, 1)) {
         return FR_FAIL_MEMORY(error);
     }
+    FR_TRY(request_route(request, &result->tokens[row], 1, error));
     if (request->flags & FR_REQUEST_LOGPROBS) {
         FR_TRY(add_logprobs(&request->reply.logprobs, result, row, error));
     }

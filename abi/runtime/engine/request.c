@@ -7,7 +7,8 @@
 
 enum {
     KNOWN_FLAGS = FR_REQUEST_IGNORE_EOS | FR_REQUEST_NO_TEXT | FR_REQUEST_LOGPROBS |
-                  FR_REQUEST_PROMPT_LOGPROBS | FR_REQUEST_PROMPT_ONLY | FR_REQUEST_STREAM,
+                  FR_REQUEST_PROMPT_LOGPROBS | FR_REQUEST_PROMPT_ONLY | FR_REQUEST_STREAM |
+                  FR_REQUEST_ADAPTER_START,
 };
 
 static fr_status check_range(const char *name, int32_t value, int32_t most, fr_error *error) {
@@ -52,6 +53,12 @@ static fr_status check_fields(const fr_request *given, int32_t vocabulary, fr_er
     if (given->stop_string_count > 0 && (given->flags & FR_REQUEST_NO_TEXT)) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT,
                        "stop strings need text, which FR_REQUEST_NO_TEXT turns off");
+    }
+    bool has_start = given->flags & FR_REQUEST_ADAPTER_START;
+    if ((has_start && !given->adapter) || (!has_start && given->adapter_start) || given->reserved) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "adapter_start needs FR_REQUEST_ADAPTER_START and an adapter, and reserved "
+                       "must be 0");
     }
     int32_t most_top = vocabulary < FR_MAX_TOP_LOGPROBS ? vocabulary : FR_MAX_TOP_LOGPROBS;
     FR_TRY(check_range("max_tokens", given->max_tokens, INT32_MAX, error));
@@ -168,6 +175,8 @@ static fr_status fill(engine_request *request, fr_model *model, const engine_set
     FR_TRY(take_sampling(request, model, given->sampling, error));
     FR_TRY(take_prompt(request, model, settings, given, error));
     FR_TRY(fr_model_check_prompt(model, request->tokens.items, request->prompt_length, error));
+    request->router = settings->routes ? model : NULL;
+    FR_TRY(request_route(request, request->tokens.items, request->prompt_length, error));
     FR_TRY(take_stops(request, settings, given, error));
     return take_outputs(request, model, given, error);
 }
@@ -189,6 +198,47 @@ fr_status request_create(fr_model *model, const engine_settings *settings, const
     }
     *request = created;
     return FR_OK;
+}
+
+fr_status request_choose_adapter(engine_request *request, fr_model *model, const fr_request *given,
+                                 fr_error *error) {
+    fr_request known;
+    FR_TRY(import_struct(&known, sizeof known, given, "fr_request", error));
+    int32_t start = known.flags & FR_REQUEST_ADAPTER_START ? known.adapter_start : FR_FIND_START;
+    request->adapter.struct_size = sizeof request->adapter;
+    return known.adapter
+               ? fr_model_choose_adapter(model, known.adapter, request->tokens.items,
+                                         request->prompt_length, start, &request->adapter, error)
+               : FR_OK;
+}
+
+fr_status request_route(engine_request *request, const int32_t *tokens, int32_t count,
+                        fr_error *error) {
+    if (!request->router) {
+        return FR_OK;
+    }
+    if (!ARRAY_RESERVE(&request->keys, (size_t)count)) {
+        return FR_FAIL_MEMORY(error);
+    }
+    FR_TRY(fr_model_route(request->router, &request->last_carry, tokens, count,
+                          request->keys.items + request->keys.count, error));
+    request->keys.count += (size_t)count;
+    return FR_OK;
+}
+
+uint64_t request_carry(engine_request *request, int32_t position) {
+    request_progress *progress = &request->progress;
+    if (position < progress->carried) {
+        progress->carried = 0;
+        progress->carry = 0;
+    }
+    if (request->router) {
+        /* It cannot fail, since request_route has taken the same tokens. */
+        fr_model_route(request->router, &progress->carry, request->tokens.items + progress->carried,
+                       position - progress->carried, NULL, NULL);
+        progress->carried = position;
+    }
+    return progress->carry;
 }
 
 static void free_logprobs(logprob_list *list) {
@@ -215,5 +265,6 @@ void request_release(engine_request *request) {
     free(request->bias_values.items);
     free(request->stop_tokens.items);
     free(request->tokens.items);
+    free(request->keys.items);
     free(request);
 }

@@ -6,6 +6,7 @@
 #include "engine/stop_matcher.h"
 #include "support/array.h"
 
+#include <ferrule/host/adapter.h>
 #include <ferrule/host/engine.h>
 #include <ferrule/host/text.h>
 #include <sys/queue.h>
@@ -42,6 +43,8 @@ typedef struct request_progress {
     int32_t sampled_row;              /* the output row that yields its next token */
     int32_t drafts;                   /* they lie in the spare room after its tokens */
     int32_t accepted_drafts;
+    int32_t carried; /* positions that `carry` has passed */
+    uint64_t carry;
     int32_t cached_tokens;
     int32_t preemptions;
     bool started;
@@ -57,6 +60,10 @@ typedef struct engine_request {
     ARRAY(float) bias_values;
     ARRAY(int32_t) stop_tokens; /* the model's end tokens too, unless they are ignored */
     ARRAY(int32_t) tokens;      /* the prompt, then the output */
+    const fr_model *router;     /* the model, if it routes; only then are the next two kept */
+    ARRAY(int32_t) keys;        /* one for each token */
+    uint64_t last_carry;
+    fr_adapter_choice adapter;
     int32_t prompt_length;
     int32_t max_length; /* of both together */
     float *logits;
@@ -74,11 +81,27 @@ typedef TAILQ_HEAD(request_queue, engine_request) request_queue;
 fr_status request_create(fr_model *model, const engine_settings *settings, const fr_request *given,
                          engine_request **request, fr_error *error);
 
+/* Comes last, and with the engine's lock held, so that the adapter cannot go in the meantime. */
+fr_status request_choose_adapter(engine_request *request, fr_model *model, const fr_request *given,
+                                 fr_error *error);
+
+/* Makes the keys for tokens that are about to be appended. */
+fr_status request_route(engine_request *request, const int32_t *tokens, int32_t count,
+                        fr_error *error);
+
+/* The carry of the tokens before this position. */
+uint64_t request_carry(engine_request *request, int32_t position);
+
 /* Gives up one reference. */
 void request_release(engine_request *request);
 
 static inline int32_t request_length(const engine_request *request) {
     return (int32_t)request->tokens.count;
+}
+
+/* What stands for its tokens in the prefix cache. */
+static inline const int32_t *request_keys(const engine_request *request) {
+    return request->router ? request->keys.items : request->tokens.items;
 }
 
 static inline bool request_finished(const engine_request *request) {

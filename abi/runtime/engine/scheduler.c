@@ -63,10 +63,24 @@ void scheduler_preempt_all(engine_scheduler *scheduler) {
 void scheduler_publish(engine_scheduler *scheduler, engine_request *request) {
     const request_progress *progress = &request->progress;
     if (progress->table_row != NO_TABLE_ROW && !progress->unshared) {
-        block_tables_publish(&scheduler->tables, progress->table_row, request->tokens.items,
+        block_tables_publish(&scheduler->tables, progress->table_row, request_keys(request),
                              request_length(request), progress->scheduled,
                              (uint64_t)scheduler->counts.steps);
     }
+}
+
+static bool any_uses(const request_queue *queue, int32_t adapter) {
+    const engine_request *request;
+    TAILQ_FOREACH(request, queue, progress.link) {
+        if (request->adapter.adapter == adapter) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool scheduler_uses_adapter(const engine_scheduler *scheduler, int32_t adapter) {
+    return any_uses(&scheduler->running, adapter) || any_uses(&scheduler->waiting, adapter);
 }
 
 void scheduler_withdraw(engine_scheduler *scheduler, uint64_t first_step) {
@@ -184,7 +198,11 @@ static bool admit(engine_scheduler *scheduler, engine_request *request) {
     int32_t length = request_length(request);
     int32_t reusable = smaller(first_wanted(request, 0, length), length - 1);
     int32_t row = block_tables_open(&scheduler->tables);
-    int32_t reused = block_tables_reuse(&scheduler->tables, row, request->tokens.items,
+    prefix_key salt = {request->adapter.cache_key[0], request->adapter.cache_key[1]};
+    if (salt.low || salt.high) {
+        block_tables_salt(&scheduler->tables, row, salt, request->adapter.start);
+    }
+    int32_t reused = block_tables_reuse(&scheduler->tables, row, request_keys(request),
                                         progress->unshared ? 0 : reusable);
     if (!block_tables_reserve(&scheduler->tables, row, reused, length)) {
         block_tables_close(&scheduler->tables, row);

@@ -56,4 +56,6 @@ void scheduler_preempt_all(engine_scheduler *scheduler);
 
 void scheduler_reset_prefix_cache(engine_scheduler *scheduler);
 
+bool scheduler_uses_adapter(const engine_scheduler *scheduler, int32_t adapter);
+
 #endif

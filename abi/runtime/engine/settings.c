@@ -218,6 +218,7 @@ static fr_status resolve(engine_settings *settings, fr_model *model, json_object
         .max_outputs = integer_at(description, "limits.max_outputs"),
         .max_queue = options->max_queue,
         .max_drafts = max_drafts,
+        .routes = json_object_get_boolean(json_find(description, "routes")),
         .prefix_cache = options->prefix_cache,
         /* A CPU step is over when its call returns, so running ahead would only delay tokens. */
         .overlap = options->overlap_given ? options->overlap : !on_cpu && !max_drafts,

@@ -28,6 +28,7 @@ typedef struct engine_settings {
     int32_t max_outputs;
     int32_t max_queue;
     int32_t max_drafts; /* 0 without a drafter */
+    bool routes;
     bool prefix_cache;
     bool overlap;
 } engine_settings;

@@ -31,6 +31,8 @@ fr_status graph_status(const graph *g, fr_error *error) {
 fr_value builder_add(graph *g, node added) {
     if (g->sealed) {
         builder_fail(g, FR_PLUGIN_ERROR, "a hook cannot add to the graph");
+    } else if (g->weights_only && added.kind != NODE_TENSOR) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a transform cannot add layers");
     } else if (g->nodes.count >= MAX_NODES) {
         builder_fail(g, FR_UNSUPPORTED, "the graph has more than %d nodes", MAX_NODES);
     }
@@ -221,7 +223,7 @@ static void check_complete(graph *g) {
     }
 }
 
-fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
+fr_status builder_start(graph *g, fr_error *error) {
     g->api = (fr_graph_api){
         FR_SIZED(fr_graph_api),
         .refuse = refuse,
@@ -241,16 +243,36 @@ fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
     add_layer_slots(&g->api);
     add_expert_slots(&g->api);
     add_token_slots(&g->api);
+    add_adapter_slots(&g->api);
     g->handle.api = &g->api;
     g->values_by_name = json_object_new_object();
     g->weights_by_name = json_object_new_object();
     if (!g->values_by_name || !g->weights_by_name || !ARRAY_PUSH(&g->nodes, (node){NODE_NONE})) {
         return FR_FAIL_MEMORY(error);
     }
+    return FR_OK;
+}
+
+fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
+    FR_TRY(builder_start(g, error));
     builder->build(&g->handle, builder->data);
     check_complete(g);
     g->sealed = true;
     return graph_status(g, error);
+}
+
+value_list builder_layer_inputs(graph *g, const hook_set *hooks) {
+    value_list inputs = {0};
+    while (hooks->taps.layer_input && inputs.count < g->nodes.count) {
+        fr_value next = hooks->taps.layer_input(&g->handle, (int32_t)inputs.count);
+        if (!next.id || !builder_operand(g, next, "a tap")) {
+            break;
+        }
+        if (!ARRAY_PUSH(&inputs, next)) {
+            builder_fail_memory(g);
+        }
+    }
+    return inputs;
 }
 
 fr_status graph_add_tap(graph *g, const hook_set *hooks, json_object *which, fr_error *error) {
@@ -289,6 +311,13 @@ void graph_release(graph *g) {
     for (size_t i = 0; i < g->refused_tokens.count; i++) {
         free(g->refused_tokens.items[i].reason);
     }
+    for (size_t i = 0; i < g->adapters.count; i++) {
+        free(g->adapters.items[i].name);
+    }
+    free(g->adapters.items);
+    free((void *)g->transforms.items);
+    free(g->deltas.items);
+    free(g->invocation.items);
     free(g->refused_tokens.items);
     json_object_put(g->values_by_name);
     json_object_put(g->weights_by_name);

@@ -11,6 +11,15 @@ static inline graph *graph_of(fr_graph *handle) { return (graph *)handle; }
 
 static inline bool builder_ok(const graph *g) { return g->fault.status == FR_OK; }
 
+typedef ARRAY(fr_value) value_list;
+
+/* Makes an empty graph ready for a plugin. */
+fr_status builder_start(graph *g, fr_error *error);
+
+/* What ext/taps.h gives for each layer and after the last; empty without it. The caller frees it.
+ */
+value_list builder_layer_inputs(graph *g, const hook_set *hooks);
+
 /* Records a fault, with the current scope, unless one has stuck. Returns no value. */
 __attribute__((format(printf, 3, 4))) fr_value builder_fail(graph *g, fr_status status,
                                                             const char *format, ...);
@@ -62,5 +71,6 @@ void add_weight_slots(fr_graph_api *api);
 void add_layer_slots(fr_graph_api *api);
 void add_expert_slots(fr_graph_api *api);
 void add_token_slots(fr_graph_api *api);
+void add_adapter_slots(fr_graph_api *api);
 
 #endif

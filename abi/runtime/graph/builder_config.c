@@ -16,10 +16,10 @@ static void reject(fr_graph *handle, const char *key, const char *expected) {
     graph *g = graph_of(handle);
     const char *dot = g->config_section[0] ? "." : "";
     if (value) {
-        builder_fail(g, FR_BAD_FILE, "config.json: %s%s%s must be %s, not %.200s",
+        builder_fail(g, FR_BAD_FILE, "%s: %s%s%s must be %s, not %.200s", g->config_name,
                      g->config_section, dot, key, expected, json_text(value));
     } else {
-        builder_fail(g, FR_BAD_FILE, "config.json has no %s%s%s", g->config_section, dot,
+        builder_fail(g, FR_BAD_FILE, "%s has no %s%s%s", g->config_name, g->config_section, dot,
                      key ? key : "(null)");
     }
 }
@@ -72,6 +72,21 @@ static int32_t config_length(fr_graph *handle, const char *key) {
     return list ? (int32_t)json_object_array_length(list) : 0;
 }
 
+static const char *config_key(fr_graph *handle, const char *key, int32_t index) {
+    json_object *map =
+        key ? typed(handle, key, json_type_object, "an object") : graph_config(graph_of(handle));
+    if (!map) {
+        return NULL;
+    }
+    json_object_iter entry;
+    json_object_object_foreachC(map, entry) {
+        if (index-- == 0) {
+            return entry.key;
+        }
+    }
+    return NULL;
+}
+
 static int32_t config_bool(fr_graph *handle, const char *key) {
     return json_object_get_boolean(typed(handle, key, json_type_boolean, "true or false"));
 }
@@ -117,6 +132,7 @@ void add_config_slots(fr_graph_api *api) {
     api->config_section = config_section;
     api->config_kind = config_kind;
     api->config_length = config_length;
+    api->config_key = config_key;
     api->config_bool = config_bool;
     api->config_integer = config_integer;
     api->config_real = config_real;

@@ -24,6 +24,7 @@ void graph_find_demand(graph *g) {
         if (n->demand == DEMAND_NONE) {
             continue;
         }
+        n->uses += n->crossing != CROSSING_NONE; /* so that no fusion does without its value */
         if (n->kind == NODE_STORE) {
             n->demand = DEMAND_ALL_ROWS; /* later tokens read what it writes */
         }

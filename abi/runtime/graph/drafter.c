@@ -134,16 +134,7 @@ fr_status graph_attach_drafter(graph *g, const hook_set *hooks, const fr_drafter
                                json_object *config, fr_drafter *made, fr_error *error) {
     fr_draft_target target = {FR_SIZED(fr_draft_target), graph_node(g, g->logits)->width,
                               .begin = begin};
-    ARRAY(fr_value) inputs = {0};
-    while (hooks->taps.layer_input && inputs.count < g->nodes.count) {
-        fr_value next = hooks->taps.layer_input(&g->handle, (int32_t)inputs.count);
-        if (!next.id || !builder_operand(g, next, "a tap")) {
-            break;
-        }
-        if (!ARRAY_PUSH(&inputs, next)) {
-            builder_fail_memory(g);
-        }
-    }
+    value_list inputs = builder_layer_inputs(g, hooks);
     if (inputs.count > 0) {
         target.layer_inputs = inputs.items;
         target.layer_count = (int32_t)inputs.count - 1;

@@ -43,7 +43,8 @@ static bool add_fusion(graph *g, fusion added, node_id anchor) {
 }
 
 /* Turns the slices of a product that is used only in slices into products with those rows of its
- * matrix, so that a checkpoint's joined qkv or gate_up fuses as separate matrices do. */
+ * matrix, so that a checkpoint's joined qkv or gate_up fuses, and takes deltas, as separate
+ * matrices do. */
 static bool split_sliced_products(graph *g) {
     int32_t *slices = calloc(g->nodes.count, sizeof *slices);
     if (!slices) {
@@ -66,6 +67,7 @@ static bool split_sliced_products(graph *g) {
         n->inputs[0] = whole->inputs[0];
         n->linear = whole->linear;
         n->linear.first_row += first;
+        n->linear.whole = whole_id;
         /* The first slice takes over the whole product's use of the input. */
         graph_node(g, n->inputs[0])->uses += whole->absorbed;
         whole->absorbed = true;
@@ -263,7 +265,7 @@ static void absorb_input_norms(graph *g) {
 }
 
 fr_status graph_fuse(graph *g, bool merge, fr_error *error) {
-    bool allocated = !merge || split_sliced_products(g);
+    bool allocated = split_sliced_products(g);
     /* Backwards, so that the larger pattern claims a product first. */
     for (node_id id = (node_id)g->nodes.count - 1; allocated && id > 0; id--) {
         const node *n = graph_node(g, id);

@@ -1,6 +1,7 @@
 /* A model's forward pass as the plugin described it, and the passes that prepare it for a device:
  *
- *   graph_build -> graph_find_demand -> graph_assign_groups -> graph_fuse -> program.h */
+ *   graph_build -> graph_apply_transforms -> graph_find_demand -> graph_assign_groups
+ *   -> graph_fuse -> graph_number_sites -> program.h */
 #ifndef FERRULE_GRAPH_GRAPH_H
 #define FERRULE_GRAPH_GRAPH_H
 
@@ -43,6 +44,9 @@ typedef enum node_kind {
 /* The rows on which a value must be computed. */
 typedef enum demand { DEMAND_NONE, DEMAND_OUTPUT_ROWS, DEMAND_ALL_ROWS } demand;
 
+/* What a shadow row's value takes from its base row's, once both are computed. */
+typedef enum crossing { CROSSING_NONE, CROSSING_COPY, CROSSING_DELTA } crossing;
+
 typedef struct node {
     node_kind kind;
     int32_t width;
@@ -59,6 +63,8 @@ typedef struct node {
         struct {
             node_id matrix, bias;
             int32_t first_row; /* of both, when only a slice of the product is used */
+            node_id whole;     /* the product that it then is a slice of */
+            int32_t site;      /* 0 unless it runs in the model's own pass */
         } linear;
         fr_norm_desc norm;
         fr_rope_desc rope;
@@ -93,6 +99,9 @@ typedef struct node {
             float reals[FR_MAX_LAYER_SETTINGS];
         } call;
     };
+
+    crossing crossing;
+    int32_t cross_site;
 
     demand demand;
     int32_t uses;   /* by nodes in demand */
@@ -138,6 +147,22 @@ typedef struct refused_token {
     char *reason;
 } refused_token;
 
+typedef struct declared_adapter {
+    char *name;
+    int32_t control_token;
+} declared_adapter;
+
+/* An fr_delta, with its weights as indices into its graph's table. */
+typedef struct delta {
+    int32_t site;
+    int32_t adapter;
+    size_t down, up;
+    int32_t rank;
+    float scale;
+} delta;
+
+typedef ARRAY(delta) delta_list;
+
 /* The names of a drafter's weights and values begin with this and a dot. */
 #define DRAFTER_SCOPE "draft"
 
@@ -160,15 +185,18 @@ typedef struct weight_traffic {
 typedef struct graph {
     fr_graph handle;
     fr_graph_api api;
-    fr_error fault; /* the first; its status is FR_OK until then */
-    bool attaching; /* the model's own part is finished, and another plugin adds to it */
-    bool sealed;    /* the build function has returned */
+    fr_error fault;    /* the first; its status is FR_OK until then */
+    bool attaching;    /* the model's own part is finished, and another plugin adds to it */
+    bool sealed;       /* the build function has returned */
+    bool weights_only; /* a transform is running */
 
     const fr_runtime *runtime;
     json_object *config;
+    const char *config_name;
     const checkpoint *files;
     int32_t requested_context;
     tensor_table *table;
+    const struct graph *adapted; /* the model's, if this graph is only an adapter's weights */
 
     char config_section[FR_MAX_NAME]; /* a key, or empty */
     char scope[FR_MAX_NAME];
@@ -184,9 +212,16 @@ typedef struct graph {
     ARRAY(refused_token) refused_tokens;
     char cannot_run[sizeof(fr_error)]; /* why the plugin only describes the model, or empty */
 
+    ARRAY(declared_adapter) adapters;
+    ARRAY(const fr_transform_hook *) transforms;
+    delta_list deltas;
+    ARRAY(int32_t) invocation;
+    bool has_shadows;
+
     ARRAY(cache_group) groups;
     fr_graph_capture graph_capture;
     ARRAY(fusion) fusions;
+    int32_t site_count; /* site 0, which is none, included */
 } graph;
 
 static inline node *graph_node(const graph *g, node_id id) { return &g->nodes.items[id]; }
@@ -199,13 +234,19 @@ static inline bool graph_is_drafting(const graph *g, node_id id) {
     return g->draft.first_node && id >= g->draft.first_node;
 }
 
-/* Has the architecture describe itself. The caller has set the five members from `runtime` on, and
- * releases the graph whether or not this succeeds. */
+/* Has the architecture describe itself. The caller has set the members from `runtime` to `table`,
+ * and releases the graph whether or not this succeeds. */
 fr_status graph_build(graph *g, const architecture *builder, fr_error *error);
 void graph_release(graph *g);
 
 /* Hands on a fault that has stuck, as after calling a hook. */
 fr_status graph_status(const graph *g, fr_error *error);
+
+/* Those that the architecture asked for. */
+fr_status graph_apply_transforms(graph *g, const hook_set *hooks, fr_error *error);
+
+/* As graph_build, for an adapter's folder. The caller has set `adapted` too. */
+fr_status graph_describe_adapter(graph *g, const fr_transform_hook *hook, fr_error *error);
 
 /* Keeps a value for the host: `which` is a layer's number or a value's name. */
 fr_status graph_add_tap(graph *g, const hook_set *hooks, json_object *which, fr_error *error);
@@ -243,5 +284,12 @@ size_t cache_group_token_bytes(const cache_group *group);
 
 /* Gives every linear node a fusion; without `merge`, one that holds that node alone. */
 fr_status graph_fuse(graph *g, bool merge, fr_error *error);
+
+void graph_number_sites(graph *g);
+
+/* Writes site_count entries for one of the adapters that have these deltas, whose weights are in
+ * `table`. Until those are on a device, it only checks that each delta can be applied. */
+fr_status graph_bind_deltas(const graph *g, const tensor_table *table, const delta_list *deltas,
+                            int32_t adapter, frk_delta *sites, fr_error *error);
 
 #endif

@@ -116,6 +116,7 @@ static frk_linear linear_of(program *p, const fusion *fused, frk_row_set rows) {
         to->weight =
             matrix_rows(p, product->linear.matrix, product->linear.first_row, product->width);
         to->bias = vector_data(p, product->linear.bias, product->linear.first_row);
+        to->site = product->linear.site;
         to->heads = head_steps_of(p, from, fused->head_size);
         if (from->result) {
             to->out = view_of(p, from->result, rows, fused->residual ? WIDE : MAY_BE_NARROW);
@@ -265,6 +266,15 @@ static fr_status emit_node(program *p, node_id id, fr_error *error) {
     }
 }
 
+static fr_status emit_crossing(program *p, node_id id, fr_error *error) {
+    const node *n = node_at(p, id);
+    if (!n->crossing || n->demand == DEMAND_NONE) {
+        return FR_OK;
+    }
+    frk_cross op = {view_of(p, id, rows_of(n), WIDE), n->cross_site};
+    return push(p, id, (frk_op){FRK_OP_CROSS, rows_of(n), .cross = op}, error);
+}
+
 static void forget_calls(program *p) {
     while (p->calls.count > 0) {
         free(p->calls.items[--p->calls.count]);
@@ -276,6 +286,7 @@ static fr_status emit(program *p, fr_error *error) {
     p->ops.count = p->origins.count = p->taps.count = 0;
     for (node_id id = 1; (size_t)id < p->graph->nodes.count; id++) {
         FR_TRY(emit_node(p, id, error));
+        FR_TRY(emit_crossing(p, id, error));
         p->model_op_count = graph_is_drafting(p->graph, id) ? p->model_op_count : p->ops.count;
     }
     const draft_nodes *draft = &p->graph->draft;

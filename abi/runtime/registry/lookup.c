@@ -84,3 +84,16 @@ const registered_layer *runtime_find_layer(const fr_runtime *runtime, const char
     }
     return NULL;
 }
+
+const fr_transform_hook *runtime_find_transform(const fr_runtime *runtime, const char *name) {
+    for (size_t p = 0; p < runtime->plugins.count; p++) {
+        const plugin *owner = &runtime->plugins.items[p];
+        for (size_t i = 0; i < owner->transforms.count; i++) {
+            const fr_transform_hook *each = &owner->transforms.items[i];
+            if (each->apply && strcmp(each->name, name) == 0) {
+                return each;
+            }
+        }
+    }
+    return NULL;
+}

@@ -101,4 +101,5 @@ void plugin_release(plugin *loaded) {
     free(loaded->architectures.items);
     free(loaded->layers.items);
     free(loaded->drafters.items);
+    free(loaded->transforms.items);
 }

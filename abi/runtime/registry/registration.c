@@ -18,6 +18,7 @@ static const struct known_hook {
 } known_hooks[] = {
     {FR_DTYPES_HOOK, offsetof(hook_set, dtypes), sizeof(fr_dtypes_hook)},
     {FR_METADATA_HOOK, offsetof(hook_set, metadata), sizeof(fr_metadata_hook)},
+    {FR_ROUTING_HOOK, offsetof(hook_set, routing), sizeof(fr_routing_hook)},
     {FR_TAPS_HOOK, offsetof(hook_set, taps), sizeof(fr_taps_hook)},
 };
 
@@ -43,6 +44,7 @@ void report_capabilities(report *out, const hook_set *hooks) {
     }
     if (!hooks) {
         report_string(out, NULL, FR_DRAFTER_HOOK);
+        report_string(out, NULL, FR_TRANSFORM_HOOK);
     }
     report_close(out);
 }
@@ -125,7 +127,7 @@ static fr_status register_layer(plugin *owner, const fr_layer *theirs, fr_error 
     return ARRAY_PUSH(&owner->layers, added) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
-static bool is_drafter_hook(const char *id) { return id && strcmp(id, FR_DRAFTER_HOOK) == 0; }
+static bool is_hook(const char *id, const char *known) { return id && strcmp(id, known) == 0; }
 
 static fr_status register_drafter(plugin *owner, const char *model_type, const void *table,
                                   fr_error *error) {
@@ -140,10 +142,27 @@ static fr_status register_drafter(plugin *owner, const char *model_type, const v
     return ARRAY_PUSH(&owner->drafters, added) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
+static fr_status register_transform(plugin *owner, const char *model_type, const void *table,
+                                    fr_error *error) {
+    fr_transform_hook added;
+    char name[MAX_REGISTERED_NAME];
+    FR_TRY(import_struct(&added, sizeof added, table, "fr_transform_hook", error));
+    FR_TRY(copy_name(name, added.name, "a transform's name", error));
+    if (model_type || !(added.load ? added.config_file && added.weights_file : !!added.apply)) {
+        return FR_FAIL(error, FR_PLUGIN_ERROR,
+                       "the transform %s needs apply, or load and its files, and no model_type",
+                       name);
+    }
+    return ARRAY_PUSH(&owner->transforms, added) ? FR_OK : FR_FAIL_MEMORY(error);
+}
+
 static fr_status register_hook(plugin *owner, const char *model_type, const char *id,
                                const void *table, fr_hook_need need, fr_error *error) {
-    if (is_drafter_hook(id)) {
+    if (is_hook(id, FR_DRAFTER_HOOK)) {
         return register_drafter(owner, model_type, table, error);
+    }
+    if (is_hook(id, FR_TRANSFORM_HOOK)) {
+        return register_transform(owner, model_type, table, error);
     }
     const struct known_hook *hook = find_hook(id);
     if (!hook) {
@@ -164,6 +183,7 @@ static fr_status register_hook(plugin *owner, const char *model_type, const char
         const hook_set *hooks = &target->hooks;
         if ((hooks->dtypes.struct_size && !hooks->dtypes.allows) ||
             (hooks->metadata.struct_size && !hooks->metadata.override_group) ||
+            (hooks->routing.struct_size && !hooks->routing.create) ||
             (hooks->taps.struct_size && !hooks->taps.layer_input)) {
             return FR_FAIL(error, FR_PLUGIN_ERROR, "the hook %s has no function", id);
         }
@@ -199,7 +219,7 @@ static void add_hook(fr_registry *handle, const char *model_type, const char *id
 
 static int32_t supports(fr_registry *handle, const char *id) {
     (void)handle;
-    return find_hook(id) || is_drafter_hook(id);
+    return find_hook(id) || is_hook(id, FR_DRAFTER_HOOK) || is_hook(id, FR_TRANSFORM_HOOK);
 }
 
 fr_status plugin_register(plugin *loading, fr_error *error) {

@@ -9,7 +9,9 @@
 #include <ferrule/ext/drafter.h>
 #include <ferrule/ext/dtypes.h>
 #include <ferrule/ext/metadata.h>
+#include <ferrule/ext/routing.h>
 #include <ferrule/ext/taps.h>
+#include <ferrule/ext/transform.h>
 #include <ferrule/host/model.h>
 #include <ferrule/plugin/registration.h>
 #include <stdatomic.h>
@@ -22,6 +24,7 @@ enum { MAX_REGISTERED_NAME = 128 };
 typedef struct hook_set {
     fr_dtypes_hook dtypes;
     fr_metadata_hook metadata;
+    fr_routing_hook routing;
     fr_taps_hook taps;
 } hook_set;
 
@@ -45,6 +48,7 @@ typedef struct plugin {
     ARRAY(architecture) architectures;
     ARRAY(registered_layer) layers;
     ARRAY(fr_drafter_hook) drafters;
+    ARRAY(fr_transform_hook) transforms;
 } plugin;
 
 typedef struct skipped_file {
@@ -67,6 +71,9 @@ fr_status runtime_find_architecture(const fr_runtime *runtime, json_object *conf
 
 /* NULL if no plugin has it. */
 const registered_layer *runtime_find_layer(const fr_runtime *runtime, const char *name);
+
+/* The one of this name that has `apply`, or NULL. */
+const fr_transform_hook *runtime_find_transform(const fr_runtime *runtime, const char *name);
 
 /* Loads the library and runs its registration. On success the caller releases the plugin. */
 fr_status plugin_load(const char *path, plugin *loaded, fr_error *error);

@@ -23,6 +23,7 @@ void model_release_cache(fr_model *model) {
     tensor_table_resize(&model->table, model->device, TENSOR_CACHE, 0, NULL);
     tensor_table_resize(&model->table, model->device, TENSOR_SCRATCH, 0, NULL);
     free_layout(&model->cache);
+    model->routing.is_guess = false;
 }
 
 static fr_status choose_block_size(const cache_group *group, size_t index,
@@ -64,10 +65,11 @@ static fr_status describe_program(const fr_model *model, const int32_t *block_si
         .group_count = (int32_t)g->groups.count,
         .logits = model->program.logits,
         .drafter = program_drafter(&model->program),
-        .max_rows = {model->max_rows[FRK_ALL_ROWS], model->max_rows[FRK_OUTPUT_ROWS]},
+        .max_rows = {model->row_capacity[FRK_ALL_ROWS], model->row_capacity[FRK_OUTPUT_ROWS]},
         .max_sequences = model->max_sequences,
         .max_context = g->context,
         .max_blocks = max_blocks < MAX_STEP_BLOCKS ? max_blocks : MAX_STEP_BLOCKS,
+        .has_shadows = g->has_shadows,
     };
     return FR_OK;
 }
@@ -94,7 +96,8 @@ fr_status fr_model_cache_budget(fr_model *model, uint64_t *bytes, fr_error *erro
 
     const tensor_region *regions = model->table.regions;
     double weights = (double)(model->table.mapped_bytes + regions[TENSOR_WEIGHT].bytes +
-                              regions[TENSOR_CONSTANT].bytes + regions[TENSOR_DERIVED].bytes);
+                              regions[TENSOR_CONSTANT].bytes + regions[TENSOR_DERIVED].bytes +
+                              adapters_bytes(model));
     bool on_cpu = model->device.backend->uses_host_memory;
     /* On the CPU, mapped weights and untouched regions still count as free. */
     double room = (double)info.free_bytes - scratch +
@@ -236,6 +239,7 @@ fr_status model_check_ready(const fr_model *model, fr_error *error) {
 fr_status fr_model_warm_up(fr_model *model, fr_error *error) {
     FR_TRY(model_check_ready(model, error));
     FR_TRY(check_no_step_held(model, error));
+    model->cache.program.has_adapters = model->adapters.all.count > 0;
     bool may_capture = model->settings.graphs && model->graph.graph_capture != FR_CAPTURE_NEVER;
     return model->device.backend->warm_up(model->device.handle, may_capture, error);
 }
@@ -261,6 +265,7 @@ static fr_status check_blocks(const fr_model *model, int32_t arena, const int32_
 static fr_status write_pages(fr_model *model, int32_t index, const int32_t *sources,
                              const int32_t *destinations, int32_t count, fr_error *error) {
     FR_TRY(check_blocks(model, index, destinations, count, error));
+    FR_TRY(routing_settle(model, error));
     const cache_arena *arena = &model->cache.arenas[index];
     for (int32_t i = 0; arena->page_bytes > 0 && i < count; i++) {
         char *to = arena->pages + (size_t)destinations[i] * arena->page_bytes;

@@ -107,7 +107,7 @@ static void report_operation(report *out, const frk_op *op, const node *origin) 
         [FRK_OP_EMBED] = "embed",    [FRK_OP_HEADS] = "heads", [FRK_OP_ATTENTION] = "attention",
         [FRK_OP_NORMALISE] = "norm", [FRK_OP_UNARY] = "unary", [FRK_OP_BINARY] = "binary",
         [FRK_OP_REDUCE] = "reduce",  [FRK_OP_STATE] = "state", [FRK_OP_ADD_NORM] = "norm+residual",
-        [FRK_OP_ROUTE] = "route",
+        [FRK_OP_ROUTE] = "route",    [FRK_OP_CROSS] = "cross",
     };
     static const char *const epilogues[] = {"", "+gate", "+residual", "+heads"};
     char kind[MAX_REGISTERED_NAME];
@@ -202,6 +202,7 @@ static void report_device(report *out, const fr_model *model) {
         size_t mapped = kind == TENSOR_WEIGHT ? model->table.mapped_bytes : 0;
         report_integer(out, classes[kind], (int64_t)(model->table.regions[kind].bytes + mapped));
     }
+    report_integer(out, "adapters", (int64_t)adapters_bytes(model));
     report_close(out);
 }
 
@@ -223,6 +224,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_refused_tokens(&out, &model->graph);
     report_program(&out, model);
     report_drafter(&out, model);
+    report_adapters(&out, model);
     report_warnings(&out, model);
     if (model->device.handle) {
         report_device(&out, model);
@@ -238,6 +240,8 @@ fr_status fr_model_statistics(const fr_model *model, fr_buffer *statistics, fr_e
     report_integer(&out, "steps", model->step_count);
     report_integer(&out, "rows", model->row_totals[FRK_ALL_ROWS]);
     report_integer(&out, "output_rows", model->row_totals[FRK_OUTPUT_ROWS]);
+    report_integer(&out, "shadow_rows", model->shadow_row_total);
+    report_integer(&out, "repeated_steps", model->repeated_step_count);
     report_integer(&out, "graph_steps", model->graph_step_count);
     report_integer(&out, "draft_steps", model->draft_step_count);
     report_integer(&out, "draft_graph_steps", model->draft_graph_step_count);

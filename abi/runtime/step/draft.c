@@ -207,8 +207,9 @@ static fr_status submit_pass(const fr_step *step, int32_t pass, const fr_batch *
 
 fr_status fr_step_draft(fr_step *step, const fr_batch *batch, const fr_draft_row *rows,
                         uint32_t row_size, fr_error *error) {
-    FR_TRY(step_check_held(step, error));
+    FR_TRY(step_enter(step, error));
     REQUIRE_ARGUMENT(rows, error);
+    FR_TRY(routing_settle(step->model, error));
     model_drafter *drafter = &step->model->drafter;
     if (!drafter->plugin) {
         return FR_FAIL(error, FR_WRONG_STATE, "the model has no drafter; open it with \"draft\"");
@@ -275,7 +276,7 @@ fr_status draft_await(const fr_step *step, fr_step_result *result, fr_error *err
 
 fr_status fr_step_read_draft_logits(fr_step *step, int32_t sequence, float *logits,
                                     fr_error *error) {
-    FR_TRY(step_check_held(step, error));
+    FR_TRY(step_enter(step, error));
     REQUIRE_ARGUMENT(logits, error);
     const model_drafter *drafter = &step->model->drafter;
     fr_step_result result = {0};

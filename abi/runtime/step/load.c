@@ -29,6 +29,10 @@ static void choose_limits(fr_model *model) {
     model->max_rows[FRK_ALL_ROWS] = rows;
     model->max_rows[FRK_OUTPUT_ROWS] = limit_or(given->max_outputs, outputs, rows);
     model->max_sequences = sequences;
+    int32_t twins = model->graph.has_shadows ? model->max_rows[FRK_OUTPUT_ROWS] : 0;
+    for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
+        model->row_capacity[set] = model->max_rows[set] + twins;
+    }
 }
 
 static fr_status load(fr_model *model, fr_error *error) {
@@ -37,7 +41,7 @@ static fr_status load(fr_model *model, fr_error *error) {
     fr_dtype compute = model->settings.backend.compute;
     FR_TRY(backend->describe(model->device.handle, &model->device_info, error));
     choose_limits(model);
-    FR_TRY(program_plan_memory(&model->program, model->max_rows,
+    FR_TRY(program_plan_memory(&model->program, model->row_capacity,
                                backend->narrows_activations && compute == FR_BFLOAT16,
                                &model->activation_bytes, error));
     FR_TRY(tensor_table_load(&model->table, model->device, compute, error));
@@ -45,12 +49,14 @@ static fr_status load(fr_model *model, fr_error *error) {
         FR_TRY(step_allocate(model, slot, error));
     }
     FR_TRY(drafter_load(model, error));
+    FR_TRY(routing_load(model, error));
     model->adjustment_of_token = calloc((size_t)model->vocabulary, sizeof(int32_t));
     if (!model->adjustment_of_token) {
         return FR_FAIL_MEMORY(error);
     }
     /* With no scratch yet, this gives the operations their final types and weights. */
-    return program_bind(&model->program, NULL, !backend->uses_host_memory, error);
+    FR_TRY(program_bind(&model->program, NULL, !backend->uses_host_memory, error));
+    return adapters_load(model, error);
 }
 
 fr_status fr_model_load(fr_model *model, fr_error *error) {
@@ -83,6 +89,8 @@ void model_unload(fr_model *model) {
         step_free(&model->steps[slot]);
     }
     drafter_unload(model);
+    routing_unload(model);
+    adapters_unload(model);
     free(model->adjustment_of_token);
     model->adjustment_of_token = NULL;
     model->device.backend->close(model->device.handle);

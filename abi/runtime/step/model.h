@@ -4,7 +4,9 @@
 
 #include "checkpoint/generation.h"
 #include "graph/program.h"
+#include "step/claim.h"
 #include "step/drafter.h"
+#include "step/routing.h"
 
 #include <ferrule/host/step.h>
 #include <ferrule/host/text.h>
@@ -85,6 +87,8 @@ struct fr_model {
     graph graph;
     program program;
     model_drafter drafter;
+    adapter_set adapters;
+    model_routing routing;
     generation_defaults generation;
     name_list unused_tensors;
     int32_t vocabulary;
@@ -98,7 +102,8 @@ struct fr_model {
     frk_device_info device_info;
     char device_warning[sizeof(fr_error)];
     pid_t process;
-    int32_t max_rows[FRK_ROW_SET_COUNT];
+    int32_t max_rows[FRK_ROW_SET_COUNT];     /* that a host may ask for */
+    int32_t row_capacity[FRK_ROW_SET_COUNT]; /* with their twins */
     int32_t max_sequences;
     size_t activation_bytes; /* the backend's workspace follows them in the scratch region */
     fr_step steps[FRK_SLOTS];
@@ -108,6 +113,8 @@ struct fr_model {
 
     atomic_int_fast64_t step_count;
     atomic_int_fast64_t row_totals[FRK_ROW_SET_COUNT];
+    atomic_int_fast64_t shadow_row_total;
+    atomic_int_fast64_t repeated_step_count;
     atomic_int_fast64_t graph_step_count;
     atomic_int_fast64_t draft_step_count;
     atomic_int_fast64_t draft_graph_step_count;
@@ -134,8 +141,9 @@ void step_free(fr_step *step);
 /* How many adjustments a slot has room for: at least the vocabulary. */
 size_t step_adjustment_capacity(const fr_model *model);
 fr_status step_await(fr_step *step, fr_error *error);
-/* FR_WRONG_STATE unless the host holds the step, in this process. */
-fr_status step_check_held(const fr_step *step, fr_error *error);
+/* Begins each call on a step: FR_WRONG_STATE unless the host holds it, in this process. Then
+ * settles its routing. */
+fr_status step_enter(const fr_step *step, fr_error *error);
 
 /* Checks the batch, but for its tokens, and lays it out for this slot's pass, in `rows` and in the
  * cache's arrays. */

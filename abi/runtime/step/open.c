@@ -107,6 +107,8 @@ static fr_status compile(fr_model *model, fr_error *error) {
     FR_TRY(graph_assign_groups(g, hooks, settings->backend.compute,
                                settings->named_dtype != FR_DTYPE_DEFAULT, error));
     FR_TRY(graph_fuse(g, settings->fuse, error));
+    graph_number_sites(g);
+    FR_TRY(adapters_open(model, error));
     return program_trace(&model->program, g, error);
 }
 
@@ -122,6 +124,7 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     FR_TRY(check_quantisation(model, error));
     model->graph = (graph){.runtime = model->runtime,
                            .config = model->config,
+                           .config_name = "config.json",
                            .files = &model->files,
                            .requested_context = model->settings.max_context,
                            .table = &model->table};
@@ -132,6 +135,8 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     model->vocabulary = graph_node(&model->graph, model->graph.logits)->width;
     FR_TRY(generation_read(model->folder, model->config, graph_config(&model->graph),
                            model->vocabulary, &model->generation, error));
+    FR_TRY(graph_apply_transforms(&model->graph, &model->architecture->hooks, error));
+    FR_TRY(routing_open(model, error));
     FR_TRY(add_taps(model, error));
     FR_TRY(drafter_attach(model, error));
     FR_TRY(match_weights(model, error));
@@ -150,6 +155,7 @@ fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer
     }
     opening->runtime = runtime_retain(runtime);
     pthread_mutex_init(&opening->tokenizer_lock, NULL);
+    pthread_mutex_init(&opening->adapters.lock, NULL);
     fr_status status = open_model(opening, folder, options, error);
     if (status == FR_OK) {
         *model = opening;
@@ -183,6 +189,9 @@ void fr_model_close(fr_model *model) {
     model_unload(model);
     fr_tokenizer_close(model->tokenizer);
     pthread_mutex_destroy(&model->tokenizer_lock);
+    adapters_close(model);
+    pthread_mutex_destroy(&model->adapters.lock);
+    routing_close(model);
     program_release(&model->program);
     graph_release(&model->graph);
     tensor_table_release(&model->table);

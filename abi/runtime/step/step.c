@@ -37,7 +37,7 @@ fr_status step_allocate(fr_model *model, int32_t slot, fr_error *error) {
     fr_step *step = &model->steps[slot];
     *step = (fr_step){.model = model, .sampling = {.slot = slot}};
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
-        step->rows[set] = malloc((size_t)model->max_rows[set] * sizeof(frk_row));
+        step->rows[set] = malloc((size_t)model->row_capacity[set] * sizeof(frk_row));
         if (!step->rows[set]) {
             return FR_FAIL_MEMORY(error);
         }
@@ -60,10 +60,14 @@ void step_free(fr_step *step) {
     *step = (fr_step){0};
 }
 
-fr_status step_check_held(const fr_step *step, fr_error *error) {
+fr_status step_enter(const fr_step *step, fr_error *error) {
     REQUIRE_ARGUMENT(step, error);
     FR_TRY(model_check_ready(step->model, error));
-    return step->held ? FR_OK : FR_FAIL(error, FR_WRONG_STATE, "the step has been released");
+    if (!step->held) {
+        return FR_FAIL(error, FR_WRONG_STATE, "the step has been released");
+    }
+    return step->sampling.slot == step->model->last_slot ? routing_settle(step->model, error)
+                                                         : FR_OK;
 }
 
 fr_status step_await(fr_step *step, fr_error *error) {
@@ -97,9 +101,17 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
     }
     frk_step laid_out;
     bool replayed = false;
+    FR_TRY(routing_settle(model, error));
     FR_TRY(batch_lay_out(model, chosen->sampling.slot, chosen->rows, &given, &laid_out, error));
     FR_TRY(batch_check_tokens(model, &laid_out, error));
-    FR_TRY(model->device.backend->forward(model->device.handle, &laid_out, &replayed, error));
+    frk_step routed = laid_out;
+    FR_TRY(routing_apply(model, &given, &routed, error));
+    fr_status status =
+        model->device.backend->forward(model->device.handle, &routed, &replayed, error);
+    if (status != FR_OK) {
+        model->routing.is_guess = false;
+        return status;
+    }
 
     chosen->held = true;
     chosen->sampled = chosen->drafted = false;
@@ -108,6 +120,7 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
         chosen->row_counts[set] = laid_out.row_counts[set];
         model->row_totals[set] += laid_out.row_counts[set];
     }
+    model->shadow_row_total += routed.row_counts[FRK_ALL_ROWS] - laid_out.row_counts[FRK_ALL_ROWS];
     model->step_count++;
     model->graph_step_count += replayed;
     *step = chosen;
@@ -115,7 +128,7 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
 }
 
 fr_status fr_step_wait(fr_step *step, fr_step_result *result, fr_error *error) {
-    FR_TRY(step_check_held(step, error));
+    FR_TRY(step_enter(step, error));
     FR_TRY(step_await(step, error));
     fr_step_result ours = {sizeof ours, step->row_counts[FRK_OUTPUT_ROWS]};
     FR_TRY(draft_await(step, &ours, error));
@@ -143,7 +156,7 @@ static fr_status read_rows(fr_step *step, const frk_view *view, int32_t first, i
 
 fr_status fr_step_read_logits(fr_step *step, int32_t first, int32_t count, float *logits,
                               fr_error *error) {
-    FR_TRY(step_check_held(step, error));
+    FR_TRY(step_enter(step, error));
     int32_t rows = step->row_counts[FRK_OUTPUT_ROWS];
     if (first < 0 || count < 0 || count > rows - first) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT,
@@ -154,7 +167,7 @@ fr_status fr_step_read_logits(fr_step *step, int32_t first, int32_t count, float
 }
 
 fr_status fr_step_read_tap(fr_step *step, int32_t tap_index, float *values, fr_error *error) {
-    FR_TRY(step_check_held(step, error));
+    FR_TRY(step_enter(step, error));
     const program *p = &step->model->program;
     if (tap_index < 0 || (size_t)tap_index >= p->taps.count) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT, "there is no tap %d: the model was given %zu",

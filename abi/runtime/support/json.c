@@ -75,6 +75,10 @@ static json_object *child(json_object *parent, const char *key) {
 
 json_object *json_find(json_object *root, const char *path) {
     while (root) {
+        json_object *dotted;
+        if (json_object_object_get_ex(root, path, &dotted)) {
+            return dotted;
+        }
         char key[MAX_KEY_BYTES];
         size_t length = strcspn(path, ".");
         if (length >= sizeof key) {

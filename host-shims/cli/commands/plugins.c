@@ -33,6 +33,10 @@ static void print_plugin(const json_object *plugin) {
     for (size_t i = 0; i < tree_length(drafters); i++) {
         print_line("  drafter       %s", tree_text_at(drafters, i));
     }
+    json_object *transforms = tree_get(plugin, "transforms");
+    for (size_t i = 0; i < tree_length(transforms); i++) {
+        print_line("  transform     %s", tree_text_at(transforms, i));
+    }
 }
 
 static void print_skipped(const json_object *file) {
@@ -55,6 +59,6 @@ static fr_status list_plugins(const command_line *line, fr_error *error) {
 const command plugins_command = {
     .name = "plugins",
     .operands = "",
-    .summary = "List the plugins, with their architectures, layers and drafters",
+    .summary = "List the plugins, with their architectures, layers, drafters and transforms",
     .run = list_plugins,
 };

@@ -24,8 +24,8 @@ typedef struct fr_step fr_step;
 /* As an input token: whichever token is sampled for this output row of the previous step. The
  * previous step must have been given to fr_step_sample, but need be neither finished nor held. If
  * that row turns out to be FR_NO_TOKEN, discard what this sequence computed and cached from here.
- * A model that routes runs ahead as if the token switched nothing. The next call on the model or
- * the step waits for the token, and runs the step again if that was wrong. */
+ * A model that routes runs ahead as if the token switched nothing. The next call that needs its
+ * results waits for the token, and runs the step again if that was wrong. */
 #define FR_PREVIOUS_TOKEN(output_row) (-2 - (output_row))
 
 /* One forward pass over any mix of prompt chunks and decodes. Arrays without a comment hold one
