@@ -44,6 +44,7 @@ typedef struct command {
 } command;
 
 extern const command bench_command;
+extern const command compose_command;
 extern const command download_command;
 extern const command inspect_command;
 extern const command path_command;

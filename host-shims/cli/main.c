@@ -11,7 +11,7 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &run_command,      &inspect_command, &validate_command, &bench_command,
+    &run_command,      &inspect_command, &validate_command, &bench_command, &compose_command,
     &download_command, &plugins_command, &path_command,     NULL,
 };
 

@@ -58,6 +58,10 @@ static fr_status fetch_files(const repository *source, bool weights, fr_error *e
         bool found;
         FR_TRY(repository_fetch(source, optional[i], &found, error));
     }
+    for (const char *const *file = source->extra_files; file && *file; file++) {
+        bool found;
+        FR_TRY(repository_fetch(source, *file, &found, error));
+    }
     return weights ? fetch_weights(source, error) : FR_OK;
 }
 
@@ -84,11 +88,16 @@ static fr_status use_hub(repository *source, bool weights, fr_error *error) {
 }
 
 fr_status hub_resolve(const char *model, bool weights, char folder[PATH_MAX], fr_error *error) {
+    return hub_resolve_with(model, weights, NULL, folder, error);
+}
+
+fr_status hub_resolve_with(const char *model, bool weights, const char *const *extra_files,
+                           char folder[PATH_MAX], fr_error *error) {
     if (path_exists(model)) {
         return format_path(folder, error, "%s", model);
     }
     hub_settings settings;
-    repository source = {.settings = &settings};
+    repository source = {.settings = &settings, .extra_files = extra_files};
     if (!repository_parse(&source, model)) {
         return FR_FAIL(error, FR_NOT_FOUND, "%s: no such folder, and it is not a Hugging Face name",
                        model);

@@ -10,4 +10,8 @@
  * "@revision": what the cache lacks of it is downloaded, and its snapshot is returned. */
 fr_status hub_resolve(const char *model, bool weights, char folder[PATH_MAX], fr_error *error);
 
+/* The same, with those of these further files that the model has. NULL ends the list. */
+fr_status hub_resolve_with(const char *model, bool weights, const char *const *extra_files,
+                           char folder[PATH_MAX], fr_error *error);
+
 #endif

@@ -14,7 +14,8 @@ enum { COMMIT_LENGTH = 40 };
 
 typedef struct repository {
     const hub_settings *settings;
-    http_client *client; /* NULL reads the cache alone */
+    http_client *client;            /* NULL reads the cache alone */
+    const char *const *extra_files; /* to fetch if they exist; may be NULL */
     char name[200];
     char revision[NAME_MAX + 1];
     char folder_name[NAME_MAX + 1];
