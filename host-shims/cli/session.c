@@ -112,6 +112,7 @@ fr_status session_open(session *self, const command_line *line, bool needs_weigh
     bool reads_weights = needs_weights && !tree_bool(self->model_options, "dummy_weights");
     FR_TRY(hub_resolve(tree_text_at(line->operands, 0), reads_weights, self->folder, error));
     FR_TRY(resolve_draft(self->model_options, reads_weights, error));
+    self->adapter = json_object_get_string(tree_get(line->flags, "adapter"));
     return session_reopen(self, error);
 }
 
@@ -125,6 +126,9 @@ fr_status session_reopen(session *self, fr_error *error) {
     if (status != FR_OK) {
         name_engine_options(error);
         return status;
+    }
+    if (self->adapter) {
+        FR_TRY(fr_model_load_adapter(self->model, self->adapter, self->adapter, error));
     }
     return describe_model(self, error);
 }

@@ -9,6 +9,7 @@
 /* Start from zeroes, and call session_end whichever stage fails. */
 typedef struct session {
     char folder[PATH_MAX];
+    const char *adapter; /* the folder that --adapter names, and its name in the model; or NULL */
     json_object *model_options;
     json_object *engine_options;
     fr_runtime *runtime;
@@ -30,7 +31,7 @@ int32_t allowed_token(const json_object *model, int32_t token);
 fr_status session_open(session *self, const command_line *line, bool needs_weights,
                        fr_error *error);
 
-/* Opens the model again, after a change to model_options. */
+/* Opens the model again, with its adapter, after a change to model_options. */
 fr_status session_reopen(session *self, fr_error *error);
 
 /* Loads the weights, and prints the model's warnings. */

@@ -13,6 +13,7 @@ import pytest
 
 import eagle3_heads
 import gemma_models
+import granite_models
 
 ANYWHERE = ["exports", "batching", "prefix", "leftovers", "rollback", "drafts"]
 ON_CUDA = ["padding", "graphs", "devices"]
@@ -119,6 +120,48 @@ def test_the_bundled_plugin_passes(validate, llama, device):
     assert report.fields["dtype"] == "bfloat16", str(report)
     if device == "cuda":
         report.says("devices", "in float32; the bound is 0.0001")
+
+
+SWITCH = granite_models.COMMON | {
+    "model_type": "granite_switch",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 5,
+    "ms_code_m": 6,
+    "num_adapters": 2,
+    "adapter_token_ids": [250, 251, 252],
+    "adapter_substitute_token_ids": [7, 7, 9],
+    "adapter_ranks": [16, 3],
+    "max_lora_rank": 16,
+}
+SHADOWS = SWITCH | granite_models.EXPERTS | {"shared_intermediate_size": 48}
+SHADOWS |= {"dual_stream": True, "cross_stream_rank": 8}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "config"),
+    [("granite", SWITCH), ("shadow-residual", SHADOWS)],
+    ids=["lora", "shadow"],
+)
+def test_granite_switch_passes(validate, llama, device, plugin, config):
+    report = validate(llama.with_stem(plugin), "--draft", "ngram", device=device, **config)
+    report.expect(skipped=ON_CUDA if device == "cpu" else ())
+
+
+def test_a_loaded_adapter_passes(validate, llama, device, tmp_path):
+    base, lora = granite_models.random_base("dense"), llama.with_stem("lora")
+    base.save_pretrained(tmp_path / "base")
+    adapter = granite_models.save_adapter(base, tmp_path / "adapter", 8)
+    report = validate(lora, "--adapter", adapter, model=tmp_path / "base", device=device)
+    report.expect(skipped=ON_CUDA if device == "cpu" else ())
+    report = validate(lora, "--only", "exports", model=tmp_path / "base")
+    report.says("exports", "does not use this plugin", "--adapter")
+
+
+def test_a_router_whose_keys_hide_a_difference(validate, toy):
+    validate(toy("sound"), keys_are_right=True).expect(skipped=ON_CUDA)
+    report = validate(toy("sound"), keys_are_right=False)
+    report.expect(failed=["prefix"], skipped=ON_CUDA)
+    report.says("prefix", "other tokens of the same keys", "router's key")
 
 
 def test_a_published_model_passes_with_its_own_weights(validate, llama, smollm2):

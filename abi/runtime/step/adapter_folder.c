@@ -102,6 +102,7 @@ fr_status adapter_read(model_adapter *adapter, const fr_model *model, const char
     }
     const fr_transform_hook *hook = NULL;
     FR_TRY(find_hook(model->runtime, adapter->folder, &hook, error));
+    adapter->transform = hook->name;
     FR_TRY(open_files(adapter, hook, error));
     adapter->graph = (graph){.runtime = model->runtime,
                              .config = adapter->config,

@@ -302,6 +302,11 @@ size_t adapters_bytes(const fr_model *model) {
 void report_adapters(report *out, const fr_model *model) {
     report_bool(out, "routes", model->routing.router.route != NULL);
     report_integer(out, "streams", model->graph.has_shadows ? 2 : 1);
+    report_open_list(out, "transforms");
+    for (size_t i = 0; i < model->graph.transforms.count; i++) {
+        report_string(out, NULL, model->graph.transforms.items[i]->name);
+    }
+    report_close(out);
     report_open_list(out, "adapters");
     pthread_mutex_lock(lock_of(model));
     for (size_t i = 0; i < model->adapters.all.count; i++) {
@@ -312,6 +317,7 @@ void report_adapters(report *out, const fr_model *model) {
         report_integer(out, "control_token",
                        each->folder ? -1 : model->graph.adapters.items[i].control_token);
         report_string(out, "path", each->folder);
+        report_string(out, "transform", each->transform);
         report_open_list(out, "invocation");
         for (size_t t = 0; t < each->graph.invocation.count; t++) {
             report_integer(out, NULL, each->graph.invocation.items[t]);

@@ -15,6 +15,7 @@ typedef struct model_adapter {
 
     /* Only one that was loaded from a folder has the rest. */
     char *folder;
+    const char *transform; /* that read it */
     json_object *config;
     checkpoint files; /* until it is on the device */
     tensor_table table;

@@ -49,6 +49,16 @@ static void print_refused_tokens(const json_object *tokens) {
     }
 }
 
+static void print_adapters(const json_object *model) {
+    json_object *adapters = tree_get(model, "adapters");
+    for (size_t i = 0; i < tree_length(adapters); i++) {
+        json_object *adapter = json_object_array_get_idx(adapters, i);
+        print_line("%-16s%s, on %s, with control token %s", "adapter", tree_text(adapter, "name"),
+                   tree_integer(model, "streams") > 1 ? "a second stream" : "the model's stream",
+                   tree_text(adapter, "control_token"));
+    }
+}
+
 static void print_drafter(const json_object *drafter) {
     putchar('\n');
     print_line("%-16s%s (%s)", "drafter", tree_text(drafter, "name"),
@@ -157,6 +167,7 @@ static void print_description(const json_object *model) {
         print_line("%-16s%s, of width %s", "tap", tree_text(tap, "name"), tree_text(tap, "width"));
     }
     print_refused_tokens(tree_get(model, "refused_tokens"));
+    print_adapters(model);
     if (tree_get(model, "drafter")) {
         print_drafter(tree_get(model, "drafter"));
     }

@@ -172,6 +172,7 @@ static fr_status load_and_generate(session *opened, run_request *job, const comm
     FR_TRY(session_open(opened, line, true, error));
     FR_TRY(run_request_read_prompt(job, line, error));
     FR_TRY(run_request_configure(job, line->flags, opened->model, error));
+    job->request.adapter = opened->adapter;
     FR_TRY(session_load(opened, error));
     FR_TRY(session_start_engine(opened, error));
 

@@ -12,6 +12,7 @@
 enum { DEFAULT_MAX_TOKENS = 256 };
 
 const flag run_flags[] = {
+    {"adapter", FLAG_TEXT, "DIR", "apply a PEFT LoRA or activated LoRA"},
     {"max-tokens", FLAG_COUNT, "N", "stop after N tokens (default: 256)"},
     {"temperature", FLAG_REAL, "T", "0 is greedy (sampling defaults: generation_config.json)"},
     {"top-k", FLAG_COUNT, "K", "keep the K likeliest tokens"},

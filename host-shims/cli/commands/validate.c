@@ -8,6 +8,7 @@
 static const double default_time_limit = 120;
 
 static const flag validate_flags[] = {
+    {"adapter", FLAG_TEXT, "DIR", "load this adapter, and use it on most rows"},
     {"only", FLAG_TEXTS, "CHECK,...", "run just these checks; repeatable"},
     {"time-limit", FLAG_REAL, "SECONDS", "for each load or step of a check (default: 120)"},
     {0},

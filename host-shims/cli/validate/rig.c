@@ -12,6 +12,8 @@ enum {
     WIDEST_WINDOW = 1 << 16,
     WIDEST_SPLIT = 1024,
     MAX_OUTPUTS = 128,
+    TOKENS_PER_SWITCH = 9,
+    ADAPTER_START = 3,
 };
 
 static const char not_a_number[] =
@@ -57,6 +59,29 @@ static void choose_lengths(rig *self) {
                                smaller(context, smaller(split, WIDEST_SPLIT) + RIG_WATCHED / 2));
 }
 
+static fr_status find_switches(rig *self) {
+    if (!tree_bool(self->opened.description, "routes")) {
+        return FR_OK;
+    }
+    self->switches = new_integers(self->vocabulary);
+    for (int32_t token = 0; token < self->vocabulary; token++) {
+        /* From the carry after the last switch too, to find those that only switch back. */
+        for (int32_t before = 0; before < (self->switch_count ? 2 : 1); before++) {
+            uint64_t start = 0;
+            FR_TRY(fr_model_route(self->opened.model, &start, self->switches, before, NULL,
+                                  &self->out->result));
+            uint64_t carry = start;
+            int32_t key = 0;
+            FR_TRY(fr_model_route(self->opened.model, &carry, &token, 1, &key, &self->out->result));
+            if (carry != start || key != token) {
+                self->switches[self->switch_count++] = token;
+                break;
+            }
+        }
+    }
+    return FR_OK;
+}
+
 fr_status rig_open(rig *self) {
     FR_TRY(subject_open(self->tested, &self->opened, self->out));
     json_object *options = self->opened.model_options;
@@ -85,7 +110,7 @@ fr_status rig_open(rig *self) {
     tree_set_integer(options, "max_outputs", MAX_OUTPUTS);
     tree_set_integer(options, "max_batch_tokens",
                      self->long_length + RIG_SEQUENCES * RIG_SHORT_LENGTH);
-    return FR_OK;
+    return find_switches(self);
 }
 
 void rig_free_blocks(rig *self) {
@@ -139,6 +164,7 @@ void rig_end(rig *self) {
         free(self->groups[g].deck);
     }
     free(self->groups);
+    free(self->switches);
 }
 
 sequence *rig_sequence(rig *self, uint64_t seed, int32_t length) {
@@ -149,8 +175,10 @@ sequence *rig_sequence(rig *self, uint64_t seed, int32_t length) {
                        .logits = allocated(calloc((size_t)length, sizeof(float *))),
                        .older = self->newest};
     for (int32_t i = 0; i <= length; i++) {
-        made->tokens[i] =
-            allowed_token(self->opened.description, draw_below(&seed, self->vocabulary));
+        bool switches = self->switch_count && draw_below(&seed, TOKENS_PER_SWITCH) == 0;
+        int32_t token = switches ? self->switches[draw_below(&seed, self->switch_count)]
+                                 : draw_below(&seed, self->vocabulary);
+        made->tokens[i] = allowed_token(self->opened.description, token);
     }
     return self->newest = made;
 }
@@ -226,7 +254,10 @@ static void write_tokens(const rig *self, const piece *from, int32_t *tokens) {
     memcpy(tokens, of->tokens + of->computed, (size_t)from->count * sizeof *tokens);
     for (int32_t i = from->count; i < from->count + from->rejected; i++) {
         int32_t right = of->tokens[smaller(of->computed + i, of->length)];
-        tokens[i] = allowed_token(self->opened.description, (right + 1) % self->vocabulary);
+        int32_t wrong = self->switch_count && i == from->count
+                            ? self->switches[right % self->switch_count]
+                            : (right + 1) % self->vocabulary;
+        tokens[i] = allowed_token(self->opened.description, wrong);
     }
 }
 
@@ -266,10 +297,34 @@ static fr_status draft(rig *self, const piece *pieces, const fr_batch *batch, fr
     return FR_OK;
 }
 
+typedef struct adapter_arrays {
+    uint64_t carries[RIG_SEQUENCES];
+    int32_t ids[RIG_SEQUENCES];
+    int32_t starts[RIG_SEQUENCES];
+} adapter_arrays;
+
+static fr_status fill_adapters(rig *self, const piece *pieces, int32_t count, adapter_arrays *to) {
+    fr_model *model = self->opened.model;
+    fr_adapter_choice choice = {FR_SIZED(fr_adapter_choice)};
+    if (self->opened.adapter) {
+        FR_TRY(fr_model_choose_adapter(model, self->opened.adapter, pieces->of->tokens, 0, 0,
+                                       &choice, &self->out->result));
+    }
+    for (int32_t s = 0; s < count; s++) {
+        to->ids[s] = choice.adapter;
+        to->starts[s] = ADAPTER_START;
+        FR_TRY(fr_model_route(model, &to->carries[s], pieces[s].of->tokens, pieces[s].of->computed,
+                              NULL, &self->out->result));
+    }
+    return FR_OK;
+}
+
 static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step **step) {
     int32_t starts[RIG_SEQUENCES];
     int32_t counts[RIG_SEQUENCES];
     int32_t outputs[RIG_SEQUENCES];
+    adapter_arrays adapters = {0};
+    FR_TRY(fill_adapters(self, pieces, count, &adapters));
     int32_t *tokens = new_integers(count * (self->long_length + RIG_OVERHANG));
     for (int32_t s = 0, row = 0; s < count; row += counts[s++]) {
         starts[s] = pieces[s].of->computed;
@@ -293,7 +348,10 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
                           .counts = counts,
                           .outputs = outputs,
                           .block_tables = (const int32_t *const *)tables,
-                          .table_widths = widths};
+                          .table_widths = widths,
+                          .carries = adapters.carries,
+                          .adapters = adapters.ids,
+                          .adapter_starts = adapters.starts};
         status = fr_step_forward(self->opened.model, &batch, step, &self->out->result);
         if (status == FR_OK && self->drafts) {
             status = draft(self, pieces, &batch, *step);

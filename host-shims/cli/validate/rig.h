@@ -55,6 +55,8 @@ typedef struct rig {
     int32_t max_drafts;       /* 0 without a drafter */
     int32_t draft_vocabulary; /* 0 unless it is a network */
     int32_t vocabulary;
+    int32_t *switches; /* the tokens that the model's router does something with */
+    int32_t switch_count;
     int32_t window_length; /* well past every window, as far as the context allows */
     int32_t long_length;   /* also past the first split of attention; rig_open only raises it */
     int32_t group_count;

@@ -47,6 +47,19 @@ bool subject_drafts(const subject *self, const json_object *model) {
     return strcmp(tree_text(tree_get(model, "drafter"), "plugin_path"), self->plugin) == 0;
 }
 
+static bool uses_transform(const json_object *model, const char *name) {
+    json_object *applied = tree_get(model, "transforms");
+    json_object *adapters = tree_get(model, "adapters");
+    bool used = false;
+    for (size_t i = 0; i < tree_length(applied); i++) {
+        used |= strcmp(tree_text_at(applied, i), name) == 0;
+    }
+    for (size_t i = 0; i < tree_length(adapters); i++) {
+        used |= strcmp(tree_text(json_object_array_get_idx(adapters, i), "transform"), name) == 0;
+    }
+    return used;
+}
+
 static fr_status require_use(const subject *self, const json_object *model, outcome *out) {
     if (strcmp(tree_text(model, "plugin_path"), self->plugin) == 0 || subject_drafts(self, model)) {
         return FR_OK;
@@ -55,6 +68,11 @@ static fr_status require_use(const subject *self, const json_object *model, outc
     FR_TRY(subject_describe_plugin(self, &plugin, &out->result));
     json_object *layers = list_layers(plugin, model, true);
     size_t called = tree_length(layers);
+    json_object *transforms = tree_get(plugin, "transforms");
+    for (size_t i = 0; i < tree_length(transforms); i++) {
+        called += uses_transform(model, tree_text_at(transforms, i));
+    }
+    bool has_transform = tree_length(transforms) > 0;
     bool has_drafter = tree_length(tree_get(plugin, "drafters")) > 0;
     json_object_put(layers);
     json_object_put(plugin);
@@ -65,6 +83,8 @@ static fr_status require_use(const subject *self, const json_object *model, outc
         out,
         has_drafter
             ? "A drafter is used only if --draft gives its name, or a head that it recognises."
+        : has_transform
+            ? "A transform is used only if the architecture asks for it, or it reads --adapter."
             : "The plugin's model_type or class_name is not the one in config.json. "
               "`ferrule plugins --plugin PLUGIN.so` lists what it registers.",
         "the model does not use this plugin: %s runs model_type \"%s\", and calls "
@@ -216,6 +236,9 @@ fr_status subject_prepare(subject *self, const command_line *line, double time_l
                        folder, error));
     FR_TRY(resolve_draft(options, !tree_bool(options, "dummy_weights"), error));
     tree_append(self->line.operands, allocated(json_object_new_string(folder)));
+    if (tree_get(line->flags, "adapter")) {
+        tree_set_text(self->line.flags, "adapter", tree_text(line->flags, "adapter"));
+    }
     FR_TRY(run_survey(self, time_limit, error));
     pin_options(&self->found, options);
     return FR_OK;

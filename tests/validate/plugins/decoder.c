@@ -4,6 +4,7 @@
 
 #include <ferrule/ext/dtypes.h>
 #include <ferrule/ext/metadata.h>
+#include <ferrule/ext/routing.h>
 #include <ferrule/kit/blocks.h>
 #include <ferrule/plugin.h>
 #include <signal.h>
@@ -54,6 +55,20 @@ static int32_t allows(fr_graph *g, fr_dtype dtype) {
     return dtype != FR_FLOAT32 || fr_config_bool_or(g, "allows_float32", 1);
 }
 
+/* Tokens 1 to 9 count as token 0 in the cache. The data says whether they are embedded so too. */
+static fr_routed_token route(const void *data, uint64_t carry, int32_t token) {
+    int32_t key = token < 10 ? 0 : token;
+    return (fr_routed_token){carry, data ? key : token, 0, key};
+}
+
+static void create_router(fr_graph *g, fr_token_router *router) {
+    static char embeds_the_key;
+    if (fr_config_has(g, "keys_are_right")) {
+        router->route = route;
+        router->data = fr_config_bool_or(g, "keys_are_right", 0) ? &embeds_the_key : NULL;
+    }
+}
+
 static const char *wave_shape(fr_layer_shape *shape) {
     shape->output_width = shape->input_widths[0];
     shape->scratch_bytes_per_row = sizeof(float);
@@ -66,6 +81,7 @@ static void register_all(fr_registry *registry) {
                                         FR_ARG_STREAM};
     static const fr_metadata_hook metadata = {FR_SIZED(fr_metadata_hook), 0, override_group};
     static const fr_dtypes_hook dtypes = {FR_SIZED(fr_dtypes_hook), 0, allows};
+    static const fr_routing_hook routing = {FR_SIZED(fr_routing_hook), 0, create_router};
     fr_add_layer(registry, (fr_layer){.name = "toy.wave",
                                       .shape = wave_shape,
                                       .signature = signature,
@@ -76,6 +92,7 @@ static void register_all(fr_registry *registry) {
     fr_add_architecture(registry, (fr_architecture){.model_type = "toy", .build = build});
     fr_add_hook(registry, NULL, FR_METADATA_HOOK, &metadata, FR_REQUIRED);
     fr_add_hook(registry, NULL, FR_DTYPES_HOOK, &dtypes, FR_REQUIRED);
+    fr_add_hook(registry, NULL, FR_ROUTING_HOOK, &routing, FR_REQUIRED);
 }
 
 FR_PLUGIN("toy", "1", register_all)

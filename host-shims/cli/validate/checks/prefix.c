@@ -28,6 +28,33 @@ static fr_status require_effect(rig *self, const sequence *whole, const sequence
                : FR_OK;
 }
 
+static fr_status write_keys(rig *self, const sequence *of, int32_t *keys) {
+    return fr_model_route(self->opened.model, &(uint64_t){0}, of->tokens, of->length, keys,
+                          &self->out->result);
+}
+
+/* A router that gives other tokens the same keys promises that their blocks serve as well. */
+static fr_status compare_hit_by_keys(rig *self, const sequence *whole, int32_t hit) {
+    size_t bytes = (size_t)hit * sizeof(int32_t);
+    sequence *donor = rig_twin(self, whole);
+    sequence *keys_of_donor = rig_twin(self, whole);
+    FR_TRY(write_keys(self, whole, donor->tokens));
+    if (memcmp(donor->tokens, whole->tokens, bytes) == 0 ||
+        write_keys(self, donor, keys_of_donor->tokens) != FR_OK ||
+        memcmp(donor->tokens, keys_of_donor->tokens, bytes) != 0) {
+        return FR_OK;
+    }
+    outcome_announce(self->out, "comparing a hit on other tokens of the same keys with no hit");
+    rig_free_blocks(self);
+    FR_TRY(rig_advance(self, donor, hit));
+    sequence *resumed = rig_twin(self, whole);
+    FR_TRY(rig_hit_prefix(self, resumed, donor, hit));
+    FR_TRY(rig_advance(self, resumed, resumed->length));
+    return require_same_bits(self, whole, resumed,
+                             "The router's key leaves out something that changes the cache, such "
+                             "as an adapter that is not on a second stream.");
+}
+
 fr_status check_prefix(rig *self) {
     int32_t length = self->window_length;
     int32_t fork = (length - RIG_WATCHED) / USUAL_BLOCK_SIZE * USUAL_BLOCK_SIZE + USUAL_BLOCK_SIZE;
@@ -49,6 +76,7 @@ fr_status check_prefix(rig *self) {
     FR_TRY(compare_hit(self, donor, donor, fork + 5));
     FR_TRY(compare_hit(self, donor, donor, length - 1));
     FR_TRY(require_effect(self, donor, stranger, fork));
+    FR_TRY(compare_hit_by_keys(self, donor, fork));
     return CHECK_PASSED(self, "the same bits after hits of %d, %d and %d of %d tokens", fork,
                         fork + 5, length - 1, length);
 }
