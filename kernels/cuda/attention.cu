@@ -10,15 +10,28 @@ bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group
     return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
 }
 
-// Calls visit(first, length) for each run of rows that belong to one sequence.
+// Calls visit(first, length) for each run of rows at consecutive positions of one sequence.
 template <typename Visit>
 void for_each_run(const frk_row *rows, int32_t count, Visit visit) {
     for (int32_t first = 0, end = 0; first < count; first = end) {
-        while (end < count && rows[end].sequence == rows[first].sequence) {
+        do {
             end++;
-        }
+        } while (end < count && frk_continues_run(rows, end));
         visit(first, end - first);
     }
+}
+
+// Looks no further than it must.
+bool is_in_short_run(const frk_row *rows, int32_t count, int32_t row) {
+    int32_t first = row;
+    int32_t end = row + 1;
+    while (end - first <= max_decode_run && first > 0 && frk_continues_run(rows, first)) {
+        first--;
+    }
+    while (end - first <= max_decode_run && end < count && frk_continues_run(rows, end)) {
+        end++;
+    }
+    return end - first <= max_decode_run;
 }
 
 class decode_planner {
@@ -30,7 +43,7 @@ class decode_planner {
     // Every row is counted before any is added.
     void count(int32_t position) { total_keys += position + 1 - first_key(position); }
 
-    void add(int32_t row, int32_t position) {
+    void add(int32_t row, int32_t twin, int32_t position) {
         decode_item whole = {row,
                              work.table_starts[row],
                              first_key(position),
@@ -38,12 +51,14 @@ class decode_planner {
                              fixed ? group.split_tokens : never_split,
                              0,
                              0,
-                             1};
+                             1,
+                             twin};
         // Without room for partial results, one block takes the pieces in turn, to the same bits.
         int32_t length = piece_length(whole.end - whole.begin);
         int32_t origin = fixed ? whole.begin / length * length : whole.begin / 16 * 16;
         int32_t pieces = divide_up(whole.end - origin, length);
-        if (pieces == 1 || partials + pieces > max_attention_partials) {
+        int32_t results = twin < 0 ? pieces : 2 * pieces;
+        if (pieces == 1 || partials + results > max_attention_partials) {
             work.decode_items[items++] = whole;
             return;
         }
@@ -55,9 +70,10 @@ class decode_planner {
                                           whole.split,
                                           partials,
                                           i,
-                                          pieces};
+                                          pieces,
+                                          twin};
         }
-        partials += pieces;
+        partials += results;
     }
 
     int32_t items = 0;
@@ -90,16 +106,24 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
                               const frk_row *rows, int32_t count, const group_data &work) {
     bool may_prefill = runs_on_tensor_cores(device, group) && !device->settings.exact &&
                        !group.split_is_fixed && prefill_fits(device, group.head_size);
+    bool may_pair = decodes_twins_together(group, runs_on_tensor_cores(device, group));
+    // Twins that are both decoded make one item, in the place of the first.
     auto for_each_decode_row = [&](auto visit) {
         for_each_run(rows, count, [&](int32_t first, int32_t length) {
             for (int32_t i = 0; (!may_prefill || length <= max_decode_run) && i < length; i++) {
-                visit(first + i);
+                int32_t twin = rows[first + i].twin - 1;
+                bool paired =
+                    twin >= 0 && may_pair && (!may_prefill || is_in_short_run(rows, count, twin));
+                if (!paired || twin > first + i) {
+                    visit(first + i, paired ? twin : -1);
+                }
             }
         });
     };
     decode_planner decodes(device, group, work);
-    for_each_decode_row([&](int32_t row) { decodes.count(rows[row].position); });
-    for_each_decode_row([&](int32_t row) { decodes.add(row, rows[row].position); });
+    for_each_decode_row([&](int32_t row, int32_t) { decodes.count(rows[row].position); });
+    for_each_decode_row(
+        [&](int32_t row, int32_t twin) { decodes.add(row, twin, rows[row].position); });
     *work.decode_count = decodes.items;
 
     int32_t prefill_items = 0;

@@ -1,6 +1,9 @@
 // Attention for one query row. A block takes one item for the heads of one task. Its warps take
 // turns at the tiles of 16 keys in a piece, reading the cache straight into registers; their
 // results merge into the piece's, and the pieces' fold together in order.
+//
+// In a step with shadow rows, an item can have two rows, which share each read of the cache. Each
+// gets the bits that it would get alone.
 #include "attention.cuh"
 
 namespace {
@@ -81,16 +84,17 @@ __device__ inline size_t lane_key_offset(const attention_arguments &a, const key
 
 // Scores are Q K^T with the heads as rows, which leaves the weights laid out as the right operand
 // of V^T P^T. A dot product does not care about the order of its terms, so each lane loads 16
-// adjacent bytes and they count as whichever columns the instruction expects of it.
-template <int size, int warps>
+// adjacent bytes and they count as whichever columns the instruction expects of it. The heads
+// come in one or two octets.
+template <int size, int warps, int octets>
 __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_range &range,
-                                       const uint4 *queries, float *results) {
+                                       const uint4 *queries, int32_t heads, float *results) {
     constexpr int span = size < 128 ? size : 128; // elements whose loads are in flight together
     int g = threadIdx.x % 32 / 4;
     int t = threadIdx.x % 4;
-    float sums[size / 16][4] = {};
-    float highest = -INFINITY;
-    float weight = 0;
+    float sums[octets][size / 16][4] = {};
+    float highest[2] = {-INFINITY, -INFINITY};
+    float weight[octets] = {};
     int32_t tile = (range.begin / tile_keys + threadIdx.x / 32) * tile_keys;
     size_t next_offset = lane_key_offset(a, range, tile);
     for (; tile < range.end; tile += warps * tile_keys) {
@@ -130,35 +134,43 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
             }
 #pragma unroll
             for (int i = 0; i < span / 16; i++) {
-                uint4 q = queries[(first / 32 + i / 2) * 32 + threadIdx.x % 32];
+                uint32_t entry = (first / 32 + i / 2) * 32 + threadIdx.x % 32;
+                uint4 q = queries[entry];
+                uint4 lower = octets > 1 ? queries[size + entry] : uint4{};
                 uint4 k = keys[i / 2][i % 2];
-                multiply_add(scores[i % 2], {q.x, 0, q.y, 0}, k.x, k.y);
-                multiply_add(scores[i % 2], {q.z, 0, q.w, 0}, k.z, k.w);
+                multiply_add(scores[i % 2], {q.x, lower.x, q.y, lower.y}, k.x, k.y);
+                multiply_add(scores[i % 2], {q.z, lower.z, q.w, lower.w}, k.z, k.w);
             }
         }
 
-        float p[4];
-        float top = highest;
+        uint32_t near[octets];
+        uint32_t far[octets];
+        float decays[octets][2];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int32_t key = tile + 2 * t + i % 2 + i / 2 * 8;
-            p[i] =
-                key >= range.begin && key < range.end ? a.score(scores[i / 2][i % 2]) : -INFINITY;
-            top = fmaxf(top, p[i]);
-        }
-        top = warp_reduce<4>(top, larger());
-        float decay = power_of_two(highest - top);
-        highest = top;
-        weight *= decay;
+        for (int r = 0; r < octets; r++) {
+            float p[4];
+            float top = highest[r];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            p[i] = power_of_two(p[i] - top);
-            weight += p[i];
+            for (int i = 0; i < 4; i++) {
+                int32_t key = tile + 2 * t + i % 2 + i / 2 * 8;
+                p[i] = key >= range.begin && key < range.end ? a.score(scores[i / 2][2 * r + i % 2])
+                                                             : -INFINITY;
+                top = fmaxf(top, p[i]);
+            }
+            top = warp_reduce<4>(top, larger());
+            float decay = power_of_two(highest[r] - top);
+            highest[r] = top;
+            weight[r] *= decay;
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                p[i] = power_of_two(p[i] - top);
+                weight[r] += p[i];
+            }
+            near[r] = pack_bfloat16(p[0], p[1]);
+            far[r] = pack_bfloat16(p[2], p[3]);
+            decays[r][0] = __shfl_sync(whole_warp, decay, 8 * t);
+            decays[r][1] = __shfl_sync(whole_warp, decay, 8 * t + 4);
         }
-        uint32_t near = pack_bfloat16(p[0], p[1]);
-        uint32_t far = pack_bfloat16(p[2], p[3]);
-        float decays[2] = {__shfl_sync(whole_warp, decay, 8 * t),
-                           __shfl_sync(whole_warp, decay, 8 * t + 4)};
 #pragma unroll
         for (int first = 0; first < size; first += span) {
             if (first > 0) {
@@ -173,30 +185,36 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
                 uint4 transposed = {
                     __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
                     __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
-                float(&sum)[4] = sums[first / 16 + i];
 #pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    sum[j] *= decays[j % 2];
+                for (int r = 0; r < octets; r++) {
+                    float(&sum)[4] = sums[r][first / 16 + i];
+#pragma unroll
+                    for (int j = 0; j < 4; j++) {
+                        sum[j] *= decays[r][j % 2];
+                    }
+                    multiply_add(sum, transposed, near[r], far[r]);
                 }
-                multiply_add(sum, transposed, near, far);
             }
         }
     }
 
     int32_t stride = a.head_size + partial_extra;
-    weight = warp_reduce<4>(weight, add());
-    if (t == 0 && g < a.heads_per_task) {
-        results[g * stride + a.head_size] = highest;
-        results[g * stride + a.head_size + 1] = weight;
-    }
 #pragma unroll
-    for (int i = 0; i < size / 16; i++) {
-        int element = i / 4 * 64 + g * 8 + i % 4 * 2;
+    for (int r = 0; r < octets; r++, heads -= 8, results += 8 * stride) {
+        weight[r] = warp_reduce<4>(weight[r], add());
+        if (t == 0 && g < heads) {
+            results[g * stride + a.head_size] = highest[r];
+            results[g * stride + a.head_size + 1] = weight[r];
+        }
 #pragma unroll
-        for (int h = 0; h < 2; h++) {
-            if (element < a.head_size && 2 * t + h < a.heads_per_task) {
-                *reinterpret_cast<float2 *>(results + (2 * t + h) * stride +
-                                            element) = {sums[i][h], sums[i][h + 2]};
+        for (int i = 0; i < size / 16; i++) {
+            int element = i / 4 * 64 + g * 8 + i % 4 * 2;
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                if (element < a.head_size && 2 * t + h < heads) {
+                    *reinterpret_cast<float2 *>(results + (2 * t + h) * stride +
+                                                element) = {sums[r][i][h], sums[r][i][h + 2]};
+                }
             }
         }
     }
@@ -234,16 +252,30 @@ __device__ void attend_in_float32(const attention_arguments &a, const key_range 
     }
 }
 
-// Entry [element / 32][lane] holds what that lane multiplies; heads past the task's are zero.
-template <int size, int threads>
-__device__ void stage_queries(const attention_arguments &a, int32_t row, int32_t first_head,
+// The heads of one job: its row's in the task, and then its twin's.
+template <bool twins>
+struct job_heads {
+    int32_t row, twin;
+    int32_t first, per_row;
+
+    __device__ int32_t count() const { return twins && twin >= 0 ? 2 * per_row : per_row; }
+    __device__ bool is_twins(int head) const { return twins && head >= per_row; }
+    __device__ int32_t row_of(int head) const { return is_twins(head) ? twin : row; }
+    __device__ int32_t in_task(int head) const { return is_twins(head) ? head - per_row : head; }
+};
+
+// Entry [octet][element / 32][lane] holds what that lane multiplies; heads past the job's are zero.
+template <int size, int threads, int octets, bool twins>
+__device__ void stage_queries(const attention_arguments &a, const job_heads<twins> &heads,
                               uint4 *queries) {
-    for (int i = threadIdx.x; i < size; i += threads) {
-        int head = i % 32 / 4;
-        int element = i / 32 * 32 + i % 4 * 8;
+    for (int i = threadIdx.x; i < octets * size; i += threads) {
+        int octet = octets > 1 ? i / size : 0;
+        int head = octet * 8 + i % 32 / 4;
+        int element = i / 32 * 32 + i % 4 * 8 - octet * size;
         queries[i] =
-            head < a.heads_per_task && element < a.head_size
-                ? load_query_chunk(a.queries, row, (first_head + head) * a.head_size + element)
+            head < heads.count() && element < a.head_size
+                ? load_query_chunk(a.queries, heads.row_of(head),
+                                   (heads.first + heads.in_task(head)) * a.head_size + element)
                 : uint4{};
     }
 }
@@ -259,13 +291,13 @@ __device__ void prefetch_first_keys(const attention_arguments &a, const key_rang
     }
 }
 
-template <int size, int warps, bool on_tensor_cores>
+template <int size, int warps, bool on_tensor_cores, bool twins = false, int octets = 1>
 __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decode_kernel(
     const __grid_constant__ attention_arguments a) {
     using state = head_state<size>;
-    constexpr int heads_per_warp = FRK_MAX_HEADS_PER_TASK / warps;
+    constexpr int heads_per_warp = octets * FRK_MAX_HEADS_PER_TASK / warps;
     extern __shared__ __align__(128) char shared[];
-    __shared__ uint4 queries[size];
+    __shared__ uint4 queries[octets * size];
     float *results = reinterpret_cast<float *>(shared); // [warp][head][stride]
     let_next_kernel_start();
 
@@ -276,17 +308,18 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
     if (jobs == 0) {
         wait_for_earlier_kernels();
     }
-    auto for_each_of_my_heads = [&](auto visit) {
-#pragma unroll
-        for (int i = 0; i < heads_per_warp; i++) {
-            if (i * warps + warp < a.heads_per_task) {
-                visit(i, i * warps + warp);
-            }
-        }
-    };
     for (int32_t job = blockIdx.x; job < jobs; job += gridDim.x) {
         decode_item item = a.work.decode_items[job / tasks];
         int32_t first_head = job % tasks * a.heads_per_task;
+        job_heads<twins> heads = {item.row, item.twin, first_head, a.heads_per_task};
+        auto for_each_of_my_heads = [&](auto visit) {
+#pragma unroll
+            for (int i = 0; i < heads_per_warp; i++) {
+                if (i * warps + warp < heads.count()) {
+                    visit(i, i * warps + warp);
+                }
+            }
+        };
         key_range range = {a.keys.first_head + first_head / a.group_heads * a.keys.head_bytes,
                            item.table_start, item.begin, item.end};
         if (job == blockIdx.x) {
@@ -294,16 +327,16 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
             wait_for_earlier_kernels();
         }
         if (on_tensor_cores) {
-            stage_queries<size, warps * 32>(a, item.row, first_head, queries);
+            stage_queries<size, warps * 32, octets>(a, heads, queries);
         }
         state total[heads_per_warp];
         for_each_of_my_heads([&](int i, int) { total[i] = state::empty(); });
         for (; range.begin < item.end; range.begin = range.end) {
             range.end = min(item.end, (range.begin / item.split + 1) * item.split);
-            float *mine = results + warp * a.heads_per_task * stride;
+            float *mine = results + warp * heads.count() * stride;
             __syncthreads();
             if constexpr (on_tensor_cores) {
-                attend_on_tensor_cores<size, warps>(a, range, queries, mine);
+                attend_on_tensor_cores<size, warps, octets>(a, range, queries, heads.count(), mine);
             } else {
                 attend_in_float32<size, warps>(a, range, item.row, first_head, mine);
             }
@@ -312,7 +345,7 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
                 state piece = state::load(results + head * stride, a.head_size);
 #pragma unroll
                 for (int other = 1; other < warps; other++) {
-                    piece.fold(state::load(results + (other * a.heads_per_task + head) * stride,
+                    piece.fold(state::load(results + (other * heads.count() + head) * stride,
                                            a.head_size));
                 }
                 total[i].fold(piece);
@@ -320,9 +353,10 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
         }
         if (item.count > 1) {
             auto partial = [&](int32_t index, int head) {
-                return a.partials +
-                       ((size_t)(item.first_partial + index) * a.heads + first_head + head) *
-                           stride;
+                index += heads.is_twins(head) ? item.count : 0;
+                return a.partials + ((size_t)(item.first_partial + index) * a.heads + first_head +
+                                     heads.in_task(head)) *
+                                        stride;
             };
             for_each_of_my_heads(
                 [&](int i, int head) { total[i].save(partial(item.index, head), a.head_size); });
@@ -340,15 +374,19 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
         }
         for_each_of_my_heads([&](int i, int head) {
             total[i].for_each_value(a.head_size, [&](int element, float value) {
-                frk_store(a.out.row(item.row), a.out.type,
-                          (first_head + head) * a.head_size + element, value / total[i].weight);
+                frk_store(a.out.row(heads.row_of(head)), a.out.type,
+                          (first_head + heads.in_task(head)) * a.head_size + element,
+                          value / total[i].weight);
             });
         });
     }
 }
 
+using decode_function = void (*)(attention_arguments);
+
 struct variant {
-    void (*kernels[2])(attention_arguments); // in float32, and on tensor cores
+    decode_function kernels[2];   // in float32, and on tensor cores
+    decode_function for_twins[2]; // by octets; only small heads leave the registers for two
     int size;
     int warps;
 
@@ -359,23 +397,44 @@ struct variant {
 
 template <int size, int warps>
 constexpr variant make_variant() {
-    return {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>}, size, warps};
+    variant made = {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>},
+                    {decode_kernel<size, warps, true, true>},
+                    size,
+                    warps};
+    if constexpr (size == 64) {
+        made.for_twins[1] = decode_kernel<size, warps, true, true, 2>;
+    }
+    return made;
 }
 
 const variant variants[] = {make_variant<64, 8>(), make_variant<128, 8>(), make_variant<256, 4>(),
                             make_variant<512, 4>()};
+
+// Null if twins have to go apart.
+decode_function kernel_for_twins(int32_t head_size, int32_t heads_per_task, bool on_tensor_cores) {
+    const variant &chosen = variants[size_class(head_size)];
+    return on_tensor_cores ? chosen.for_twins[2 * heads_per_task > 8] : nullptr;
+}
 
 } // namespace
 
 cudaError_t configure_decode_kernels() {
     cudaError_t result = cudaSuccess;
     for (const variant &each : variants) {
+        size_t bytes = each.shared_bytes(FRK_MAX_HEADS_PER_TASK, each.size);
         for (auto kernel : each.kernels) {
-            size_t bytes = each.shared_bytes(FRK_MAX_HEADS_PER_TASK, each.size);
             result = result == cudaSuccess ? allow_shared(kernel, bytes) : result;
+        }
+        for (int i = 0; i < 2 && each.for_twins[i]; i++) {
+            result =
+                result == cudaSuccess ? allow_shared(each.for_twins[i], (i + 1) * bytes) : result;
         }
     }
     return result;
+}
+
+bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores) {
+    return kernel_for_twins(group.head_size, group.heads_per_task, on_tensor_cores) != nullptr;
 }
 
 void launch_decode(pass &p, const attention_arguments &a, bool on_tensor_cores) {
@@ -383,6 +442,10 @@ void launch_decode(pass &p, const attention_arguments &a, bool on_tensor_cores) 
     // The count of items is on the device, so that a graph can be replayed; spare blocks just end.
     int32_t blocks = p.rows() * (a.heads / a.heads_per_task) +
                      decode_blocks_per_processor * p.device->properties.multiProcessorCount;
-    p.launch(chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
-             chosen.shared_bytes(a.heads_per_task, a.head_size), a);
+    decode_function for_twins =
+        p.data.kind == shadowed_step
+            ? kernel_for_twins(a.head_size, a.heads_per_task, on_tensor_cores)
+            : nullptr;
+    p.launch(for_twins ? for_twins : chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
+             chosen.shared_bytes((for_twins ? 2 : 1) * a.heads_per_task, a.head_size), a);
 }

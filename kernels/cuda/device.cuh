@@ -40,26 +40,36 @@ struct workspace_parts {
     size_t partial_bytes;
     uint16_t *staged_inputs[2]; // a product's input, times its gain; by parity of the operation
     float *square_sums[2];      // likewise
+    char *lowered;              // the first halves of one operation's deltas
     char *blas;
     float *adjusted_logits;
 };
 
 // The most of each part that any operation needs.
 struct workspace_needs {
-    size_t counters, partial_bytes, staged_elements, square_sums;
+    size_t counters, partial_bytes, staged_elements, square_sums, lowered_bytes;
 };
 
 inline void raise_to(size_t &need, size_t amount) { need = std::max(need, amount); }
 
+// Each kind can do the work of those before it.
+enum step_kind { plain_step, adapted_step, shadowed_step };
+
+// All that a step's layout, and so its graph, depends on.
+struct step_shape {
+    int32_t rows[FRK_ROW_SET_COUNT]; // padding included
+    step_kind kind;
+};
+
 struct captured_graph {
     int32_t slot;
-    int32_t rows[FRK_ROW_SET_COUNT];
+    step_shape shape;
     cudaGraphExec_t executable; // null if no capture has succeeded
     int failures;
     uint64_t last_use;
 };
 
-constexpr int max_graphs = 128;
+constexpr int max_graphs = 256;
 
 struct frk_device {
     frk_settings settings;
@@ -78,8 +88,9 @@ struct frk_device {
     // From prepare on.
     const frk_program *program;
     workspace_parts workspace;
-    attention_load *attention_loads; // of the step being submitted
-    char *staging[FRK_ALL_SLOTS];    // pinned; a step's data on its way to workspace.step_data
+    attention_load *attention_loads;               // of the step being submitted
+    int32_t first_adapted_rows[FRK_ROW_SET_COUNT]; // likewise; earlier rows are plain
+    char *staging[FRK_ALL_SLOTS]; // pinned; a step's data on its way to workspace.step_data
     captured_graph graphs[max_graphs];
     int graph_count;
     uint64_t graph_uses;
@@ -115,6 +126,10 @@ bool find_symbol(void *library, const char *name, Function &function) {
 
 __host__ __device__ constexpr int32_t divide_up(int32_t value, int32_t divisor) {
     return (value + divisor - 1) / divisor;
+}
+
+inline bool starts_on_16_bytes(const void *address) {
+    return reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
 // Hands out consecutive aligned pieces of a block, or only adds up their sizes if it is null.

@@ -1,4 +1,4 @@
-// CUDA graphs of a whole pass, one for each slot and pair of padded row counts.
+// CUDA graphs of a whole pass, one for each slot and shape of step.
 #ifndef FERRULE_CUDA_GRAPHS_CUH
 #define FERRULE_CUDA_GRAPHS_CUH
 
@@ -11,7 +11,7 @@ int32_t padded_rows(int32_t rows, int32_t limit);
 
 // Captures the graph if it is new. Null if that fails, as it can when the host synchronises the
 // device meanwhile or memory is short; the step then launches its kernels one by one.
-cudaGraphExec_t find_graph(frk_device *device, int32_t slot, const int32_t *rows);
+cudaGraphExec_t find_graph(frk_device *device, int32_t slot, const step_shape &shape);
 
 void capture_decode_graphs(frk_device *device);
 void forget_graphs(frk_device *device);

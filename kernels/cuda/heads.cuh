@@ -46,6 +46,7 @@ struct head_steps {
 inline head_steps resolve_head_steps(const pass &p, const frk_head_steps &steps) {
     head_steps resolved = {steps.head_size, steps.norm, steps.rope, p.positions()};
     if (steps.destination != FRK_TO_VIEW) {
+        resolved.positions = p.data.cache_positions[p.set];
         resolved.table_starts =
             group_in_step(*p.device->program, p.data, steps.cache.group, p.set).table_starts;
         resolved.cache = view_of_cache(p, steps.cache, steps.destination == FRK_TO_VALUES);

@@ -34,19 +34,28 @@ __global__ __launch_bounds__(staging_threads) void stage_input_kernel(view in, c
     }
 }
 
+// It has no spare blocks. Its first blocks take on the deltas' jobs whatever their own rows, so
+// that those are done by the time that a few adapted rows at the end of a long step need them.
+template <bool adapted>
 __global__ __launch_bounds__(linear_threads,
                              4) void finish_kernel(const __grid_constant__ linear_arguments a) {
     __shared__ __align__(16) float sums[sum_capacity];
     __shared__ float scales[tile_rows];
+    __shared__ delta_plan plan;
     let_next_kernel_start();
+    bool takes_jobs =
+        adapted &&
+        (plan_deltas(a.deltas, a.first_row + blockIdx.y * finishing_rows, plan) || blockIdx.y == 0);
+    if (takes_jobs) {
+        claim_job(a.deltas, plan.job);
+    }
     wait_for_earlier_kernels();
+    if (takes_jobs) {
+        run_jobs<uint16_t, 3>(a.deltas, plan.job, sums);
+    }
     work_unit unit = find_unit(a, blockIdx.x, blockIdx.y * finishing_rows, finishing_rows);
     compute_row_scales(a, unit, scales);
-    finish_unit<4, 1>(a, unit, sums, scales, false);
-}
-
-bool starts_on_16_bytes(const void *address) {
-    return reinterpret_cast<uintptr_t>(address) % 16 == 0;
+    finish_unit<4, 1, adapted ? 32 : 0>(a, unit, sums, scales, false, plan);
 }
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
@@ -64,22 +73,31 @@ bool needs_staging(const frk_device *device, const frk_linear &op) {
             in.stride % 16 != 0 || in.stride == 0);
 }
 
-// Whether the operation before this one leaves it its input staged.
-bool input_is_handed_over(const frk_device *device, const frk_program &program, int32_t index) {
-    if (index < 1 || index >= program.op_count) {
-        return false;
+// The operation that leaves this one its input staged, if any does. Crosses of that input may stand
+// between two products, as they stage the rows that they change in the same way.
+const frk_op *stager_of(const frk_device *device, const frk_program &program, int32_t index) {
+    if (index < 1 || index >= program.op_count || program.ops[index].kind != FRK_OP_LINEAR) {
+        return nullptr;
     }
-    const frk_op &before = program.ops[index - 1];
     const frk_op &op = program.ops[index];
-    bool is_product = before.kind == FRK_OP_LINEAR && before.linear.epilogue == FRK_RESIDUAL;
-    if (!(is_product || before.kind == FRK_OP_ADD_NORM) || op.kind != FRK_OP_LINEAR ||
-        before.rows != op.rows) {
-        return false;
-    }
-    const frk_view &made = is_product ? before.linear.segments[0].out : before.add_norm.out;
     const frk_view &in = op.linear.in;
-    return made.data == in.data && made.width == in.width && made.stride == in.stride &&
-           !in.gathered && op.linear.norm.size && runs_on_tensor_cores(device, op.linear);
+    if (in.gathered || !op.linear.norm.size || !runs_on_tensor_cores(device, op.linear)) {
+        return nullptr;
+    }
+    auto makes_input = [&](const frk_op *maker, const frk_view &made) {
+        return maker->rows == op.rows && made.data == in.data && made.width == in.width &&
+               made.stride == in.stride;
+    };
+    const frk_op *before = &op - 1;
+    if (before->kind == FRK_OP_ADD_NORM) {
+        return makes_input(before, before->add_norm.out) ? before : nullptr;
+    }
+    while (before > program.ops && before->kind == FRK_OP_CROSS &&
+           makes_input(before, before->cross.value)) {
+        before--;
+    }
+    bool is_product = before->kind == FRK_OP_LINEAR && before->linear.epilogue == FRK_RESIDUAL;
+    return is_product && makes_input(before, before->linear.segments[0].out) ? before : nullptr;
 }
 
 // A split has to be worth its start and its partial sums.
@@ -145,12 +163,12 @@ void bind_input(pass &p, int32_t index, linear_arguments &a) {
     a.gain = op.norm.size ? op.norm.gain : nullptr;
     a.epsilon = op.norm.epsilon;
     uint16_t *staged =
-        needs_staging(p.device, op) ? p.device->workspace.staged_inputs[index % 2] : nullptr;
-    float *square_sums = op.norm.size ? p.device->workspace.square_sums[index % 2] : nullptr;
+        needs_staging(p.device, op) ? p.device->workspace.staged_inputs[p.parity] : nullptr;
+    float *square_sums = op.norm.size ? p.device->workspace.square_sums[p.parity] : nullptr;
     a.square_sums = square_sums;
     a.sums_per_row = 1;
-    if (input_is_handed_over(p.device, *p.device->program, index)) {
-        bool by_tile = p.device->program->ops[index - 1].kind == FRK_OP_LINEAR;
+    if (const frk_op *stager = stager_of(p.device, *p.device->program, index)) {
+        bool by_tile = stager->kind == FRK_OP_LINEAR;
         a.sums_per_row = by_tile ? divide_up(a.in.width, tile_features) : 1;
     } else if (staged || square_sums) {
         p.launch(stage_input_kernel, p.rows(), staging_threads, 0, a.in, a.gain, staged,
@@ -160,6 +178,27 @@ void bind_input(pass &p, int32_t index, linear_arguments &a) {
         a.in = {reinterpret_cast<char *>(staged), a.in.width * sizeof *staged, nullptr, a.in.width,
                 FR_BFLOAT16};
         a.gain = nullptr;
+    }
+}
+
+bool has_sites(const frk_linear &op) {
+    return std::any_of(op.segments, op.segments + op.segment_count,
+                       [](const frk_segment &s) { return s.site != 0; });
+}
+
+// Deltas take the input as the product does, so the norm's scale comes after them too.
+void bind_deltas(const pass &p, int32_t index, linear_arguments &a) {
+    const frk_linear &op = p.device->program->ops[index].linear;
+    if (!p.has_adapted_rows() || !has_sites(op)) {
+        return;
+    }
+    delta_arguments &d = a.deltas = deltas_of(p, index, op.segment_count);
+    d.in = a.in;
+    d.gain = a.gain;
+    d.on_tensor_cores = runs_on_tensor_cores(p.device, op);
+    for (int32_t s = 0; s < op.segment_count; s++) {
+        d.sites[s] = op.segments[s].site;
+        d.outputs[s] = op.segments[s].weight.rows;
     }
 }
 
@@ -214,8 +253,8 @@ fr_status for_each_launch(const pass &p, linear_arguments a, Run run) {
 }
 
 void launch_finish(pass &p, const linear_arguments &a) {
-    p.launch(finish_kernel, dim3(a.units, divide_up(a.row_count, finishing_rows)), linear_threads,
-             0, a);
+    p.launch(a.deltas.progress ? finish_kernel<true> : finish_kernel<false>,
+             dim3(a.units, divide_up(a.row_count, finishing_rows)), linear_threads, 0, a);
 }
 
 fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
@@ -234,21 +273,28 @@ fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
 handover handover_from(const pass &p, int32_t op_index) {
     const frk_program &program = *p.device->program;
     int32_t next = op_index + 1;
-    if (!input_is_handed_over(p.device, program, next)) {
+    while (next < program.op_count && program.ops[next].kind == FRK_OP_CROSS) {
+        next++;
+    }
+    if (!stager_of(p.device, program, next)) {
         return {};
     }
-    return {p.device->workspace.staged_inputs[next % 2], program.ops[next].linear.norm.gain,
-            p.device->workspace.square_sums[next % 2]};
+    return {p.device->workspace.staged_inputs[!p.parity], program.ops[next].linear.norm.gain,
+            p.device->workspace.square_sums[!p.parity]};
 }
 
 void add_linear_needs(const frk_device *device, const frk_program &program,
                       workspace_needs &needs) {
     for (int32_t i = 0; i < program.op_count; i++) {
+        int32_t most_rows = program.max_rows[program.ops[i].rows];
+        if (program.ops[i].kind == FRK_OP_CROSS) {
+            raise_to(needs.lowered_bytes, lowered_bytes(device, most_rows, 1));
+        }
         if (program.ops[i].kind != FRK_OP_LINEAR) {
             continue;
         }
         const frk_linear &op = program.ops[i].linear;
-        size_t rows = frk_round_up(program.max_rows[program.ops[i].rows], tile_rows);
+        size_t rows = frk_round_up(most_rows, tile_rows);
         linear_arguments a = divide_work(device, op);
         raise_to(needs.counters, a.units * (rows / tile_rows));
         raise_to(needs.partial_bytes, tile_rows * partial_bytes_per_row(a));
@@ -256,6 +302,8 @@ void add_linear_needs(const frk_device *device, const frk_program &program,
                  std::min(rows * partial_bytes_per_row(a), most_partial_bytes));
         raise_to(needs.staged_elements, needs_staging(device, op) ? rows * op.in.width : 0);
         raise_to(needs.square_sums, rows * divide_up(op.in.width, tile_features));
+        raise_to(needs.lowered_bytes,
+                 lowered_bytes(device, most_rows, has_sites(op) ? op.segment_count : 0));
     }
 }
 
@@ -265,6 +313,7 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
     linear_arguments whole = divide_work(p.device, op);
     bind_epilogue(p, op_index, whole);
     bind_input(p, op_index, whole);
+    bind_deltas(p, op_index, whole);
     whole.partials = p.device->workspace.partials;
     whole.counters = p.device->workspace.counters;
     if (on_tensor_cores && p.rows() > tile_rows && find_blas(p.device)) {

@@ -7,6 +7,7 @@
 #ifndef FERRULE_CUDA_LINEAR_CUH
 #define FERRULE_CUDA_LINEAR_CUH
 
+#include "deltas.cuh"
 #include "heads.cuh"
 
 constexpr int linear_threads = 256;
@@ -14,6 +15,7 @@ constexpr int tile_features = 128;
 constexpr int tile_rows = 64;
 constexpr int step_columns = 64;
 constexpr int blocks_per_processor = 2; // of the tensor-core kernel
+static_assert(linear_threads == delta_threads && tile_rows == delta_window);
 
 // For the kernels that stage a whole row. A tap can change which of them does, but not the bits.
 constexpr int staging_threads = 512;
@@ -67,6 +69,8 @@ struct linear_arguments {
 
     int32_t segment_count;
     segment_arguments segments[FRK_MAX_SEGMENTS];
+
+    delta_arguments deltas;
 };
 
 void add_linear_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
@@ -74,6 +78,8 @@ cudaError_t configure_linear_kernels(const frk_device *device);
 fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error);
 handover handover_from(const pass &p, int32_t op_index);
 void enqueue_add_norm(pass &p, int32_t op_index);
+cudaError_t configure_cross_kernel();
+void enqueue_cross(pass &p, int32_t op_index);
 
 // The product and its epilogue in one kernel, for bfloat16 matrices and a bfloat16 input.
 void launch_tensor_product(pass &p, linear_arguments arguments);

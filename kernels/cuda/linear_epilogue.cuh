@@ -2,10 +2,12 @@
 #ifndef FERRULE_CUDA_LINEAR_EPILOGUE_CUH
 #define FERRULE_CUDA_LINEAR_EPILOGUE_CUH
 
+#include "delta_up.cuh"
 #include "linear.cuh"
 
 constexpr int sum_padding = 4;
-constexpr int sum_capacity = tile_rows * (tile_features + sum_padding); // floats of shared memory
+constexpr int sum_capacity = tile_rows * (tile_features + sum_padding);  // floats of shared memory
+static_assert(down_scratch_floats <= 8 * (tile_features + sum_padding)); // the fewest sums
 
 // The rows and features that a block works on.
 struct work_unit {
@@ -39,10 +41,6 @@ __device__ inline int32_t splits_of(const linear_arguments &a, int32_t tile) {
                                    first_block_of(a, tile) + 1
                              : a.splits;
 }
-
-struct feature_place {
-    int32_t segment, feature;
-};
 
 __device__ inline feature_place place_in_unit(const linear_arguments &a, const work_unit &unit,
                                               int32_t offset) {
@@ -161,6 +159,18 @@ __device__ inline void finish_heads(const linear_arguments &a, const work_unit &
     }
 }
 
+// By a warp that holds one tile of a row. The next product takes only widths that are whole quads.
+__device__ inline void hand_over_quad(const handover &next, int32_t row, int32_t width,
+                                      int32_t feature, float4 y, float4 gain) {
+    int32_t count = width - feature;
+    store_four(next.input + (size_t)row * width, FR_BFLOAT16, feature, count, y * gain);
+    float squares = warp_reduce(count > 0 ? sum_of_squares(y) : 0, add());
+    if (threadIdx.x % 32 == 0) {
+        next.square_sums[(size_t)row * divide_up(width, tile_features) + feature / tile_features] =
+            squares;
+    }
+}
+
 // Every epilogue but FRK_HEADS. A thread takes four features; without a gate, a warp takes a row.
 __device__ inline void finish_features(const linear_arguments &a, const work_unit &unit,
                                        const float *sums, const float *scales) {
@@ -192,30 +202,32 @@ __device__ inline void finish_features(const linear_arguments &a, const work_uni
         }
         store_four(first.out.row(row), first.out.type, feature, count, y);
         if (a.next.input) {
-            // The next product takes only widths that are whole quads.
-            int32_t width = first.weight.rows;
-            store_four(a.next.input + (size_t)row * width, FR_BFLOAT16, feature, count,
-                       y * next_gain);
-            float squares = warp_reduce(count > 0 ? sum_of_squares(y) : 0, add());
-            if (offset == 0) {
-                a.next.square_sums[(size_t)row * divide_up(width, tile_features) +
-                                   feature / tile_features] = squares;
-            }
+            hand_over_quad(a.next, row, first.weight.rows, feature, y, next_gain);
         }
     }
 }
 
-// With `gathered`, the sums are already in shared memory, and the unit is one tile.
-template <int rows_together, int splits_together>
+// With `gathered`, the sums are already in shared memory, and the unit is one tile. A warp adds
+// deltas to delta_span features at once; with 0 there are none, and the plan is not read.
+template <int rows_together, int splits_together, int delta_span>
 __device__ void finish_unit(const linear_arguments &a, work_unit unit, float *sums,
-                            const float *scales, bool gathered) {
+                            const float *scales, bool gathered, const delta_plan &plan) {
     for (int32_t left = unit.row_count; left > 0; left -= a.sum_rows) {
         unit.row_count = min(left, a.sum_rows);
         if (!gathered) {
             __syncthreads();
             gather_partials<rows_together, splits_together>(a, unit, sums);
         }
+        if constexpr (delta_span > 0) {
+            await_jobs(a.deltas, plan);
+        }
         __syncthreads();
+        if constexpr (delta_span > 0) {
+            sum_block block = {sums, a.unit_features + sum_padding, a.first_row + unit.first_row,
+                               unit.row_count, a.unit_features};
+            add_deltas<delta_span>(a.deltas, plan, block,
+                                   [&](int32_t offset) { return place_in_unit(a, unit, offset); });
+        }
         if (a.epilogue == FRK_HEADS) {
             finish_heads(a, unit, sums, scales);
         } else {

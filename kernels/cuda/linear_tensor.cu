@@ -12,6 +12,7 @@ namespace {
 
 constexpr int rows_per_sweep = linear_threads / chunks;
 constexpr int max_stages = 6;
+constexpr int turns_together = 5; // in a delta's job
 
 __host__ __device__ constexpr int stage_bytes(int input_rows) {
     return (tile_features + input_rows) * row_bytes;
@@ -209,17 +210,23 @@ __device__ void publish_tile(const linear_arguments &a, const tile_place &place,
     }
 }
 
-template <int row_groups>
+template <int row_groups, bool adapted>
 __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_product_kernel(
     const __grid_constant__ linear_arguments a, int stages) {
     constexpr int input_rows = row_groups * 8;
     extern __shared__ __align__(128) char shared[];
     __shared__ float scales[tile_rows];
+    __shared__ delta_plan plan;
     float *sums = reinterpret_cast<float *>(shared);
     uint32_t ring = shared_address(shared) + sum_bytes(a, input_rows);
     let_next_kernel_start();
 
-    int32_t step = blockIdx.x * a.steps_per_block;
+    uint32_t spare_blocks = adapted ? a.deltas.spare_blocks : 0;
+    if (adapted && blockIdx.x < spare_blocks) {
+        return run_spare_block<uint16_t, turns_together>(a.deltas, plan.job, sums);
+    }
+    uint32_t block = blockIdx.x - spare_blocks;
+    int32_t step = block * a.steps_per_block;
     int32_t end = min(step + a.steps_per_block, total_steps(a));
     weight_fetcher weights(a, step, end - step);
     step_cursor inputs(a, step, end - step);
@@ -228,9 +235,16 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         weights.fetch(a, ring, stage_bytes(input_rows), stages);
     }
     prefetch_vectors(a);
+    bool has_deltas = adapted && plan_deltas(a.deltas, a.first_row + rows.first_row, plan);
+    if (has_deltas) {
+        claim_job(a.deltas, plan.job);
+    }
     wait_for_earlier_kernels();
     for (int i = 0; i < stages - 1; i++) {
         fetch_inputs<input_rows>(a, rows, inputs, ring, stages);
+    }
+    if (has_deltas) {
+        run_jobs<uint16_t, turns_together>(a.deltas, plan.job, sums);
     }
     compute_row_scales(a, rows, scales);
 
@@ -253,28 +267,34 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         int32_t steps_in_unit = a.unit_features / tile_features * a.steps_per_tile;
         bool alone = steps == steps_in_unit && a.unit_features == tile_features;
         if (!alone) {
-            publish_tile(a, place, blockIdx.x - first_block_of(a, tile), sums);
+            publish_tile(a, place, block - first_block_of(a, tile), sums);
         }
         uint32_t *counter = a.counters + place.unit_index * gridDim.y + blockIdx.y;
         if (alone || arrives_last(counter, steps, steps_in_unit)) {
-            finish_unit<(row_groups < 4 ? row_groups : 4), 4>(a, place.unit, sums, scales, alone);
+            finish_unit<(row_groups < 4 ? row_groups : 4), 4, adapted ? 64 : 0>(
+                a, place.unit, sums, scales, alone, plan);
         }
     }
 }
 
 struct variant {
-    void (*kernel)(linear_arguments, int);
+    void (*kernels[2])(linear_arguments, int); // without deltas, and with
     int32_t rows;
 };
 
-const variant variants[] = {{tensor_product_kernel<1>, 8},
-                            {tensor_product_kernel<2>, 16},
-                            {tensor_product_kernel<4>, 32},
-                            {tensor_product_kernel<8>, 64}};
+template <int row_groups>
+constexpr variant make_variant() {
+    return {{tensor_product_kernel<row_groups, false>, tensor_product_kernel<row_groups, true>},
+            row_groups * 8};
+}
+
+const variant variants[] = {make_variant<1>(), make_variant<2>(), make_variant<4>(),
+                            make_variant<8>()};
 
 // Small GPUs have room for one block only, which then gets the least that 64 rows can run in.
-size_t shared_allowance(const frk_device *device) {
-    constexpr size_t static_and_reserved = 4 << 10;
+size_t shared_allowance(const frk_device *device, bool adapted) {
+    static_assert(sizeof(delta_plan) <= 4608);
+    size_t static_and_reserved = adapted ? 6 << 10 : 4 << 10;
     return std::max<size_t>(device->properties.sharedMemPerMultiprocessor / blocks_per_processor -
                                 static_and_reserved,
                             sum_capacity * sizeof(float) + 2 * stage_bytes(tile_rows));
@@ -285,8 +305,10 @@ size_t shared_allowance(const frk_device *device) {
 cudaError_t configure_linear_kernels(const frk_device *device) {
     cudaError_t result = cudaSuccess;
     for (const variant &each : variants) {
-        result =
-            result == cudaSuccess ? allow_shared(each.kernel, shared_allowance(device)) : result;
+        for (bool adapted : {false, true}) {
+            size_t bytes = shared_allowance(device, adapted);
+            result = result == cudaSuccess ? allow_shared(each.kernels[adapted], bytes) : result;
+        }
     }
     return result;
 }
@@ -299,7 +321,10 @@ void launch_tensor_product(pass &p, linear_arguments a) {
     a.sum_rows = std::min(a.sum_rows, chosen->rows);
     size_t sums = sum_bytes(a, chosen->rows);
     size_t stage = stage_bytes(chosen->rows);
-    int stages = std::min<int>(max_stages, (shared_allowance(p.device) - sums) / stage);
+    bool adapted = a.deltas.progress != nullptr;
+    int stages = std::min<int>(max_stages, (shared_allowance(p.device, adapted) - sums) / stage);
     dim3 grid(divide_up(total_steps(a), a.steps_per_block), divide_up(a.row_count, tile_rows));
-    p.launch(chosen->kernel, grid, linear_threads, sums + stages * stage, a, stages);
+    a.deltas.spare_blocks = divide_up(a.deltas.spare_blocks, grid.y);
+    grid.x += a.deltas.spare_blocks;
+    p.launch(chosen->kernels[adapted], grid, linear_threads, sums + stages * stage, a, stages);
 }

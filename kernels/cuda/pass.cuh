@@ -11,6 +11,7 @@ struct decode_item {
     int32_t row, table_start;
     int32_t begin, end, split;
     int32_t first_partial, index, count;
+    int32_t twin; // a second row with the same keys, or -1; its partial results follow the first's
 };
 
 // Some of the (row, query head) pairs of a run of one sequence's rows, numbered row by row.
@@ -28,22 +29,48 @@ struct group_data {
     prefill_item *prefill_items;
 };
 
-// A step's data, in the staging buffer or on the device. Where each part lies depends on the padded
-// row counts alone, so a captured graph finds it again.
+constexpr int32_t delta_window = 64;
+constexpr int delta_tile_rows = 16;
+constexpr uint8_t no_row = 255;
+
+// Rows of one window that have the same adapter, and are all shadows or all not.
+struct delta_tile {
+    const frk_delta *deltas;
+    int32_t first_row; // of the window
+    bool shadow;
+    uint8_t rows[delta_tile_rows]; // counted from it, in order; then no_row
+};
+
+// Of one operation's jobs. The step's data brings it as zeroes.
+struct delta_progress {
+    int32_t claimed, done;
+};
+
+struct adapted_rows {
+    int32_t *first_tiles; // for each window, and then the number of tiles
+    delta_tile *tiles;
+    int32_t *bases; // a shadow row's twin, and -1 for other rows; only in a shadowed step
+};
+
+// A step's data, in the staging buffer or on the device. Where each part lies depends on the step's
+// shape alone, so a captured graph finds it again.
 struct step_data {
     int32_t rows[FRK_ROW_SET_COUNT];
+    step_kind kind;
     int32_t *tokens;                       // below zero: -1 - an index into the sampled tokens
     int32_t *positions[FRK_ROW_SET_COUNT]; // -1 for padding
     int32_t *sources;                      // of the output rows
     const float **states;                  // null for padding; only with a drafter
+    int32_t *cache_positions[FRK_ROW_SET_COUNT]; // -1 for shadow rows too
+    adapted_rows adapted[FRK_ROW_SET_COUNT];     // these two are not in a plain step
+    delta_progress *progress;                    // by operation
     char *groups;
     size_t group_bytes[FRK_ROW_SET_COUNT];
     int32_t *blocks;
     size_t bytes_before_blocks;
 };
 
-step_data lay_out_step(const frk_program &program, char *base,
-                       const int32_t rows[FRK_ROW_SET_COUNT]);
+step_data lay_out_step(const frk_program &program, char *base, const step_shape &shape);
 group_data group_in_step(const frk_program &program, const step_data &step, int32_t group,
                          frk_row_set set);
 
@@ -59,11 +86,16 @@ struct pass {
     step_data data;
     const attention_load *loads; // [group][row set]
     frk_row_set set;             // of the operation being enqueued
+    int parity;                  // of its index, counting no cross
     bool follows_kernel;
     cudaError_t failure;
 
     int32_t rows() const { return data.rows[set]; }
     const int32_t *positions() const { return data.positions[set]; }
+
+    bool has_adapted_rows() const {
+        return data.kind != plain_step && device->first_adapted_rows[set] < rows();
+    }
 
     view resolve(const frk_view &v) const {
         return {v.data ? frk_view_data(&v, slot) : nullptr, v.stride,
@@ -98,8 +130,8 @@ cudaError_t allow_shared(Kernel *kernel, size_t bytes) {
                                       cudaSharedmemCarveoutMaxShared);
 }
 
-// The slot's pass, on the step whose data is on the device, with these padded row counts.
-fr_status enqueue_pass(frk_device *device, int32_t slot, const int32_t *rows, fr_error *error);
+// The slot's pass, on the step whose data is on the device.
+fr_status enqueue_pass(frk_device *device, int32_t slot, const step_shape &shape, fr_error *error);
 
 void enqueue_rowwise(pass &p, const frk_op &op);
 

@@ -9,8 +9,9 @@
 constexpr unsigned whole_warp = 0xFFFFFFFF;
 
 // A kernel may start while the one before it still runs. Until it has called this, it reads only
-// weights and the step's data, and writes nothing. Every kernel has a block that calls it, so the
-// wait covers all earlier kernels too. No pointer is __restrict__, which would let loads cross it.
+// weights and the step's data, and writes only its own delta_progress. Every kernel has a block
+// that calls it, so the wait covers all earlier kernels too. No pointer is __restrict__, which
+// would let loads cross it.
 __device__ inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -172,6 +173,17 @@ __device__ inline bool arrives_last(uint32_t *counter, uint32_t share, uint32_t 
         }
     }
     return __syncthreads_or(last);
+}
+
+// A thread that loads the new count sees what this block wrote before its last barrier.
+__device__ inline void add_releasing(int32_t *counter, int32_t amount) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+__device__ inline int32_t load_acquiring(const int32_t *counter) {
+    int32_t count;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
 }
 
 __device__ inline uint32_t shared_address(const void *pointer) {

@@ -26,6 +26,7 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
         parts.staged_inputs[parity] = block.take<uint16_t>(needs.staged_elements);
         parts.square_sums[parity] = block.take<float>(needs.square_sums);
     }
+    parts.lowered = block.take<char>(needs.lowered_bytes);
     parts.blas = block.take<char>(may_use_blas(device) ? blas_workspace_bytes : 0);
     size_t samplers = std::min(program.max_rows[FRK_OUTPUT_ROWS], max_sampling_blocks);
     parts.adjusted_logits = block.take<float>(samplers * program.logits.width);
@@ -58,6 +59,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
         return FR_FAIL_MEMORY(error);
     }
     CUDA_TRY(configure_linear_kernels(device));
+    CUDA_TRY(configure_cross_kernel());
     CUDA_TRY(configure_attention_kernels(device));
     CUDA_TRY(configure_expert_kernels());
     return FR_OK;
@@ -67,24 +69,23 @@ fr_status forward(frk_device *device, const frk_step *step, bool *replayed_graph
     context_scope scope(device);
     const frk_program &program = *device->program;
     bool use_graph = suits_a_graph(*step);
-    int32_t rows[FRK_ROW_SET_COUNT];
+    step_shape shape = {{}, kind_of(*step)};
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
         int32_t real = step->row_counts[set];
-        rows[set] = use_graph ? padded_rows(real, program.max_rows[set]) : real;
+        shape.rows[set] = use_graph ? padded_rows(real, program.max_rows[set]) : real;
     }
-    cudaGraphExec_t graph = use_graph ? find_graph(device, step->slot, rows) : nullptr;
+    cudaGraphExec_t graph = use_graph ? find_graph(device, step->slot, shape) : nullptr;
 
     char *staging = device->staging[step->slot];
     CUDA_TRY(cudaEventSynchronize(device->staging_free[step->slot]));
-    size_t bytes =
-        write_step(device, *step, lay_out_step(program, staging, rows), device->attention_loads);
+    size_t bytes = write_step(device, *step, lay_out_step(program, staging, shape));
     CUDA_TRY(cudaMemcpyAsync(device->workspace.step_data, staging, bytes, cudaMemcpyHostToDevice,
                              device->stream));
     CUDA_TRY(cudaEventRecord(device->staging_free[step->slot], device->stream));
     if (graph) {
         CUDA_TRY(cudaGraphLaunch(graph, device->stream));
     } else {
-        FR_TRY(enqueue_pass(device, step->slot, rows, error));
+        FR_TRY(enqueue_pass(device, step->slot, shape, error));
     }
     *replayed_graph = graph != nullptr;
     CUDA_TRY(cudaEventRecord(device->finished[step->slot], device->stream));
@@ -116,6 +117,7 @@ fr_status warm_up(frk_device *device, bool may_capture, fr_error *) {
 fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
     const frk_op &op = p.device->program->ops[index];
     p.set = op.rows;
+    p.parity ^= op.kind != FRK_OP_CROSS;
     if (p.rows() == 0) {
         return FR_OK;
     }
@@ -125,6 +127,8 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
         enqueue_attention(p, op.attention);
     } else if (op.kind == FRK_OP_ADD_NORM) {
         enqueue_add_norm(p, index);
+    } else if (op.kind == FRK_OP_CROSS) {
+        enqueue_cross(p, index);
     } else if (op.kind == FRK_OP_ROUTE) {
         enqueue_route(p, op.route);
     } else if (op.kind == FRK_OP_EXPERTS) {
@@ -141,9 +145,9 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
 
 } // namespace
 
-fr_status enqueue_pass(frk_device *device, int32_t slot, const int32_t *rows, fr_error *error) {
+fr_status enqueue_pass(frk_device *device, int32_t slot, const step_shape &shape, fr_error *error) {
     const frk_program &program = *device->program;
-    pass p = {device, slot, lay_out_step(program, device->workspace.step_data, rows),
+    pass p = {device, slot, lay_out_step(program, device->workspace.step_data, shape),
               device->attention_loads};
     frk_pass part = frk_pass_in(&program, slot);
     for (int32_t i = part.first_op; i < part.end_op; i++) {

@@ -39,21 +39,96 @@ void write_rows(const frk_device *device, const frk_step &step, const step_data 
     }
 }
 
+// Returns the end of the window's tiles.
+delta_tile *write_window(const frk_row *rows, int32_t first, int32_t count, delta_tile *tiles) {
+    delta_tile *end = tiles;
+    for (int32_t i = 0; i < count; i++) {
+        const frk_row &row = rows[first + i];
+        if (!row.deltas) {
+            continue;
+        }
+        delta_tile *tile = std::find_if(tiles, end, [&](const delta_tile &each) {
+            return each.deltas == row.deltas && each.shadow == row.shadow &&
+                   each.rows[delta_tile_rows - 1] == no_row;
+        });
+        if (tile == end) {
+            *end++ = {row.deltas, first, row.shadow};
+            std::fill_n(tile->rows, delta_tile_rows, no_row);
+        }
+        *std::find(tile->rows, tile->rows + delta_tile_rows, no_row) = (uint8_t)i;
+    }
+    return end;
+}
+
+void write_adapted_rows(const frk_step &step, frk_row_set set, const step_data &to) {
+    const adapted_rows &adapted = to.adapted[set];
+    const frk_row *rows = step.rows[set];
+    int32_t count = step.row_counts[set];
+    delta_tile *end = adapted.tiles;
+    adapted.first_tiles[0] = 0;
+    for (int32_t first = 0; first < to.rows[set]; first += delta_window) {
+        end = write_window(rows, first, std::min(delta_window, count - first), end);
+        adapted.first_tiles[first / delta_window + 1] = (int32_t)(end - adapted.tiles);
+    }
+    for (int32_t i = 0; to.kind == shadowed_step && i < to.rows[set]; i++) {
+        bool shadow = i < count && rows[i].shadow;
+        adapted.bases[i] = shadow ? rows[i].twin - 1 : -1;
+        to.cache_positions[set][i] = shadow ? -1 : to.positions[set][i];
+    }
+}
+
+void write_adaptation(frk_device *device, const frk_step &step, const step_data &to) {
+    std::fill_n(to.progress, device->program->op_count, delta_progress{});
+    for (frk_row_set set : {FRK_ALL_ROWS, FRK_OUTPUT_ROWS}) {
+        write_adapted_rows(step, set, to);
+        const frk_row *rows = step.rows[set];
+        const frk_row *first = std::find_if(rows, rows + step.row_counts[set],
+                                            [](const frk_row &r) { return r.deltas || r.shadow; });
+        device->first_adapted_rows[set] = (int32_t)(first - rows);
+    }
+}
+
+void carve_adaptation(carver &block, const frk_program &program, step_data &step) {
+    step.progress = block.take<delta_progress>(program.op_count);
+    for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
+        int32_t rows = step.rows[set];
+        step.adapted[set].first_tiles = block.take<int32_t>(divide_up(rows, delta_window) + 1);
+        step.adapted[set].tiles = block.take<delta_tile>(rows);
+        if (step.kind == shadowed_step) {
+            step.adapted[set].bases = block.take<int32_t>(rows);
+            step.cache_positions[set] = block.take<int32_t>(rows);
+        }
+    }
+}
+
 } // namespace
 
-step_data lay_out_step(const frk_program &program, char *base,
-                       const int32_t rows[FRK_ROW_SET_COUNT]) {
+step_kind kind_of(const frk_step &step) {
+    step_kind kind = plain_step;
+    for (int32_t i = 0; i < step.row_counts[FRK_ALL_ROWS]; i++) {
+        const frk_row &row = step.rows[FRK_ALL_ROWS][i];
+        kind = std::max(kind, row.shadow ? shadowed_step : row.deltas ? adapted_step : plain_step);
+    }
+    return kind;
+}
+
+step_data lay_out_step(const frk_program &program, char *base, const step_shape &shape) {
+    const int32_t *rows = shape.rows;
     step_data step = {};
+    step.kind = shape.kind;
     carver block = {base, 0};
     step.tokens = block.take<int32_t>(rows[FRK_ALL_ROWS]);
     step.states = block.take<const float *>(program.drafter.op_count ? rows[FRK_ALL_ROWS] : 0);
     step.sources = block.take<int32_t>(rows[FRK_OUTPUT_ROWS]);
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
         step.rows[set] = rows[set];
-        step.positions[set] = block.take<int32_t>(rows[set]);
+        step.positions[set] = step.cache_positions[set] = block.take<int32_t>(rows[set]);
         carver sizing = {};
         carve_group(sizing, program, rows[set]);
         step.group_bytes[set] = sizing.used;
+    }
+    if (step.kind != plain_step) {
+        carve_adaptation(block, program, step);
     }
     step.groups = block.take<char>(
         program.group_count * (step.group_bytes[FRK_ALL_ROWS] + step.group_bytes[FRK_OUTPUT_ROWS]));
@@ -70,14 +145,18 @@ group_data group_in_step(const frk_program &program, const step_data &step, int3
 }
 
 size_t most_step_bytes(const frk_program &program) {
-    return lay_out_step(program, nullptr, program.max_rows).bytes_before_blocks +
+    step_shape largest = {{program.max_rows[FRK_ALL_ROWS], program.max_rows[FRK_OUTPUT_ROWS]},
+                          shadowed_step};
+    return lay_out_step(program, nullptr, largest).bytes_before_blocks +
            program.max_blocks * sizeof(int32_t);
 }
 
-size_t write_step(const frk_device *device, const frk_step &step, const step_data &to,
-                  attention_load *loads) {
+size_t write_step(frk_device *device, const frk_step &step, const step_data &to) {
     const frk_program &program = *device->program;
     write_rows(device, step, to);
+    if (to.kind != plain_step) {
+        write_adaptation(device, step, to);
+    }
     frk_pass part = frk_pass_in(&program, step.slot);
     for (int32_t g = part.first_group; g < part.end_group; g++) {
         const int32_t *starts = step.table_starts + g * step.sequence_count;
@@ -87,7 +166,7 @@ size_t write_step(const frk_device *device, const frk_step &step, const step_dat
                 group.table_starts[i] =
                     i < step.row_counts[set] ? starts[step.rows[set][i].sequence] : 0;
             }
-            loads[g * FRK_ROW_SET_COUNT + set] = plan_attention(
+            device->attention_loads[g * FRK_ROW_SET_COUNT + set] = plan_attention(
                 device, program.groups[g], step.rows[set], step.row_counts[set], group);
         }
     }
