@@ -79,7 +79,7 @@ static void accept_bytes(const checker *check, const void *device, size_t bytes)
 /* As a share of the largest value, or of 1, which is the size of the terms of any sum here. */
 static double arithmetic_tolerance(const checker *check) {
     bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION ||
-                   check->op->kind == FRK_OP_EXPERTS;
+                   check->op->kind == FRK_OP_EXPERTS || check->op->kind == FRK_OP_CROSS;
     if (product && check->rig->settings.compute == FR_BFLOAT16) {
         return 0x1p-6;
     }
@@ -100,16 +100,38 @@ static void expect(const checker *check, const char *device, fr_dtype type, cons
         bool spoiled_on_purpose = check->rig->expects_nan && isnan(values[i]) && isnan(found);
         if (!spoiled_on_purpose &&
             !(fabs(found - values[i]) <= tolerance + half_ulp * fabs(values[i]))) {
-            fail_msg("operation %td (kind %d), row %d of %d, element %d of %d: %.9g, not %.9g",
-                     check->op - check->rig->ops, check->op->kind, check->row,
-                     check->rig->step.row_counts[check->op->rows], i, count, found, values[i]);
+            fail_msg(
+                "%s%soperation %td (kind %d), %srow %d of %d%s%s, element %d of %d: %.9g, not %.9g",
+                check->rig->label, *check->rig->label ? ": " : "", check->op - check->rig->ops,
+                check->op->kind, current_row(check)->shadow ? "shadow " : "", check->row,
+                check->rig->step.row_counts[check->op->rows],
+                current_row(check)->deltas ? ", with deltas" : "",
+                check->rig->replayed ? ", from a graph" : "", i, count, found, values[i]);
         }
     }
     accept_bytes(check, device, (size_t)count * frk_type_size(type));
 }
 
+static bool is_crossed_later(const checker *check, const frk_view *view) {
+    const frk_op *end = check->rig->ops + check->rig->program.op_count;
+    for (const frk_op *op = check->op + 1; op < end && current_row(check)->shadow; op++) {
+        if (op->kind == FRK_OP_CROSS && op->cross.value.data == view->data) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A row that a cross writes over is kept for that to start from, and checked there. */
 static void expect_row(const checker *check, const frk_view *view, const double *values) {
-    expect(check, row_of(check, view), view->type, values, view->width);
+    if (is_crossed_later(check, view)) {
+        char *kept = within(check, check->accepted, row_of(check, view));
+        for (int32_t i = 0; i < view->width; i++) {
+            frk_store(kept, view->type, (size_t)i, (float)values[i]);
+        }
+    } else {
+        expect(check, row_of(check, view), view->type, values, view->width);
+    }
     /* A backend that replays graphs may also compute rows of padding. */
     for (int32_t row = check->rig->step.row_counts[check->op->rows];
          check->rig->step.may_capture && check->row == 0 &&
@@ -158,7 +180,7 @@ static void check_heads(const checker *check, const frk_head_steps *steps, const
     normalise(check, &steps->norm, values, width);
     for (int32_t start = 0; start < width; start += steps->head_size) {
         rotate(check, &steps->rope, values + start);
-        if (steps->destination != FRK_TO_VIEW) {
+        if (steps->destination != FRK_TO_VIEW && !row->shadow) {
             expect(check,
                    rig_cache_entry(check->rig, steps->cache, steps->destination == FRK_TO_VALUES,
                                    start / steps->head_size, row->sequence, row->position),
@@ -178,6 +200,27 @@ static double dot(const double *values, const void *stored, fr_dtype type, int32
     return sum;
 }
 
+/* Of check->in. */
+static void add_delta(const checker *check, int32_t site, int32_t inputs, int32_t outputs,
+                      double *out) {
+    const frk_delta *deltas = actual(check, current_row(check)->deltas);
+    if (!deltas || site == 0 || deltas[site].rank == 0) {
+        return;
+    }
+    const frk_delta *delta = &deltas[site];
+    double lowered[FRK_MAX_RANK];
+    const char *down = actual(check, delta->down);
+    for (int32_t i = 0; i < delta->rank; i++) {
+        lowered[i] = dot(check->in, down, delta->down_type, inputs);
+        down += (size_t)inputs * frk_type_size(delta->down_type);
+    }
+    const char *up = actual(check, delta->up);
+    for (int32_t i = 0; i < outputs; i++) {
+        out[i] += delta->scale * dot(lowered, up, delta->up_type, delta->rank);
+        up += (size_t)delta->up_stride * frk_type_size(delta->up_type);
+    }
+}
+
 static void project(const checker *check, const frk_segment *segment, double *out) {
     const frk_matrix *matrix = &segment->weight;
     const char *weights = actual(check, matrix->data);
@@ -186,6 +229,7 @@ static void project(const checker *check, const frk_segment *segment, double *ou
         out[i] = dot(check->in, weights, matrix->type, matrix->columns) + (bias ? bias[i] : 0);
         weights += (size_t)matrix->columns * frk_type_size(matrix->type);
     }
+    add_delta(check, segment->site, matrix->columns, matrix->rows, out);
 }
 
 static void check_linear(checker *check, const frk_linear *op) {
@@ -389,6 +433,22 @@ static void check_experts(checker *check, const frk_experts *op) {
     expect_row(check, &op->out, sums);
 }
 
+static void check_cross(checker *check, const frk_cross *op) {
+    const frk_view *view = &op->value;
+    if (!current_row(check)->shadow) {
+        return;
+    }
+    const float *base = actual(
+        check, rig_view_row(check->rig, view, check->op->rows, current_row(check)->twin - 1));
+    const void *before = within(check, check->accepted, row_of(check, view));
+    for (int32_t i = 0; i < view->width; i++) {
+        check->in[i] = base[i];
+        check->out[0][i] = op->site ? frk_load(before, view->type, (size_t)i) : base[i];
+    }
+    add_delta(check, op->site, view->width, view->width, check->out[0]);
+    expect_row(check, view, check->out[0]);
+}
+
 static void check_row(checker *check, const frk_op *op) {
     switch (op->kind) {
     case FRK_OP_EMBED:
@@ -427,6 +487,9 @@ static void check_row(checker *check, const frk_op *op) {
     case FRK_OP_EXPERTS:
         check_experts(check, &op->experts);
         break;
+    case FRK_OP_CROSS:
+        check_cross(check, &op->cross);
+        break;
     case FRK_OP_STATE: /* test_step_drafting runs it */
     case FRK_OP_CALL:
         break;
@@ -440,7 +503,8 @@ static void check_nothing_else_changed(const checker *check, int32_t buffer) {
         while (check->actual[buffer][at] == check->accepted[buffer][at]) {
             at++;
         }
-        fail_msg("stray write at byte %zu of %zu in buffer %d", at, bytes, buffer);
+        fail_msg("stray write at byte %zu of %zu in buffer %d %s", at, bytes, buffer,
+                 check->rig->label);
     }
 }
 

@@ -1,5 +1,6 @@
 #include "kernel_rig.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -46,6 +47,13 @@ kernel_rig *rig_start(void **state, rig_limits limits) {
         .max_context = limits.context,
     };
     return rig;
+}
+
+void rig_label(kernel_rig *rig, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(rig->label, sizeof rig->label, format, arguments);
+    va_end(arguments);
 }
 
 float rig_random(kernel_rig *rig) { return frk_random_weight(0, rig->random_state++); }
@@ -225,12 +233,36 @@ static void plan_rows(kernel_rig *rig, int32_t sequence, const rig_chunk *chunk)
     assert_in_range(chunk->id, 0, rig->program.max_sequences - 1);
     for (int32_t i = 0; i < chunk->count; i++) {
         frk_row row = {sequence, chunk->start + i, counts[FRK_ALL_ROWS]++};
+        row.deltas = !chunk->shadowed && row.position >= chunk->adapted_from ? chunk->deltas : NULL;
         uint64_t hash = frk_mix((uint64_t)chunk->id << 32 | (uint64_t)row.position);
         rig->tokens[row.source] = (int32_t)(hash % RIG_VOCABULARY);
         rig->rows[FRK_ALL_ROWS][row.source] = row;
         if (i >= chunk->count - chunk->outputs) {
             rig->rows[FRK_OUTPUT_ROWS][counts[FRK_OUTPUT_ROWS]++] = row;
         }
+    }
+}
+
+static void plan_shadows(kernel_rig *rig, const rig_chunk *chunks) {
+    int32_t *counts = rig->step.row_counts;
+    frk_row *all = rig->rows[FRK_ALL_ROWS];
+    frk_row *outputs = rig->rows[FRK_OUTPUT_ROWS];
+    for (int32_t i = 0, end = counts[FRK_OUTPUT_ROWS]; i < end; i++) {
+        frk_row base = outputs[i];
+        const rig_chunk *chunk = &chunks[base.sequence];
+        if (!chunk->shadowed || base.position < chunk->adapted_from) {
+            continue;
+        }
+        assert_in_range(counts[FRK_ALL_ROWS], 1, rig->program.max_rows[FRK_ALL_ROWS] - 1);
+        int32_t source = counts[FRK_ALL_ROWS]++;
+        rig->tokens[source] = rig->tokens[base.source];
+        all[base.source].twin = source + 1;
+        all[source] =
+            (frk_row){base.sequence, base.position, source, base.source + 1, true, chunk->deltas};
+        base.twin = i + 1;
+        outputs[counts[FRK_OUTPUT_ROWS]++] = base;
+        outputs[i] = all[source];
+        outputs[i].twin = counts[FRK_OUTPUT_ROWS];
     }
 }
 
@@ -263,13 +295,14 @@ void rig_plan_step(kernel_rig *rig, const rig_chunk *chunks, int32_t count) {
             rig->table_starts[g * count + s] = plan_blocks(rig, &rig->groups[g], &chunks[s]);
         }
     }
+    plan_shadows(rig, chunks);
 }
 
 void rig_forward(kernel_rig *rig) {
-    bool replayed = false;
-    assert_ok(rig->backend->forward(rig->device, &rig->step, &replayed, &error));
+    rig->replayed = false;
+    assert_ok(rig->backend->forward(rig->device, &rig->step, &rig->replayed, &error));
     assert_ok(rig->backend->wait(rig->device, rig->step.slot, &error));
-    assert_true(rig->step.may_capture || !replayed);
+    assert_true(rig->step.may_capture || !rig->replayed);
 
     char guard[GUARD_BYTES];
     char poison[GUARD_BYTES];

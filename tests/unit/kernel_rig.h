@@ -29,6 +29,9 @@ typedef struct rig_chunk {
     int32_t start;
     int32_t count;
     int32_t outputs;
+    const frk_delta *deltas;
+    int32_t adapted_from; /* the first position that has them */
+    bool shadowed;        /* they go to a shadow row for each output instead */
 } rig_chunk;
 
 typedef struct rig_limits {
@@ -44,6 +47,8 @@ typedef struct kernel_rig {
     uint64_t random_state;
     bool misaligned;  /* what is allocated from now on is aligned only to its element */
     bool expects_nan; /* where the reference gives it; otherwise NaN always fails */
+    bool replayed;    /* the latest step ran from a graph */
+    char label[128];  /* for failure messages */
     rig_buffer buffers[RIG_MAX_BUFFERS];
     int32_t buffer_count;
     void *workspace;
@@ -69,6 +74,8 @@ int rig_tear_down(void **state);
 kernel_rig *rig_start(void **state, rig_limits limits);
 /* To be followed by rig_start. */
 void rig_use_threads(void **state, int32_t threads);
+
+void rig_label(kernel_rig *rig, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 bool rig_promises_same_bits(const kernel_rig *rig);
 /* bfloat16 if the backend takes such views where narrows_activations says, or else float32. */
