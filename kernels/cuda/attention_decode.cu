@@ -15,6 +15,22 @@ struct key_range {
     int32_t table_start, begin, end;
 };
 
+// The heads of one job: its row's in the task, and then its twin's.
+template <bool twins>
+struct job_heads {
+    const attention_arguments &a;
+    const decode_item &item;
+
+    __device__ int32_t count() const {
+        return (twins && item.twin >= 0 ? 2 : 1) * a.heads_per_task;
+    }
+    __device__ bool is_twins(int head) const { return twins && head >= a.heads_per_task; }
+    __device__ int32_t row_of(int head) const { return is_twins(head) ? item.twin : item.row; }
+    __device__ int in_task(int head) const {
+        return is_twins(head) ? head - a.heads_per_task : head;
+    }
+};
+
 // A weighted sum of values, with weights relative to the highest score.
 template <int size>
 struct head_state {
@@ -86,9 +102,10 @@ __device__ inline size_t lane_key_offset(const attention_arguments &a, const key
 // of V^T P^T. A dot product does not care about the order of its terms, so each lane loads 16
 // adjacent bytes and they count as whichever columns the instruction expects of it. The heads
 // come in one or two octets.
-template <int size, int warps, int octets>
+template <int size, int warps, int octets, bool twins>
 __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_range &range,
-                                       const uint4 *queries, int32_t heads, float *results) {
+                                       const uint4 *queries, const job_heads<twins> &heads,
+                                       float *results) {
     constexpr int span = size < 128 ? size : 128; // elements whose loads are in flight together
     int g = threadIdx.x % 32 / 4;
     int t = threadIdx.x % 4;
@@ -200,9 +217,9 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
 
     int32_t stride = a.head_size + partial_extra;
 #pragma unroll
-    for (int r = 0; r < octets; r++, heads -= 8, results += 8 * stride) {
+    for (int r = 0; r < octets; r++, results += 8 * stride) {
         weight[r] = warp_reduce<4>(weight[r], add());
-        if (t == 0 && g < heads) {
+        if (t == 0 && 8 * r + g < heads.count()) {
             results[g * stride + a.head_size] = highest[r];
             results[g * stride + a.head_size + 1] = weight[r];
         }
@@ -211,7 +228,7 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
             int element = i / 4 * 64 + g * 8 + i % 4 * 2;
 #pragma unroll
             for (int h = 0; h < 2; h++) {
-                if (element < a.head_size && 2 * t + h < heads) {
+                if (element < a.head_size && 8 * r + 2 * t + h < heads.count()) {
                     *reinterpret_cast<float2 *>(results + (2 * t + h) * stride +
                                                 element) = {sums[r][i][h], sums[r][i][h + 2]};
                 }
@@ -252,22 +269,10 @@ __device__ void attend_in_float32(const attention_arguments &a, const key_range 
     }
 }
 
-// The heads of one job: its row's in the task, and then its twin's.
-template <bool twins>
-struct job_heads {
-    int32_t row, twin;
-    int32_t first, per_row;
-
-    __device__ int32_t count() const { return twins && twin >= 0 ? 2 * per_row : per_row; }
-    __device__ bool is_twins(int head) const { return twins && head >= per_row; }
-    __device__ int32_t row_of(int head) const { return is_twins(head) ? twin : row; }
-    __device__ int32_t in_task(int head) const { return is_twins(head) ? head - per_row : head; }
-};
-
 // Entry [octet][element / 32][lane] holds what that lane multiplies; heads past the job's are zero.
 template <int size, int threads, int octets, bool twins>
 __device__ void stage_queries(const attention_arguments &a, const job_heads<twins> &heads,
-                              uint4 *queries) {
+                              int32_t first_head, uint4 *queries) {
     for (int i = threadIdx.x; i < octets * size; i += threads) {
         int octet = octets > 1 ? i / size : 0;
         int head = octet * 8 + i % 32 / 4;
@@ -275,7 +280,7 @@ __device__ void stage_queries(const attention_arguments &a, const job_heads<twin
         queries[i] =
             head < heads.count() && element < a.head_size
                 ? load_query_chunk(a.queries, heads.row_of(head),
-                                   (heads.first + heads.in_task(head)) * a.head_size + element)
+                                   (first_head + heads.in_task(head)) * a.head_size + element)
                 : uint4{};
     }
 }
@@ -311,7 +316,7 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
     for (int32_t job = blockIdx.x; job < jobs; job += gridDim.x) {
         decode_item item = a.work.decode_items[job / tasks];
         int32_t first_head = job % tasks * a.heads_per_task;
-        job_heads<twins> heads = {item.row, item.twin, first_head, a.heads_per_task};
+        job_heads<twins> heads = {a, item};
         auto for_each_of_my_heads = [&](auto visit) {
 #pragma unroll
             for (int i = 0; i < heads_per_warp; i++) {
@@ -327,7 +332,7 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
             wait_for_earlier_kernels();
         }
         if (on_tensor_cores) {
-            stage_queries<size, warps * 32, octets>(a, heads, queries);
+            stage_queries<size, warps * 32, octets>(a, heads, first_head, queries);
         }
         state total[heads_per_warp];
         for_each_of_my_heads([&](int i, int) { total[i] = state::empty(); });
@@ -336,7 +341,7 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
             float *mine = results + warp * heads.count() * stride;
             __syncthreads();
             if constexpr (on_tensor_cores) {
-                attend_on_tensor_cores<size, warps, octets>(a, range, queries, heads.count(), mine);
+                attend_on_tensor_cores<size, warps, octets>(a, range, queries, heads, mine);
             } else {
                 attend_in_float32<size, warps>(a, range, item.row, first_head, mine);
             }

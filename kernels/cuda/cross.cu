@@ -80,7 +80,10 @@ __global__ __launch_bounds__(linear_threads,
 } // namespace
 
 // So that it can share a multiprocessor with the products on either side of it.
-cudaError_t configure_cross_kernel() { return allow_shared(cross_kernel, 0); }
+cudaError_t configure_cross_kernel() {
+    return cudaFuncSetAttribute(cross_kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                cudaSharedmemCarveoutMaxShared);
+}
 
 void enqueue_cross(pass &p, int32_t op_index) {
     if (p.data.kind != shadowed_step || !p.has_adapted_rows()) {
