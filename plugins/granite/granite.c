@@ -1,4 +1,5 @@
 /* Granite decoders, dense and with experts, and the decoder of Granite Switch. */
+#include "audio.h"
 #include "switch.h"
 
 #include <ferrule/ext/taps.h>
@@ -231,6 +232,7 @@ static void register_all(fr_registry *registry) {
     static const fr_routing_hook routing = {FR_SIZED(fr_routing_hook), .create = switch_router};
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
     fr_add_hook(registry, SWITCH_MODEL_TYPE, FR_ROUTING_HOOK, &routing, FR_REQUIRED);
+    audio_register(registry, SWITCH_MODEL_TYPE);
 }
 
 FR_PLUGIN("granite", FERRULE_VERSION, register_all)

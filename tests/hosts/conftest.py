@@ -78,3 +78,11 @@ def model(smollm2):
     """On the CPU, where results do not depend on batching or on what is cached."""
     with ferrule.load(smollm2, device="cpu") as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def switch_folder(tmp_path_factory):
+    """Its base and its PEFT folders lie beside it."""
+    import switch_model
+
+    return switch_model.compose(tmp_path_factory.mktemp("switch"))

@@ -18,6 +18,7 @@ static const struct known_hook {
 } known_hooks[] = {
     {FR_DTYPES_HOOK, offsetof(hook_set, dtypes), sizeof(fr_dtypes_hook)},
     {FR_METADATA_HOOK, offsetof(hook_set, metadata), sizeof(fr_metadata_hook)},
+    {FR_PROMPT_HOOK, offsetof(hook_set, prompt), sizeof(fr_prompt_hook)},
     {FR_ROUTING_HOOK, offsetof(hook_set, routing), sizeof(fr_routing_hook)},
     {FR_TAPS_HOOK, offsetof(hook_set, taps), sizeof(fr_taps_hook)},
 };
@@ -183,6 +184,7 @@ static fr_status register_hook(plugin *owner, const char *model_type, const char
         const hook_set *hooks = &target->hooks;
         if ((hooks->dtypes.struct_size && !hooks->dtypes.allows) ||
             (hooks->metadata.struct_size && !hooks->metadata.override_group) ||
+            (hooks->prompt.struct_size && !hooks->prompt.create) ||
             (hooks->routing.struct_size && !hooks->routing.create) ||
             (hooks->taps.struct_size && !hooks->taps.layer_input)) {
             return FR_FAIL(error, FR_PLUGIN_ERROR, "the hook %s has no function", id);

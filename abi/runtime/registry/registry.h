@@ -9,6 +9,7 @@
 #include <ferrule/ext/drafter.h>
 #include <ferrule/ext/dtypes.h>
 #include <ferrule/ext/metadata.h>
+#include <ferrule/ext/prompt.h>
 #include <ferrule/ext/routing.h>
 #include <ferrule/ext/taps.h>
 #include <ferrule/ext/transform.h>
@@ -24,6 +25,7 @@ enum { MAX_REGISTERED_NAME = 128 };
 typedef struct hook_set {
     fr_dtypes_hook dtypes;
     fr_metadata_hook metadata;
+    fr_prompt_hook prompt;
     fr_routing_hook routing;
     fr_taps_hook taps;
 } hook_set;

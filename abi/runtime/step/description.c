@@ -176,6 +176,7 @@ static void report_warnings(report *out, const fr_model *model) {
     for (size_t i = 0; i < model->runtime->skipped.count; i++) {
         report_warning(out, "a plugin file was skipped: ", model->runtime->skipped.items[i].reason);
     }
+    report_warning(out, "", model->rewriter.warning ? model->rewriter.warning : "");
     report_warning(out, "", model->device_warning);
     report_close(out);
 }
@@ -221,6 +222,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_capabilities(&out, &model->architecture->hooks);
     report_sizes(&out, model);
     report_generation(&out, &model->generation);
+    report_rewriter(&out, &model->rewriter);
     report_refused_tokens(&out, &model->graph);
     report_program(&out, model);
     report_drafter(&out, model);

@@ -6,6 +6,7 @@
 #include "graph/program.h"
 #include "step/claim.h"
 #include "step/drafter.h"
+#include "step/prompt.h"
 #include "step/routing.h"
 
 #include <ferrule/host/step.h>
@@ -90,6 +91,7 @@ struct fr_model {
     adapter_set adapters;
     model_routing routing;
     generation_defaults generation;
+    model_rewriter rewriter;
     name_list unused_tensors;
     int32_t vocabulary;
 

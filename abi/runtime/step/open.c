@@ -141,6 +141,7 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     FR_TRY(drafter_attach(model, error));
     FR_TRY(match_weights(model, error));
     FR_TRY(choose_dtype(model, error));
+    FR_TRY(rewriter_attach(model, error));
     return compile(model, error);
 }
 
@@ -199,6 +200,7 @@ void fr_model_close(fr_model *model) {
     generation_release(&model->generation);
     json_object_put(model->config);
     drafter_release(&model->drafter);
+    rewriter_release(&model->rewriter);
     settings_release(&model->settings);
     free(model->folder);
     fr_runtime_destroy(model->runtime);

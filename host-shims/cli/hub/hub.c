@@ -52,7 +52,9 @@ static fr_status fetch_weights(const repository *source, fr_error *error) {
 }
 
 static fr_status fetch_files(const repository *source, bool weights, fr_error *error) {
-    static const char *const optional[] = {"generation_config.json", "tokenizer.json"};
+    static const char *const optional[] = {"generation_config.json", "tokenizer.json",
+                                           "tokenizer_config.json",  "special_tokens_map.json",
+                                           "chat_template.jinja",    "adapter_index.json"};
     FR_TRY(fetch_required(source, "config.json", error));
     for (size_t i = 0; i < sizeof optional / sizeof *optional; i++) {
         bool found;

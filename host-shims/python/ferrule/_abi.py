@@ -1,7 +1,17 @@
 """The parts of <ferrule/host.h> that this package uses, under their C names."""
 
 import ctypes
-from ctypes import POINTER, c_char, c_char_p, c_float, c_int32, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_char,
+    c_char_p,
+    c_float,
+    c_int32,
+    c_int64,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from enum import IntEnum
 from typing import Any
 
@@ -204,6 +214,35 @@ class fr_event(SizedStructure):
     )
 
 
+class fr_clip(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("rate", c_int32),
+        ("samples", POINTER(c_float)),
+        ("frames", c_int64),
+        ("channels", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+RECOGNISER = ctypes.CFUNCTYPE(
+    c_int32, c_void_p, POINTER(fr_clip), POINTER(c_void_p), POINTER(c_uint64), POINTER(fr_error)
+)
+
+
+class fr_prompt(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("token_count", c_int32),
+        ("tokens", POINTER(c_int32)),
+        ("clips", POINTER(POINTER(fr_clip))),
+        ("clip_count", c_int32),
+        ("reserved", c_int32),
+        ("recogniser", RECOGNISER),
+        ("recogniser_data", c_void_p),
+    )
+
+
 _handle = c_void_p
 _handle_out = POINTER(c_void_p)
 _buffer = POINTER(fr_buffer)
@@ -224,6 +263,7 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_model_statistics": (_handle, _buffer),
     "fr_model_default_sampling": (_handle, POINTER(fr_sampling)),
     "fr_model_tokenizer": (_handle, _handle_out),
+    "fr_model_rewrite_prompt": (_handle, POINTER(fr_prompt), _buffer),
     "fr_tokenizer_open": (c_char_p, _handle_out),
     "fr_tokenizer_encode": (_handle, c_char_p, c_uint64, c_uint32, _buffer),
     "fr_tokenizer_decode": (_handle, _ids, c_uint64, c_uint32, _buffer),

@@ -77,12 +77,21 @@ class BuiltInAdapters:
         if not (invocation := self._invocation(adapter)):
             return 0
         if (start := _last_occurrence(invocation, list(prompt))) is None:
-            text = self._entries.get(adapter["name"], {}).get("invocation_text")
-            raise Error(
-                f"the prompt lacks the invocation of the adapter {adapter['name']!r}: "
-                f"{f'{text!r}, as ' if text else ''}the tokens {invocation}"
-            )
+            raise self._not_invoked(adapter["name"], f"the tokens {invocation}")
         return start
+
+    def check_invoked(self, name: str, text: str) -> None:
+        """A template would put the control token of an uninvoked aLoRA in a role marker's place."""
+        if self._invocation_text(name) not in text:
+            raise self._not_invoked(name, "it belongs in a user's message")
+
+    def _not_invoked(self, name: str, detail: str) -> Error:
+        text = f" {text!r}" if (text := self._invocation_text(name)) else ""
+        return Error(f"the prompt lacks the invocation{text} of the adapter {name!r}: {detail}")
+
+    def _invocation_text(self, name: str) -> str:
+        entry = self._entries.get(name, {})
+        return str(entry.get("invocation_text", "")) if entry.get("type") == "alora" else ""
 
     def _invocation(self, adapter: Mapping[str, Any]) -> list[int]:
         """Empty for an adapter that applies to all of a prompt."""
@@ -90,11 +99,9 @@ class BuiltInAdapters:
             return []
         if adapter["invocation"]:
             return list(adapter["invocation"])
-        entry = self._entries.get(adapter["name"], {})
-        if entry.get("type") == "lora":
+        if self._entries.get(adapter["name"], {}).get("type") == "lora":
             return []
-        text = entry.get("invocation_text")
-        if entry.get("type") == "alora" and isinstance(text, str) and (ids := self._encode(text)):
+        if (text := self._invocation_text(adapter["name"])) and (ids := self._encode(text)):
             return ids
         raise Error(
             f"adapter_index.json and the chat template do not tell where {adapter['name']!r} "

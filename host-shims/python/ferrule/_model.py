@@ -15,15 +15,16 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 import numpy.typing as npt
 
-from ferrule import _abi, _adapters, _arguments, _hub, _settings
+from ferrule import _abi, _adapters, _arguments, _audio, _chat, _hub, _settings
 from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._arguments import Ids, PathName
 from ferrule._engine import Submission
 from ferrule._errors import Error
 from ferrule._library import call, call_for_map, destroy, open_model, packed
 from ferrule._lifetime import Lifetime, when_collected
+from ferrule._recogniser import TransformersRecogniser
 from ferrule._result import Result, defer_text
-from ferrule._settings import Settings
+from ferrule._settings import ChatSettings, Settings
 from ferrule._stream import Stream
 from ferrule._tokenizer import BorrowedTokenizer, HeldTokenizerFile, tokenizer_file
 
@@ -92,7 +93,13 @@ class Model:
     `description` is a dict of what the model is, and where it runs.
     """
 
-    def __init__(self, folder: bytes, plugins: object, options: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        folder: bytes,
+        plugins: object,
+        options: Mapping[str, object],
+        recogniser: _audio.Recogniser | None = None,
+    ) -> None:
         self._handles = handles = _Handles(folder)
         when_collected(self, handles.lifetime.close)
         engine_options = {key: options[key] for key in options if key in _ENGINE_OPTIONS}
@@ -112,6 +119,11 @@ class Model:
         streams = self.description.get("streams", 1)
         self._built_in = _adapters.BuiltInAdapters(folder, streams, handles.encode_bare)
         self._changing_adapters = threading.Lock()
+        self._chat = _chat.Chat(folder, self._built_in, handles.encode_bare)
+        if recogniser is None:
+            wishes = self.description.get("audio", {}).get("recogniser", {})
+            recogniser = TransformersRecogniser(folder, wishes)
+        self._recogniser = recogniser
         if os.path.exists(tokenizer_file(folder)):
             handles.tokenizer_file = HeldTokenizerFile(folder)
 
@@ -186,12 +198,13 @@ class Model:
         By position, max_tokens is followed by temperature, top_p, top_k, seed, stop, ignore_eos,
         logprobs, prompt_logprobs and adapter.
 
-        With a list, `max_tokens`, `seed` and `adapter` may be lists too. max_tokens=None fills the
-        context.
+        With a list, `max_tokens`, `seed` and `adapter` may be lists too, and `audio` must be one.
+        max_tokens=None fills the context.
         """
         prompts, is_list = _settings.split_prompts(prompt)
         with self._handles.lifetime.use():
-            requests = self._requests(prompts, _settings.by_name(max_tokens, positional, settings))
+            named = _settings.by_name(max_tokens, positional, settings)
+            requests = self._requests(prompts, named, is_list)
             if self._handles.tokenizer_loaded or not all(map(_needs_no_tokenizer, requests)):
                 results = self._submission(requests).run()
                 self._handles.tokenizer_loaded = True
@@ -211,9 +224,8 @@ class Model:
         if is_list:
             raise Error("stream takes one prompt; open a stream for each, and they run together")
         with self._handles.lifetime.use():
-            (request,) = self._requests(
-                prompts, _settings.by_name(max_tokens, positional, settings)
-            )
+            named = _settings.by_name(max_tokens, positional, settings)
+            (request,) = self._requests(prompts, named, is_list)
             request.flags |= _abi.FR_REQUEST_STREAM
             if _needs_no_tokenizer(request) and not self._handles.tokenizer_file:
                 request.flags |= _abi.FR_REQUEST_NO_TEXT
@@ -223,6 +235,48 @@ class Model:
             if not request.flags & _abi.FR_REQUEST_NO_TEXT:
                 self._handles.tokenizer_loaded = True
         return stream
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        adapter: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = 16,
+        **settings: Unpack[ChatSettings],
+    ) -> Result: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Sequence[Mapping[str, Any]]],
+        adapter: str | Sequence[str | None] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | Sequence[int | None] | None = 16,
+        **settings: Unpack[ChatSettings],
+    ) -> list[Result]: ...
+
+    def chat(
+        self,
+        messages: object,
+        adapter: object = None,
+        chat_template_kwargs: object = None,
+        max_tokens: Any = 16,
+        **settings: Any,
+    ) -> Result | list[Result]:
+        """Replies to a conversation, or to each of a list of them, through the chat template."""
+        if settings.pop("audio", None) is not None:
+            raise Error("chat takes audio as input_audio parts of a message's content")
+        conversations, is_list = _chat.split_conversations(messages)
+        choices = _settings.split_settings({"adapter": adapter}, len(conversations), is_list)
+        with self._handles.lifetime.use():
+            prompts = [
+                self._chat.prompt(self.description, turns, choice["adapter"], chat_template_kwargs)
+                for turns, choice in zip(conversations, choices, strict=True)
+            ]
+        settings.update(adapter=[p.adapter for p in prompts], audio=[p.clips for p in prompts])
+        results = self.generate([prompt.ids for prompt in prompts], max_tokens, **settings)
+        return results if is_list else results[0]
 
     def load_adapter(self, name: str, path: PathName) -> None:
         """Loads a PEFT folder, in the place of any adapter that was loaded under this name."""
@@ -246,15 +300,18 @@ class Model:
             call("fr_engine_reset_prefix_cache", self._handles.engine)
 
     def _requests(
-        self, prompts: Sequence[object], settings: Mapping[str, object]
+        self, prompts: Sequence[object], settings: Mapping[str, object], is_list: bool
     ) -> list[fr_request]:
-        each = _settings.split_settings(settings, len(prompts))
+        each = _settings.split_settings(settings, len(prompts), is_list)
         return list(map(self._request, prompts, each))
 
-    def _request(self, prompt: object, settings: Mapping[str, Any]) -> fr_request:
+    def _request(self, prompt: Any, settings: Mapping[str, Any]) -> fr_request:
         adapter = settings.get("adapter")
-        if isinstance(prompt, str) and self._is_built_in(adapter):
+        clips = _audio.as_list(settings.get("audio"))
+        if (self._is_built_in(adapter) or clips) and isinstance(prompt, str):
             prompt = self.tokenize(prompt)
+        if clips:
+            prompt = _audio.rewrite_prompt(self._handles.model, prompt, clips, self._recogniser)
         request = _settings.build_request(prompt, self._default_sampling, settings)
         self._set_adapter(request, adapter)
         return request
@@ -316,13 +373,18 @@ def load(
     cache_tokens: int | None = None,
     max_batch_tokens: int | None = None,
     prefix_cache: bool = True,
+    *,
+    recogniser: _audio.Recogniser | None = None,
     **options: object,
 ) -> Model:
     """Loads a model from a folder, or by its Hugging Face name.
 
-    Further keywords are the runtime's other model and engine options.
+    `recogniser(samples, rate)` returns the text of mono audio, in the place of the model's own
+    choice. Further keywords are the runtime's other model and engine options.
     """
     _settings.refuse_unsupported(quantize=quantize)
+    if recogniser is not None and not callable(recogniser):
+        raise _arguments.wrong_type("recogniser", "a function of samples and rate", recogniser)
     options.update(
         device=device,
         dtype=dtype,
@@ -337,7 +399,7 @@ def load(
         max_batch_tokens=max_batch_tokens,
         prefix_cache=prefix_cache,
     )
-    loaded = Model(_hub.resolve(model, weights=not dummy_weights), plugins, options)
+    loaded = Model(_hub.resolve(model, weights=not dummy_weights), plugins, options, recogniser)
     for warning in loaded.description.get("warnings", ()):
         warnings.warn(warning, stacklevel=2)
     return loaded

@@ -7,13 +7,13 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from ferrule import _abi, _arguments
+from ferrule import _abi, _arguments, _audio
 from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._errors import Error
 
 
-class Settings(TypedDict, total=False):
-    """The keywords of generate() and stream(). None means the model's default, or else off."""
+class ChatSettings(TypedDict, total=False):
+    """The keywords of chat(). None means the model's default, or else off."""
 
     temperature: float | None
     top_p: float | None
@@ -29,12 +29,18 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool
     logprobs: int | None
     prompt_logprobs: int | None
+
+
+class Settings(ChatSettings, total=False):
+    """The keywords of generate() and stream()."""
+
     adapter: str | Sequence[str | None] | None
+    audio: _audio.Clips | Sequence[_audio.Clips | None] | None
 
 
 _REAL_SETTINGS = ("temperature", "min_p", "frequency_penalty", "presence_penalty")
 _POSITIVE_SETTINGS = ("top_p", "repetition_penalty")  # the ABI reads zero as "off"
-_PER_PROMPT_SETTINGS = ("max_tokens", "seed", "adapter")
+_PER_PROMPT_SETTINGS = ("max_tokens", "seed", "adapter", "audio")
 _POSITIONAL_SETTINGS = (
     "temperature",
     "top_p",
@@ -87,8 +93,12 @@ def split_prompts(prompt: object) -> tuple[list[Any], bool]:
     return [parts], False
 
 
-def split_settings(settings: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+def split_settings(settings: Mapping[str, Any], count: int, is_list: bool) -> list[dict[str, Any]]:
     """The settings for each of `count` prompts."""
+    if (audio := settings.get("audio")) is not None:
+        if is_list and _audio.is_one_clip(audio):
+            raise Error("with a list of prompts, audio must be a list with an entry for each")
+        settings = {**settings, "audio": audio if is_list else [audio]}
     lists = {name: settings[name] for name in _PER_PROMPT_SETTINGS if _is_list(settings.get(name))}
     for name, values in lists.items():
         if len(values) != count:
