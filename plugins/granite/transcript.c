@@ -6,7 +6,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
-enum { MAX_SEAM_WORDS = 60, END = -1, FINAL_SIGMA = 0x3C2, SIGMA = 0x3C3 };
+enum { MAX_SEAM_WORDS = 60, END = -1, CAPITAL_SIGMA = 0x3A3, FINAL_SIGMA = 0x3C2 };
 
 typedef struct range {
     const char *start;
@@ -44,31 +44,49 @@ static bool take_word(range *text, range *word) {
     return word->start < word->end;
 }
 
-/* The next letter, digit or underscore, in lower case. */
+/* The next letter, digit or underscore. */
 static int32_t take_significant(range *word) {
     for (int32_t character; (character = take_character(word)) != END;) {
-        char class = utf8proc_category_string(character)[0];
-        if (class == 'L' || class == 'N' || character == '_') {
-            return character == FINAL_SIGMA ? SIGMA : utf8proc_tolower(character);
+        char group = utf8proc_category_string(character)[0];
+        if (group == 'L' || group == 'N' || character == '_') {
+            return character;
         }
     }
     return END;
 }
 
+static bool has_case(int32_t character) {
+    return character != END && (utf8proc_islower(character) || utf8proc_isupper(character));
+}
+
+/* The same in lower case, in which a sigma depends on its neighbours. */
+static int32_t take_lowered(range *word, int32_t previous) {
+    int32_t character = take_significant(word);
+    range rest = *word;
+    if (character == CAPITAL_SIGMA && has_case(previous) && !has_case(take_significant(&rest))) {
+        return FINAL_SIGMA;
+    }
+    return character == END ? END : utf8proc_tolower(character);
+}
+
 static bool is_same_word(range left, range right) {
-    for (int32_t character; (character = take_significant(&left)) == take_significant(&right);) {
+    for (int32_t previous = END;;) {
+        int32_t character = take_lowered(&left, previous);
+        if (character != take_lowered(&right, previous)) {
+            return false;
+        }
         if (character == END) {
             return true;
         }
+        previous = character;
     }
-    return false;
 }
 
 /* If `text` starts with all the words of `ending`, moves past them. */
 static bool skip_repeat(range ending, range *text) {
     range rest = *text;
-    for (range old, new; take_word(&ending, &old);) {
-        if (!take_word(&rest, &new) || !is_same_word(old, new)) {
+    for (range said, repeated; take_word(&ending, &said);) {
+        if (!take_word(&rest, &repeated) || !is_same_word(said, repeated)) {
             return false;
         }
     }

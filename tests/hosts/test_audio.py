@@ -127,11 +127,6 @@ def test_a_spoken_clip_gives_the_output_of_its_transcript(speaking, spoken):
     part = {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
     assert speaking.chat([{"role": "user", "content": [part]}], **SCORED) == typed
 
-    prompt = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>"
-    typed = speaking.generate(prompt.format(transcript), **SCORED)
-    stream = speaking.stream(prompt.format(MARKER), audio=spoken, **SCORED)
-    assert ("".join(stream), stream.result) == (typed.text, typed)
-
 
 @pytest.mark.parametrize(("length", "overlap"), [(0.05, 0.0125), (0.01, 0), (2.5 / RATE, 1 / RATE)])
 def test_windows_are_upstreams(opened, length, overlap):
@@ -153,23 +148,7 @@ def test_the_default_window_is_two_minutes(opened):
 
 def test_merging_is_upstreams(opened, tokenizer):
     model = opened(asr_chunk_length_s=0.01, asr_chunk_overlap_s=0)
-    words = [
-        "a",
-        "A,",
-        "b",
-        "“B”",
-        "é",
-        "É!",
-        "—",
-        "...",
-        "a_",
-        "ΟΔΟΣ",
-        "οδος",
-        "語。",
-        "語",
-        "2",
-        "²",
-    ]
+    words = "a A, b “B” é É! — ... a_ ΟΔΟΣ οδος 語。 語 2 ²".split()  # noqa: SIM905
     spaces = [" ", " ", "\n", "\t ", "\u00a0", "\u3000", "\x1c", "\u2028", "\u200b", "\0"]
     draw = random.Random(0)
 
@@ -263,11 +242,14 @@ def test_a_transcript_cannot_reach_a_reserved_word(opened, switch_folder, tokeni
             model.generate(MARKER, audio=SILENCE)
 
 
-def test_lists_of_prompts(switch_folder):
+def test_lists_of_prompts_and_streams(switch_folder):
     with ferrule.load(switch_folder, device="cpu", recogniser=Listener("one", "two")) as model:
         prompts = [f"{MARKER}\n{MARKER}", "none", model.tokenize(MARKER)]
         results = model.generate(prompts, audio=[[SILENCE, SILENCE], None, SILENCE], **SCORED)
         assert results == model.generate(["one\ntwo", "none", "one"], **SCORED)
+        stream = model.stream(prompts[2], audio=SILENCE, **SCORED)
+        typed = model.generate("two", **SCORED)
+        assert ("".join(stream), stream.result) == (typed.text, typed)
         with pytest.raises(ferrule.Error, match="an entry for each"):
             model.generate([MARKER, MARKER], audio=SILENCE)
 

@@ -88,12 +88,14 @@ def read_clip(clip: Any) -> fr_clip:
         rate = int(clip[1]) if isinstance(clip[1], float) and clip[1].is_integer() else clip[1]
     else:
         raise _arguments.wrong_type("an audio clip", _A_CLIP, clip)
-    return fr_clip(
+    result = fr_clip(
         rate=_arguments.integer("a clip's rate", rate),
         samples=samples.ctypes.data_as(POINTER(c_float)),
         frames=samples.shape[0],
         channels=_arguments.integer("a clip's channel count", samples.shape[1]),
     )
+    result.array = samples  # the pointer field does not hold it
+    return result
 
 
 @dataclasses.dataclass
