@@ -25,6 +25,7 @@ FR_MIN_P_FIRST = 1 << 0
 
 FR_NO_TOKEN = -1
 FR_MAX_DRAFTS = 16
+FR_FIND_START = -1
 
 FR_ROW_LOGPROBS = 1 << 0
 FR_ROW_SCORE = 1 << 1
@@ -114,6 +115,16 @@ class fr_batch(SizedStructure):
         ("carries", c_void_p),
         ("adapters", c_void_p),
         ("adapter_starts", c_void_p),
+    )
+
+
+class fr_adapter_choice(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("adapter", c_int32),
+        ("start", c_int32),
+        ("reserved", c_int32),
+        ("cache_key", c_uint64 * 2),
     )
 
 
@@ -264,6 +275,10 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_model_default_sampling": (_handle, POINTER(fr_sampling)),
     "fr_model_tokenizer": (_handle, _handle_out),
     "fr_model_rewrite_prompt": (_handle, POINTER(fr_prompt), _buffer),
+    "fr_model_load_adapter": (_handle, c_char_p, c_char_p),
+    "fr_model_unload_adapter": (_handle, c_char_p),
+    "fr_model_choose_adapter": (_handle, c_char_p, _ids, c_int32, c_int32, POINTER(fr_adapter_choice)),
+    "fr_model_route": (_handle, POINTER(c_uint64), _ids, c_int32, _ids),
     "fr_tokenizer_open": (c_char_p, _handle_out),
     "fr_tokenizer_encode": (_handle, c_char_p, c_uint64, c_uint32, _buffer),
     "fr_tokenizer_decode": (_handle, _ids, c_uint64, c_uint32, _buffer),

@@ -1,13 +1,15 @@
 """The step API, for the shims of hosts that have their own scheduler."""
 
+import functools
 import os
 import struct
 from array import array
 from collections.abc import Mapping, Sequence
 from ctypes import c_int32, c_uint64, c_void_p, pointer
-from typing import Any
+from typing import Any, NamedTuple
 
-from ferrule._abi import fr_batch, fr_cache_layout, fr_error, fr_step_result
+from ferrule import _arguments
+from ferrule._abi import FR_FIND_START, fr_adapter_choice, fr_batch, fr_cache_layout, fr_error, fr_step_result
 from ferrule._library import bind, call, call_for_map, destroy, open_model, to_exception
 
 # An fr_sample_row, without the cost of a ctypes object: the addresses of the settings, the bitmask
@@ -23,6 +25,14 @@ def address(numbers: "array[int]") -> int:
 
 def _int32s(values: Sequence[int]) -> Any:
     return (c_int32 * len(values))(*values)
+
+
+class Switches(NamedTuple):
+    """The arrays of an fr_batch that say which adapter each row uses."""
+
+    carries: "array[int] | None" = None  # of type "Q"
+    adapters: "array[int] | None" = None
+    adapter_starts: "array[int] | None" = None
 
 
 class BlockTables:
@@ -60,14 +70,50 @@ class BlockTables:
         self._matrices[group][first:end] = array("i", blocks)
 
 
-class StepModel:
-    """A loaded model with no engine. One thread at a time may use it."""
+class OpenModel:
+    """A model whose weights are not loaded. One thread at a time may use it."""
 
     def __init__(self, folder: str, options: Mapping[str, object]) -> None:
         self._handle = c_void_p()
+        open_model(os.fsencode(folder), (), options, self._handle)
+
+    def close(self) -> None:
+        destroy("fr_model_close", self._handle)
+        self._handle.value = None
+
+    def describe(self) -> dict[str, Any]:
+        return call_for_map("fr_model_describe", self._handle)
+
+    def load_adapter(self, name: str, folder: str) -> None:
+        path = _arguments.file_path("an adapter's folder", folder)
+        call("fr_model_load_adapter", self._handle, name.encode(), path)
+
+    def unload_adapter(self, name: str) -> None:
+        call("fr_model_unload_adapter", self._handle, name.encode())
+
+    def choose_adapter(self, name: str, prompt: Sequence[int]) -> fr_adapter_choice:
+        choice = fr_adapter_choice()
+        place = _int32s(prompt), len(prompt), FR_FIND_START
+        call("fr_model_choose_adapter", self._handle, name.encode(), *place, choice)
+        return choice
+
+    def route(self, carry: int, tokens: "array[int]") -> int:
+        """The carry after these tokens."""
+        moved = c_uint64(carry)
+        ids = (c_int32 * len(tokens)).from_buffer(tokens)
+        call("fr_model_route", self._handle, moved, ids, len(tokens), None)
+        return moved.value
+
+
+class StepModel(OpenModel):
+    """A loaded model with no engine."""
+
+    def __init__(self, folder: str, options: Mapping[str, object]) -> None:
+        super().__init__(folder, options)
         self._arena_count = 0
         self._batch = fr_batch()
         self._numbers = array("i")  # that the batch points into
+        self._switches: Switches | None = None  # likewise
         self._result = fr_step_result()
         self._error = fr_error()
         self._error_pointer = pointer(self._error)
@@ -76,19 +122,14 @@ class StepModel:
         self._wait = bind("fr_step_wait")
         self.release = bind("fr_step_release")
         self.tables = BlockTables([])
+        self.route_token = functools.lru_cache(1 << 16)(
+            lambda carry, token: self.route(carry, array("i", [token]))
+        )
         try:
-            open_model(os.fsencode(folder), (), options, self._handle)
             call("fr_model_load", self._handle)
         except BaseException:
             self.close()
             raise
-
-    def close(self) -> None:
-        destroy("fr_model_close", self._handle)
-        self._handle.value = None
-
-    def describe(self) -> dict[str, Any]:
-        return call_for_map("fr_model_describe", self._handle)
 
     def statistics(self) -> dict[str, Any]:
         return call_for_map("fr_model_statistics", self._handle)
@@ -131,6 +172,7 @@ class StepModel:
         counts: list[int],
         outputs: list[int],
         table_rows: list[int],
+        switches: Switches | None = None,
     ) -> c_void_p:
         """Submits a pass, and returns its step. The arguments are fr_batch's."""
         numbers = self._numbers = array("i", starts + counts + outputs + table_rows + tokens)
@@ -143,6 +185,11 @@ class StepModel:
         batch.outputs = first + 2 * stride
         batch.table_rows = first + 3 * stride
         batch.tokens = first + 4 * stride
+        if switches is not self._switches:
+            self._switches = switches
+            batch.carries, batch.adapters, batch.adapter_starts = (
+                address(each) if each else None for each in switches or (None,) * 3
+            )
         step = c_void_p()
         if self._forward(self._handle, batch, step, self._error_pointer):
             raise to_exception(self._error)

@@ -70,12 +70,14 @@ class DraftingRunner(Runner):
                 request.tokens.extend(drafts)  # as history for the rows after them
                 tokens += request.tokens[request.computed : end + len(drafts)]
         if tokens:
+            starts = [each.request.computed for each in self._sequences]
             self._handle = self._model.forward(
                 tokens,
-                [each.request.computed for each in self._sequences],
+                starts,
                 [each.end + len(each.drafts) - each.request.computed for each in self._sequences],
                 [each.rows for each in self._sequences],
                 [each.request.table_row for each in self._sequences],
+                self._switches((each.request for each in self._sequences), starts),
             )
         return True
 

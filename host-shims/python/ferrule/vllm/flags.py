@@ -85,7 +85,11 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--enable-mfu-metrics": ("observability_config.enable_mfu_metrics", ()),
     "--cudagraph-metrics": ("observability_config.cudagraph_metrics", ()),
     "--profiler-config": ("profiler_config.profiler", ()),
-    "--enable-lora": ("lora_config", ()),
+    "--lora-target-modules": ("lora_config.target_modules", ()),
+    "--default-mm-loras": ("lora_config.default_mm_loras", ()),
+    "--enable-tower-connector-lora": ("lora_config.enable_tower_connector_lora", ()),
+    "--enable-mixed-moe-lora-format": ("lora_config.enable_mixed_moe_lora_format", ()),
+    "--enable-moe-shared-loras": ("lora_config.enable_moe_shared_loras", ()),
     **{
         f"--speculative-config.{name}": (f"speculative_config.{name}", honoured)
         for name, honoured in _LIMITED_IN_SPECULATION.items()
@@ -133,6 +137,11 @@ def _refused(config: Any) -> Iterator[str]:
                 yield f"{flag} {value}" if is_plain else flag
     if _dtype(config) not in ("float32", "bfloat16"):
         yield f"--dtype {_dtype(config)} (use bfloat16 or float32)"
+    if lora := config.lora_config:
+        if (dtype := str(lora.lora_dtype).removeprefix("torch.")) not in ("auto", _dtype(config)):
+            yield f"--lora-dtype {dtype} (adapters compute in the model's type)"
+        if config.scheduler_config.scheduler_cls:
+            yield "--scheduler-cls with --enable-lora"
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
         yield "VLLM_USE_RUST_FRONTEND (that front end does not let Ferrule check a request)"
 

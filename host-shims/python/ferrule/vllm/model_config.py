@@ -4,16 +4,19 @@ import contextlib
 import json
 import os
 import traceback
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PretrainedConfig
 from vllm import ModelRegistry
+from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.transformers_utils.config import HFConfigParser, register_config_parser
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 import ferrule
+from ferrule._steps import OpenModel
 from ferrule.vllm import model_files
 
 
@@ -21,7 +24,7 @@ class FerruleConfig(PretrainedConfig):
     model_type = "ferrule"
 
 
-class FerruleForCausalLM(torch.nn.Module):
+class FerruleForCausalLM(torch.nn.Module, SupportsLoRA):
     """Never built. vLLM reads from its methods that the model generates text."""
 
     def __init__(self, vllm_config: object, prefix: str = "") -> None:
@@ -98,6 +101,13 @@ class FerruleConfigParser(ConfigParserBase):
             dtype="bfloat16" if narrows else described["dtype"],
         )
         return fields, FerruleConfig(**fields)
+
+
+def open_model(config: Any) -> OpenModel:
+    """For the front end, which has no use for weights. It lives as long as it is referred to."""
+    hub_options = {"revision": config.revision, "token": config.hf_token}
+    folder = model_files.fetch(config.model, weights=False, **hub_options)
+    return OpenModel(folder, {"device": "cpu", "dummy_weights": True})
 
 
 def register() -> None:

@@ -1,11 +1,15 @@
 """From vLLM's model name to a folder. vLLM's own hub client is used, for its flags and settings."""
 
+import functools
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+
+from ferrule._abi import Status
+from ferrule._errors import Error
 
 _INDEX = "model.safetensors.index.json"
 
@@ -27,3 +31,18 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
     elif weights:
         download("model.safetensors")
     return folder
+
+
+@functools.cache
+def _download_adapter(name: str) -> str:
+    try:
+        return str(huggingface_hub.snapshot_download(name, allow_patterns=["adapter_*"]))
+    except Exception as error:
+        message = f"the adapter {name} is not a folder, and cannot be downloaded: {error}"
+        raise Error(message, Status.NOT_FOUND) from None
+
+
+def fetch_adapter(path: str) -> str:
+    path = os.path.expanduser(path) if "\0" not in path else path
+    is_local = os.path.isabs(path) or os.path.exists(path)
+    return os.path.abspath(path) if is_local else _download_adapter(path)

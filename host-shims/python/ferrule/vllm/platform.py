@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from ferrule.vllm import flags
+from ferrule.vllm import flags, seam
 
 _WORKER = "ferrule.vllm.worker.FerruleWorker"
 
@@ -46,6 +46,11 @@ class FerrulePlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         vllm_config.parallel_config.worker_cls = _WORKER
+        if vllm_config.lora_config:
+            seam.check_lora()
+            scheduler = vllm_config.scheduler_config
+            kind = "Async" if scheduler.async_scheduling else ""
+            scheduler.scheduler_cls = f"ferrule.vllm.scheduler.{kind}AdapterScheduler"
         if vllm_config.model_config is not None:
             cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
             refused = vllm_config.model_config.hf_config.refused_tokens
@@ -53,9 +58,11 @@ class FerrulePlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from ferrule.vllm import parameters  # needs parts of vLLM that first need a platform
+        # These need parts of vLLM that first need a platform.
+        from ferrule.vllm import lora_check, parameters
 
         parameters.check_request(processed_inputs, params, cls._vocabulary, cls._refused_tokens)
+        lora_check.check(processed_inputs["prompt_token_ids"])
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ferrule._abi import FR_MAX_DRAFTS, FR_MIN_P_FIRST, FR_ROW_LOGPROBS, fr_sampling
-from ferrule._steps import SAMPLE_ROW, address
+from ferrule._steps import SAMPLE_ROW, StepModel, address
+from ferrule.vllm.adapters import Choice
 from ferrule.vllm.logprobs import PromptScores
 from ferrule.vllm.parameters import MOST_BIAS
 
@@ -66,6 +67,8 @@ class Request:
         self.computed = 0
         self.table_row = -1
         self.output_row = -1  # in the last step that sampled for it
+        self.choice: Choice | None = None
+        self._routed = self._carry = 0  # a count of tokens, and the carry after them
         self.scores: PromptScores | None = None
         if params.prompt_logprobs is not None and len(tokens) == prompt_length:
             self.scores = PromptScores(prompt_length - 1, params.prompt_logprobs)
@@ -83,6 +86,17 @@ class Request:
         # Empty if it changes from step to step.
         varies = self.reads_history or params.min_tokens
         self.fixed_row = b"" if varies else self._pack(self._allowed, 0)
+
+    def carry_before(self, position: int, model: StepModel) -> int:
+        """Drafts come after a step's start, so no token that was routed is ever taken back."""
+        if position < self._routed:
+            self._routed = self._carry = 0
+        if position == self._routed + 1:
+            self._carry = model.route_token(self._carry, self.tokens[self._routed])
+        elif position > self._routed:
+            self._carry = model.route(self._carry, self.tokens[self._routed : position])
+        self._routed = position
+        return self._carry
 
     def _pack(self, mask: Mask | None, position: int) -> bytes:
         self._masks.append(mask)

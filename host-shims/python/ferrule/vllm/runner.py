@@ -5,7 +5,8 @@ tokens by row, on the device, and only a row that needs its whole history waits 
 """
 
 import random
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from ctypes import c_void_p
 from typing import Any
 
@@ -14,8 +15,9 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ferrule._abi import FR_NO_TOKEN, FR_ROW_LOGPROBS, FR_ROW_SCORE
 from ferrule._errors import Error
-from ferrule._steps import SAMPLE_ROW, StepModel
+from ferrule._steps import SAMPLE_ROW, StepModel, Switches
 from ferrule.vllm import logprobs, seam
+from ferrule.vllm.adapters import Choice
 from ferrule.vllm.cache import Placement
 from ferrule.vllm.request import Request
 
@@ -103,6 +105,8 @@ class Runner:
         self._tables = [(group, place.table) for group, place in enumerate(placed)]
         self._vocabulary: int = described["vocabulary"]
         self._max_outputs: int = described["limits"]["max_outputs"]
+        self._routes: bool = described["routes"]
+        self._has_switches = self._routes  # or a request has named an adapter
         self._seeds = random.Random(model_config.seed)
         self._requests: dict[str, Request] = {}
         self._scoring = 0  # an upper bound on the requests that have a prompt to score
@@ -122,13 +126,15 @@ class Runner:
             self._model.tables.append(request.table_row, group, blocks[table])
 
     def _admit(
-        self, request_id: str, params: Any, tokens: list[int], prompt_length: int
+        self, request_id: str, params: Any, tokens: list[int], prompt_length: int, choice: Choice | None
     ) -> Request:
         """Always makes a new object, so a token that vLLM has discarded goes to the old one."""
         self._forget(request_id)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(params, tokens, prompt_length, seed, self._vocabulary)
         request.table_row = self._model.tables.take_row()
+        request.choice = choice
+        self._has_switches |= choice is not None
         self._requests[request_id] = request
         self._scoring += request.scores is not None
         return request
@@ -139,21 +145,36 @@ class Runner:
             self._forget(request_id)
         for new in scheduled.scheduled_new_reqs:
             tokens = new.prefill_token_ids or new.prompt_token_ids
+            choice = new.lora_request and new.lora_request.choice
             request = self._admit(
-                new.req_id, new.sampling_params, tokens, len(new.prompt_token_ids)
+                new.req_id, new.sampling_params, tokens, len(new.prompt_token_ids), choice
             )
             request.computed = new.num_computed_tokens
             self._add_blocks(request, new.block_ids)
         cached = scheduled.scheduled_cached_reqs
         for request_id in getattr(cached, "resumed_req_ids", ()):
             old = self._requests[request_id]
-            self._admit(request_id, old.params, cached.all_token_ids[request_id], old.prompt_length)
+            tokens = cached.all_token_ids[request_id]
+            self._admit(request_id, old.params, tokens, old.prompt_length, old.choice)
         if any(cached.new_block_ids):
             for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
                 if blocks:
                     self._add_blocks(self._requests[request_id], blocks)
         if scheduled.kv_cache_block_copies:
             self._model.copy_blocks(scheduled.kv_cache_block_copies)
+
+    def _switches(self, members: Iterable[Request], starts: list[int]) -> Switches | None:
+        if not self._has_switches:
+            return None
+        requests, carries = list(members), None
+        if self._routes:
+            pairs = zip(requests, starts, strict=True)
+            carries = array("Q", [each.carry_before(start, self._model) for each, start in pairs])
+        choices = [request.choice for request in requests]
+        if not any(choices):
+            return Switches(carries)
+        adapters = array("i", [each.adapter if each else 0 for each in choices])
+        return Switches(carries, adapters, array("i", [each.start if each else 0 for each in choices]))
 
     def _score(self, request_id: str, scores: logprobs.PromptScores, end: int) -> None:
         """Runs the prompt up to `end` in steps of its own, as many rows as have room for logits."""
@@ -162,7 +183,8 @@ class Runner:
         while (start := request.computed) < end:
             count = min(end - start, self._max_outputs)
             tokens = request.tokens[start : start + count + 1].tolist()
-            step = self._model.forward(tokens[:-1], [start], [count], [count], [request.table_row])
+            switches = self._switches([request], [start])
+            step = self._model.forward(tokens[:-1], [start], [count], [count], [request.table_row], switches)
             rows = (SAMPLE_ROW.pack(0, 0, 0, 0, 0, flags, each, scores.top) for each in tokens[1:])
             self._model.sample(step, b"".join(rows))
             result = self._model.wait(step)
@@ -233,9 +255,11 @@ class Runner:
                 table_rows.append(request.table_row)
         if len(tokens) != sum(counts):
             raise RuntimeError("vLLM scheduled tokens that it has not given to Ferrule's worker")
-        handle = (
-            self._model.forward(tokens, starts, counts, outputs, table_rows) if tokens else None
-        )
+        handle = None
+        if tokens:
+            running = (requests[id] for id, count in scheduled_counts.items() if count)
+            switches = self._switches(running, starts)
+            handle = self._model.forward(tokens, starts, counts, outputs, table_rows, switches)
         members = Members(ids + unsampled_ids, sampled)
         return Step(self._model, handle, members, positions, prompt_scores)
 
@@ -254,7 +278,8 @@ class Runner:
         members, starts = self._latest.members, self._latest.positions
         ones = [1] * len(starts)
         tokens = [*range(_FIRST_PREVIOUS_TOKEN, _FIRST_PREVIOUS_TOKEN - len(starts), -1)]
-        handle = self._model.forward(tokens, starts, ones, ones, members.table_rows)
+        switches = self._switches(members.sampled, starts)
+        handle = self._model.forward(tokens, starts, ones, ones, members.table_rows, switches)
         return Step(self._model, handle, members, [start + 1 for start in starts], {})
 
     def forward(self, scheduled: Any) -> bool:

@@ -23,7 +23,7 @@ _NEEDED = {
         "CachedRequestData": "req_ids new_block_ids num_computed_tokens",
         "GrammarOutput": "structured_output_request_ids grammar_bitmask",
         "NewRequestData": "req_id prompt_token_ids prefill_token_ids sampling_params block_ids "
-        "num_computed_tokens",
+        "num_computed_tokens lora_request",
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
         "scheduled_spec_decode_tokens total_num_scheduled_tokens finished_req_ids "
         "kv_cache_block_copies",
@@ -41,19 +41,27 @@ _NEEDED = {
         "get_kv_cache_spec|get_kv_cache_layer_configs",
     },
 }
+_NEEDED_FOR_LORA = {
+    "vllm.lora.request": {"LoRARequest": "lora_name lora_int_id lora_path"},
+    "vllm.v1.core.sched.async_scheduler": {
+        "AsyncScheduler": "add_request finish_requests update_from_output"
+    },
+    "vllm.v1.engine": {"EngineCoreOutput": "finish_reason stop_reason", "FinishReason": "ERROR"},
+    "vllm.v1.request": {"Request": "update_block_hashes", "RequestStatus": "FINISHED_ERROR"},
+}
 
 
 def has_field(kind: object, name: str) -> bool:
     return hasattr(kind, name) or name in getattr(kind, "__dataclass_fields__", ())
 
 
-def _missing_from(module_name: str) -> list[str]:
+def _missing_from(module_name: str, needed: dict[str, str]) -> list[str]:
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
         return [f"{module_name} ({error})"]
     missing = []
-    for name, attributes in _NEEDED[module_name].items():
+    for name, attributes in needed.items():
         if not hasattr(module, name):
             missing.append(f"{module_name}.{name}")
             continue
@@ -63,13 +71,21 @@ def _missing_from(module_name: str) -> list[str]:
     return missing
 
 
-def check() -> None:
-    if missing := [name for module in _NEEDED for name in _missing_from(module)]:
+def _require(needed: dict[str, dict[str, str]]) -> None:
+    if missing := [name for each in needed.items() for name in _missing_from(*each)]:
         raise Error(
             f"Ferrule cannot run under vLLM {vllm.__version__}, which lacks {', '.join(missing)}. "
             "Use a release that Ferrule's vLLM page lists, or unset FERRULE_VLLM",
             Status.UNSUPPORTED,
         )
+
+
+def check_lora() -> None:
+    _require(_NEEDED_FOR_LORA)
+
+
+def check() -> None:
+    _require(_NEEDED)
 
     from vllm.platforms import current_platform
 

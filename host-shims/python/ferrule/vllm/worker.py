@@ -7,8 +7,9 @@ from vllm.logger import init_logger
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from ferrule._errors import Error
 from ferrule._steps import StepModel
-from ferrule.vllm import flags, model_files
+from ferrule.vllm import adapters, flags, model_files
 from ferrule.vllm.cache import CachePlan
 from ferrule.vllm.drafting import DraftingRunner
 from ferrule.vllm.runner import Runner
@@ -20,6 +21,7 @@ class FerruleWorker(WorkerBase):
     _model: StepModel
     _plan: CachePlan
     _runner: Runner
+    _adapters: adapters.Adapters
     _shares_memory = False
 
     def init_device(self) -> None:
@@ -47,6 +49,9 @@ class FerruleWorker(WorkerBase):
             self._shares_memory = True
             self._model.close()
             self._model = StepModel(folder, options | {"memory_fraction": None})
+        spare = self.lora_config.max_cpu_loras if self.lora_config else 1
+        self._adapters = adapters.Adapters(self._model, spare)
+        adapters.OF_ENGINE[self.vllm_config.instance_id] = self._adapters
         described = self._model.describe()
         self._plan = CachePlan(described["cache_groups"], self.vllm_config)
         _logger.info(
@@ -107,6 +112,21 @@ class FerruleWorker(WorkerBase):
 
     def take_draft_token_ids(self) -> Any:
         return self._runner.take_drafts() if isinstance(self._runner, DraftingRunner) else None
+
+    def add_lora(self, lora_request: Any) -> bool:
+        if not self.lora_config:
+            raise Error("an adapter needs --enable-lora")
+        self._adapters.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._adapters.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._adapters.numbers()
 
     def synchronize_device(self) -> None:
         self._runner.finish()

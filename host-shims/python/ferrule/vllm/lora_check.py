@@ -1,0 +1,39 @@
+"""Trying a request's adapter in vLLM's front end, which alone can tell a client what is wrong.
+
+The scheduler does not rely on it, and fails such a request too.
+"""
+
+import traceback
+import weakref
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from ferrule._errors import Error
+from ferrule.vllm import model_config
+from ferrule.vllm.adapters import Adapters
+
+_LEAST_SPARE = 16  # the model is not loaded, so an adapter is only a mapping of its file
+_adapters: "weakref.WeakKeyDictionary[Any, Adapters]" = weakref.WeakKeyDictionary()
+
+
+def _callers_variables() -> dict[str, Any]:
+    """vLLM does not pass a platform the request's LoRA, or the engine's config."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "process_inputs":
+            return frame.f_locals
+    return {}
+
+
+def check(prompt: list[int]) -> None:
+    variables = _callers_variables()
+    if not (lora := variables.get("lora_request")):
+        return
+    processor = variables["self"]
+    if processor not in _adapters:
+        spare = max(processor.lora_config.max_cpu_loras, _LEAST_SPARE)
+        _adapters[processor] = Adapters(model_config.open_model(processor.model_config), spare)
+    try:
+        _adapters[processor].choose(lora, prompt)
+    except Error as error:
+        raise VLLMValidationError(str(error), parameter="model") from None
