@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from ctypes import c_int32, c_uint64, c_void_p, pointer
 from typing import Any, NamedTuple
 
-from ferrule import _arguments
+from ferrule import _arguments, _audio
 from ferrule._abi import FR_FIND_START, fr_adapter_choice, fr_batch, fr_cache_layout, fr_error, fr_step_result
 from ferrule._library import bind, call, call_for_map, destroy, open_model, to_exception
+from ferrule._lifetime import when_collected
 
 # An fr_sample_row, without the cost of a ctypes object: the addresses of the settings, the bitmask
 # and the history; the lengths of the history and the prompt; flags, token and top_logprobs.
@@ -70,16 +71,22 @@ class BlockTables:
         self._matrices[group][first:end] = array("i", blocks)
 
 
+def _close(model: c_void_p) -> None:
+    destroy("fr_model_close", model)
+    model.value = None
+
+
 class OpenModel:
     """A model whose weights are not loaded. One thread at a time may use it."""
 
     def __init__(self, folder: str, options: Mapping[str, object]) -> None:
+        self.folder = folder
         self._handle = c_void_p()
         open_model(os.fsencode(folder), (), options, self._handle)
+        when_collected(self, _close, self._handle)
 
     def close(self) -> None:
-        destroy("fr_model_close", self._handle)
-        self._handle.value = None
+        _close(self._handle)
 
     def describe(self) -> dict[str, Any]:
         return call_for_map("fr_model_describe", self._handle)
@@ -96,6 +103,9 @@ class OpenModel:
         place = _int32s(prompt), len(prompt), FR_FIND_START
         call("fr_model_choose_adapter", self._handle, name.encode(), *place, choice)
         return choice
+
+    def rewrite_prompt(self, ids: list[int], clips: object, recogniser: _audio.Recogniser) -> list[int]:
+        return _audio.rewrite_prompt(self._handle, ids, clips, recogniser)
 
     def route(self, carry: int, tokens: "array[int]") -> int:
         """The carry after these tokens."""

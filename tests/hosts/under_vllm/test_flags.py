@@ -185,6 +185,10 @@ REFUSED = [
     ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
     ({"compilation_config": {"mode": 3}}, "--compilation-config.mode"),
     ({"compilation_config": {"cudagraph_mode": "FULL"}}, "--compilation-config.cudagraph_mode"),
+    ({"enable_lora": True, "lora_dtype": "float16"}, "--lora-dtype float16"),
+    ({"enable_lora": True, "lora_target_modules": ["o_proj"]}, "--lora-target-modules"),
+    ({"enable_lora": True, "enable_tower_connector_lora": True}, "--enable-tower-connector-lora"),
+    ({"enable_lora": True, "scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "--scheduler-cls"),
     ({"additional_config": {"ferrule": {"dtype": "float32"}}}, "--additional-config"),
 ]
 
@@ -198,7 +202,7 @@ def test_a_flag_that_cannot_be_honoured(start, folder_of, arguments, named):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"enable_lora": True}, "enable.lora"),
+        ({"enable_lora": True, "default_mm_loras": {"audio": "/none"}}, "default.mm.loras"),
         ({"pipeline_parallel_size": 2}, "[Pp]ipeline.parallel"),
     ],
 )

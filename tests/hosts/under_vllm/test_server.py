@@ -25,13 +25,14 @@ QUESTION = [{"role": "user", "content": "Name a city and its population, as JSON
 
 
 @contextlib.contextmanager
-def serve(model, build_dir, log_path):
+def serve(model, build_dir, log_path, *flags, **variables):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [Path(sys.executable).with_name("vllm"), "serve", model, "--max-model-len=512"]
-    command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model", *flags]
     environment = os.environ | {"FERRULE_PLUGIN_PATH": vllm_models.plugin_path(build_dir)}
+    environment |= variables
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     with (

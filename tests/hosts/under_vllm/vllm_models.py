@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
+import vllm_adapters
+
 
 def plugin_path(build_dir):
     libraries = ["examples", "test-plugins/probe.so", "test-plugins/layers.so"]
@@ -86,6 +88,8 @@ MODELS = {
     "windows": tiny("qwen2", use_sliding_window=True, sliding_window=21, max_window_layers=1),
     "gemma-e2b": gemma("e2b"),
     "gemma-26b": gemma("26b"),
+    "switch": Model(vllm_adapters.switch(shadow=False)),
+    "shadow-residual": Model(vllm_adapters.switch(shadow=True)),
     "merged-groups": Model(probe()),
     "overridden-groups": Model(probe(block_size=8, cache_dtype=2), arguments={"block_size": None}),
 }

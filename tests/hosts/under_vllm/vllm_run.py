@@ -23,14 +23,19 @@ class Run:
         first = random.Random(seed).randrange(len(self.material) - length)
         return self.material[first : first + length]
 
-    def generate(self, prompts, max_tokens, **settings):
+    def generate(self, prompts, max_tokens, loras=None, **settings):
         """Checks every token, and the bits of its log-probability."""
         import vllm
 
         settings = GREEDY | {"logprobs": 0, "max_tokens": max_tokens} | settings
         self.scheduled.clear()
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-        results = self.llm.generate(inputs, vllm.SamplingParams(**settings), use_tqdm=False)
+        params = vllm.SamplingParams(**settings)
+        results = self.llm.generate(inputs, params, lora_request=loras, use_tqdm=False)
+        if loras:
+            settings["adapter"] = [each and each.lora_name for each in loras]
+            for each in {*loras} - {None}:
+                self.engine.load_adapter(each.lora_name, each.lora_path)
         if allowed := settings.pop("allowed_token_ids", None):
             others = {*range(self.engine.description["vocabulary"])} - {*allowed}
             settings["logit_bias"] = dict.fromkeys(others, -math.inf)

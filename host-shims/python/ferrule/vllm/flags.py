@@ -55,6 +55,8 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--logits-processors": ("model_config.logits_processors", ()),
     "--logprobs-mode": ("model_config.logprobs_mode", ("raw_logprobs",)),
     "--max-logprobs": ("model_config.max_logprobs", tuple(range(FR_MAX_TOP_LOGPROBS + 1))),
+    "--mm-processor-kwargs": ("model_config.multimodal_config.mm_processor_kwargs", ()),
+    "--enable-mm-embeds": ("model_config.multimodal_config.enable_mm_embeds", ()),
     "--masked-token-ids": ("model_config.masked_token_ids", ()),
     "--use-fp64-gumbel": ("model_config.use_fp64_gumbel", ()),
     "--return-sampling-mask": ("model_config.return_sampling_mask", ()),

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 from ferrule._errors import Error
-from ferrule.vllm import model_config
+from ferrule.vllm import model_files
 from ferrule.vllm.adapters import Adapters
 
 _LEAST_SPARE = 16  # the model is not loaded, so an adapter is only a mapping of its file
@@ -32,7 +32,7 @@ def check(prompt: list[int]) -> None:
     processor = variables["self"]
     if processor not in _adapters:
         spare = max(processor.lora_config.max_cpu_loras, _LEAST_SPARE)
-        _adapters[processor] = Adapters(model_config.open_model(processor.model_config), spare)
+        _adapters[processor] = Adapters(model_files.open_unloaded(processor.model_config), spare)
     try:
         _adapters[processor].choose(lora, prompt)
     except Error as error:

@@ -1,23 +1,22 @@
-"""What vLLM is told about any architecture: a neutral config, and one stub class."""
+"""What vLLM is told about any architecture: a neutral config, and a stub class."""
 
 import contextlib
 import json
 import os
 import traceback
-import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PretrainedConfig
 from vllm import ModelRegistry
-from vllm.model_executor.models.interfaces import SupportsLoRA
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.transformers_utils.config import HFConfigParser, register_config_parser
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 import ferrule
-from ferrule._steps import OpenModel
-from ferrule.vllm import model_files
+from ferrule.vllm import audio, model_files
 
 
 class FerruleConfig(PretrainedConfig):
@@ -35,6 +34,13 @@ class FerruleForCausalLM(torch.nn.Module, SupportsLoRA):
     def forward(self, input_ids: object, positions: object) -> None: ...
 
     def compute_logits(self, hidden_states: object) -> None: ...
+
+
+@MULTIMODAL_REGISTRY.register_processor(audio.Processor, info=audio.Info, dummy_inputs=audio.NoDummies)
+class FerruleWithAudioForCausalLM(FerruleForCausalLM, SupportsMultiModal):
+    @classmethod
+    def get_placeholder_str(cls, modality: str, i: int) -> str:
+        return audio.Info.marker
 
 
 def _longest_context(folder: Path, default: int) -> int:
@@ -100,18 +106,15 @@ class FerruleConfigParser(ConfigParserBase):
             eos_token_id=described["end_tokens"] or None,
             dtype="bfloat16" if narrows else described["dtype"],
         )
+        if "audio" in described:
+            stub = FerruleWithAudioForCausalLM.__name__
+            fields |= {"audio": described["audio"], "architectures": [stub]}
         return fields, FerruleConfig(**fields)
-
-
-def open_model(config: Any) -> OpenModel:
-    """For the front end, which has no use for weights. It lives as long as it is referred to."""
-    hub_options = {"revision": config.revision, "token": config.hf_token}
-    folder = model_files.fetch(config.model, weights=False, **hub_options)
-    return OpenModel(folder, {"device": "cpu", "dummy_weights": True})
 
 
 def register() -> None:
     for prefix in ("", "Eagle3"):  # vLLM derives the name of a drafter's class
         ModelRegistry.register_model(prefix + FerruleForCausalLM.__name__, FerruleForCausalLM)
+    ModelRegistry.register_model(FerruleWithAudioForCausalLM.__name__, FerruleWithAudioForCausalLM)
     for stock_format in ("hf", "mistral"):  # those that --config-format auto can choose
         register_config_parser(stock_format)(FerruleConfigParser)

@@ -10,8 +10,10 @@ import huggingface_hub
 
 from ferrule._abi import Status
 from ferrule._errors import Error
+from ferrule._steps import OpenModel
 
 _INDEX = "model.safetensors.index.json"
+_DESCRIBING = ("config.json", "generation_config.json", "tokenizer.json")
 
 
 def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
@@ -24,13 +26,19 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
         )
         return folder
 
-    folder = download("config.json", "generation_config.json", *([_INDEX] if weights else []))
+    folder = download(*_DESCRIBING, *([_INDEX] if weights else []))
     index = Path(folder, _INDEX)
     if weights and index.exists():
         download(*set(json.loads(index.read_text())["weight_map"].values()))
     elif weights:
         download("model.safetensors")
     return folder
+
+
+def open_unloaded(config: Any) -> OpenModel:
+    """The model of vLLM's config, for the front end, which has no use for its weights."""
+    folder = fetch(config.model, weights=False, revision=config.revision, token=config.hf_token)
+    return OpenModel(folder, {"device": "cpu", "dummy_weights": folder != config.model})
 
 
 @functools.cache

@@ -13,6 +13,17 @@ from ferrule._errors import Error
 # module: {object: the attributes that it must have}. "a|b" needs either.
 _NEEDED = {
     "vllm.exceptions": {"VLLMValidationError": ""},
+    "vllm.inputs": {"tokens_input": ""},
+    "vllm.model_executor.models.interfaces": {
+        "SupportsLoRA": "",
+        "SupportsMultiModal": "get_placeholder_str",
+    },
+    "vllm.multimodal.parse": {"AudioProcessorItems": "", "MultiModalDataParser": "parse_mm_data"},
+    "vllm.multimodal.processing": {
+        "BaseDummyInputsBuilder": "get_dummy_text get_dummy_mm_data",
+        "BaseMultiModalProcessor": "apply",
+        "BaseProcessingInfo": "get_data_parser get_mm_max_tokens_per_item get_supported_mm_limits",
+    },
     "vllm.platforms.interface": {
         "Platform": "apply_config_platform_defaults check_and_update_config "
         "support_hybrid_kv_cache validate_request",
