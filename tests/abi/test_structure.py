@@ -34,7 +34,7 @@ def project_includes(path):
         yield from [(p / name).resolve() for p in places if (p / name).is_file()][:1]
 
 
-@pytest.mark.parametrize("folder", ["plugins", "host-shims", "examples", "abi/include"])
+@pytest.mark.parametrize("folder", ["plugins", "adapters", "host-shims", "examples", "abi/include"])
 def test_outsiders_include_only_the_public_headers(folder):
     for path in sources(folder):
         for included in project_includes(path):

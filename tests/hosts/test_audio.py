@@ -237,9 +237,9 @@ def test_a_transcript_cannot_reach_a_reserved_word(opened, switch_folder, tokeni
     changed = tokenizers.Tokenizer.from_str(tokenizer.to_str())
     changed.add_special_tokens(["word"])
     changed.save(str(folder / "tokenizer.json"))
-    with ferrule.load(folder, device="cpu", recogniser=Listener("word")) as model:
-        with pytest.raises(ferrule.Error, match="special token word"):
-            model.generate(MARKER, audio=SILENCE)
+    model = ferrule.load(folder, device="cpu", recogniser=Listener("word"))
+    with model, pytest.raises(ferrule.Error, match="special token word"):
+        model.generate(MARKER, audio=SILENCE)
 
 
 def test_lists_of_prompts_and_streams(switch_folder):

@@ -34,10 +34,6 @@ def resolve(model: object, *, weights: bool) -> bytes:
     return os.fsencode(reply["folder"])
 
 
-def resolve_adapter(adapter: object) -> bytes:
-    return resolve(adapter, weights=True)
-
-
 def resolve_drafter(draft: object, *, weights: bool) -> str | None:
     """A name without a slash is left to the library, since it may be a drafter's own."""
     if draft is None or (isinstance(draft, str) and "/" not in draft):

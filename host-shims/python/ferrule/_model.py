@@ -281,7 +281,8 @@ class Model:
     def load_adapter(self, name: str, path: PathName) -> None:
         """Loads a PEFT folder, in the place of any adapter that was loaded under this name."""
         encoded = _arguments.c_string("the adapter's name", name)
-        self._change_adapters("fr_engine_load_adapter", encoded, _hub.resolve_adapter(path))
+        folder = _arguments.file_path("the adapter's folder", path)
+        self._change_adapters("fr_engine_load_adapter", encoded, folder)
 
     def unload_adapter(self, name: str) -> None:
         """Gives back the memory of an adapter that came from load_adapter()."""

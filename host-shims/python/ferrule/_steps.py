@@ -9,7 +9,14 @@ from ctypes import c_int32, c_uint64, c_void_p, pointer
 from typing import Any, NamedTuple
 
 from ferrule import _arguments, _audio
-from ferrule._abi import FR_FIND_START, fr_adapter_choice, fr_batch, fr_cache_layout, fr_error, fr_step_result
+from ferrule._abi import (
+    FR_FIND_START,
+    fr_adapter_choice,
+    fr_batch,
+    fr_cache_layout,
+    fr_error,
+    fr_step_result,
+)
 from ferrule._library import bind, call, call_for_map, destroy, open_model, to_exception
 from ferrule._lifetime import when_collected
 
@@ -104,7 +111,9 @@ class OpenModel:
         call("fr_model_choose_adapter", self._handle, name.encode(), *place, choice)
         return choice
 
-    def rewrite_prompt(self, ids: list[int], clips: object, recogniser: _audio.Recogniser) -> list[int]:
+    def rewrite_prompt(
+        self, ids: list[int], clips: object, recogniser: _audio.Recogniser
+    ) -> list[int]:
         return _audio.rewrite_prompt(self._handle, ids, clips, recogniser)
 
     def route(self, carry: int, tokens: "array[int]") -> int:

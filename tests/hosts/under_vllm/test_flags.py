@@ -188,7 +188,10 @@ REFUSED = [
     ({"enable_lora": True, "lora_dtype": "float16"}, "--lora-dtype float16"),
     ({"enable_lora": True, "lora_target_modules": ["o_proj"]}, "--lora-target-modules"),
     ({"enable_lora": True, "enable_tower_connector_lora": True}, "--enable-tower-connector-lora"),
-    ({"enable_lora": True, "scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "--scheduler-cls"),
+    (
+        {"enable_lora": True, "scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"},
+        "--scheduler-cls",
+    ),
     ({"additional_config": {"ferrule": {"dtype": "float32"}}}, "--additional-config"),
 ]
 

@@ -66,7 +66,12 @@ def served(request, folder_of, build_dir, tmp_path_factory):
         activated = save_adapter(base, root / "activated", alora_invocation_tokens=invocation)
         engine.load_adapter("activated", activated)
         flags = ["--max-model-len=4200", "--max-num-seqs=16", "--enable-prompt-tokens-details"]
-        flags += ["--enable-lora", "--lora-modules", f"plain={root}/plain", f"activated={activated}"]
+        flags += [
+            "--enable-lora",
+            "--lora-modules",
+            f"plain={root}/plain",
+            f"activated={activated}",
+        ]
         with serve(folder, build_dir, root / "log", *flags, **environment) as client:
             yield Served(client, engine, base)
 
@@ -88,7 +93,9 @@ def test_adapter_name_with_a_schema_and_logprobs(served):
         whole = reply.prompt_token_ids + choice.token_ids
         forced = served.engine.generate(whole, 1, prompt_logprobs=3).prompt_logprobs
         for got, row in zip(choice.logprobs.content, forced[-len(choice.token_ids) :], strict=True):
-            assert by_id({e.token: e.logprob for e in [got, *got.top_logprobs]}).items() <= row.items()
+            assert (
+                by_id({e.token: e.logprob for e in [got, *got.top_logprobs]}).items() <= row.items()
+            )
     assert len(seen) == 3
     with pytest.raises(openai.BadRequestError, match="nonesuch"):
         served.chat(question, "nonesuch")

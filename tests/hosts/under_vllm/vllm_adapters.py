@@ -1,4 +1,4 @@
-"""PEFT folders and Granite Switch checkpoints, made without PEFT, which vLLM's environment lacks."""
+"""PEFT folders and Granite Switch checkpoints, made without PEFT, which vLLM does not need."""
 
 import json
 import re
@@ -15,7 +15,7 @@ SHADOWS = [f"shadow-{i}" for i in range(12)]
 
 
 def save_adapter(base, folder, seed=None, rank=4, shadow=False, **options):
-    """On the linear layers of the checkpoint in `base`. The seed is by default the folder's name."""
+    """On the linear layers of the checkpoint in `base`. The default seed is the folder's name."""
     import safetensors.torch
     import torch
 

@@ -36,7 +36,9 @@ class FerruleForCausalLM(torch.nn.Module, SupportsLoRA):
     def compute_logits(self, hidden_states: object) -> None: ...
 
 
-@MULTIMODAL_REGISTRY.register_processor(audio.Processor, info=audio.Info, dummy_inputs=audio.NoDummies)
+@MULTIMODAL_REGISTRY.register_processor(
+    audio.Processor, info=audio.Info, dummy_inputs=audio.NoDummies
+)
 class FerruleWithAudioForCausalLM(FerruleForCausalLM, SupportsMultiModal):
     @classmethod
     def get_placeholder_str(cls, modality: str, i: int) -> str:

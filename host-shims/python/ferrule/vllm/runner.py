@@ -126,7 +126,12 @@ class Runner:
             self._model.tables.append(request.table_row, group, blocks[table])
 
     def _admit(
-        self, request_id: str, params: Any, tokens: list[int], prompt_length: int, choice: Choice | None
+        self,
+        request_id: str,
+        params: Any,
+        tokens: list[int],
+        prompt_length: int,
+        choice: Choice | None,
     ) -> Request:
         """Always makes a new object, so a token that vLLM has discarded goes to the old one."""
         self._forget(request_id)
@@ -174,7 +179,9 @@ class Runner:
         if not any(choices):
             return Switches(carries)
         adapters = array("i", [each.adapter if each else 0 for each in choices])
-        return Switches(carries, adapters, array("i", [each.start if each else 0 for each in choices]))
+        return Switches(
+            carries, adapters, array("i", [each.start if each else 0 for each in choices])
+        )
 
     def _score(self, request_id: str, scores: logprobs.PromptScores, end: int) -> None:
         """Runs the prompt up to `end` in steps of its own, as many rows as have room for logits."""
@@ -184,7 +191,9 @@ class Runner:
             count = min(end - start, self._max_outputs)
             tokens = request.tokens[start : start + count + 1].tolist()
             switches = self._switches([request], [start])
-            step = self._model.forward(tokens[:-1], [start], [count], [count], [request.table_row], switches)
+            step = self._model.forward(
+                tokens[:-1], [start], [count], [count], [request.table_row], switches
+            )
             rows = (SAMPLE_ROW.pack(0, 0, 0, 0, 0, flags, each, scores.top) for each in tokens[1:])
             self._model.sample(step, b"".join(rows))
             result = self._model.wait(step)
