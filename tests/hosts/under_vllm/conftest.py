@@ -45,6 +45,9 @@ def start(monkeypatch):
     monkeypatch.setattr(type(current_platform), "_vocabulary", 0)
 
     def build(folder, **arguments):
+        method = (arguments.get("speculative_config") or {}).get("method")
+        if method == "ngram" and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1":
+            pytest.skip("vLLM itself refuses ngram with this runner; the other one's pass has it")
         defaults = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 28, "block_size": 16}
         given = {key: value for key, value in (defaults | arguments).items() if value is not None}
         llm = vllm.LLM(str(folder), **given)

@@ -67,6 +67,7 @@ def served(request, folder_of, build_dir, tmp_path_factory):
         engine.load_adapter("activated", activated)
         flags = ["--max-model-len=4200", "--max-num-seqs=16", "--enable-prompt-tokens-details"]
         flags += [
+            "--block-size=16",
             "--enable-lora",
             "--lora-modules",
             f"plain={root}/plain",
@@ -148,7 +149,7 @@ def test_input_audio(served, tmp_path):
 
     for content, extra, named in [
         ("<|audio|>", {}, "marks an audio clip"),
-        ([clip, {"type": "text", "text": "<|audio|>"}], {}, "marker"),
+        ([clip, {"type": "text", "text": "<|audio|>"}], {}, "has 2 for 1"),
         ([clip], {"mm_processor_kwargs": {"language": "fr"}}, "mm_processor_kwargs"),
         ([clip] * 33, {}, "At most 32"),
     ]:
