@@ -116,10 +116,11 @@ static void cross_row(const cpu_run *run, int32_t row, float *scratch) {
     if (!delta) {
         return;
     }
+    float *input = scratch + FRK_MAX_RANK + CPU_LINE_FLOATS;
+    memset(input, 0, cpu_whole_lines(width) * sizeof(float));
+    memcpy(input, base, bytes);
     cpu_rows reduced = {scratch};
-    cpu_rows staged = {scratch + FRK_MAX_RANK + CPU_LINE_FLOATS};
-    memset(staged.data, 0, cpu_whole_lines(width) * sizeof(float));
-    memcpy(staged.data, base, bytes);
+    cpu_rows staged = {input};
     cpu_stored down = {delta->down, (size_t)width * frk_type_size(delta->down_type), delta->rank,
                        width, delta->down_type};
     isa->multiply(&(cpu_product){down, staged, reduced, 1, cpu_chunk(isa, width)});

@@ -88,7 +88,8 @@ void record_logits(kernel_rig *rig, const rig_chunk *chunks, logit_record *recor
     size_t bytes = program->logits.stride;
     if (!record->seen) {
         size_t entries = 2 * (size_t)program->max_sequences * (size_t)program->max_context;
-        *record = (logit_record){rig_zeroes(entries, bytes), rig_zeroes(entries, sizeof(bool))};
+        record->logits = rig_zeroes(entries, bytes);
+        record->seen = rig_zeroes(entries, sizeof(bool));
     }
     int32_t count = rig->step.row_counts[FRK_OUTPUT_ROWS];
     void *found = rig_zeroes((size_t)count, bytes);

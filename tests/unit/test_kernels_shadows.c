@@ -9,9 +9,9 @@ enum { ADAPTERS = 3, SEQUENCES = 5, CONTEXT = 300, ROWS = 160 };
 
 typedef struct named_step {
     const char *name;
+    bool suits_a_graph;
     int32_t count;
     rig_chunk chunks[SEQUENCES];
-    bool suits_a_graph;
 } named_step;
 
 static void check_steps(kernel_rig *rig, const char *what) {
@@ -21,20 +21,20 @@ static void check_steps(kernel_rig *rig, const char *what) {
     const frk_delta *c =
         make_adapter(rig, (adapter_shape){8, 8, FR_BFLOAT16, FR_BFLOAT16, .skipped = 2});
     const named_step steps[] = {
-        {"one decode", 1, {{0, 290, 1, 1, a, 0, true}}, true},
+        {"one decode", true, 1, {{0, 290, 1, 1, a, 0, true}}},
         {"decodes with padding",
+         true,
          5,
          {{0, 0, 1, 1, b, 0, true},
           {1, 200, 1, 1},
           {2, 17, 1, 1, a, 0, true},
           {3, 150, 1, 1, a},
-          {4, 64, 2, 1, c, 0, true}},
-         true},
-        {"drafts", 2, {{1, 60, 8, 8, a, 0, true}, {0, 5, 5, 5, c, 7, true}}, true},
-        {"no shadow", 2, {{1, 60, 1, 1, a}, {0, 5, 2, 2}}, true},
-        {"a shadow without deltas", 1, {{0, 3, 1, 1, NULL, 0, true}}, true},
-        {"a long prompt", 2, {{2, 0, 130, 1, a, 0, true}, {0, 40, 1, 1, b, 0, true}}},
-        {"long runs of shadows", 2, {{3, 2, 30, 3, c, 0, true}, {4, 0, 45, 40, a, 9, true}}},
+          {4, 64, 2, 1, c, 0, true}}},
+        {"drafts", true, 2, {{1, 60, 8, 8, a, 0, true}, {0, 5, 5, 5, c, 7, true}}},
+        {"no shadow", true, 2, {{1, 60, 1, 1, a}, {0, 5, 2, 2}}},
+        {"a shadow without deltas", true, 1, {{0, 3, 1, 1, NULL, 0, true}}},
+        {"a long prompt", false, 2, {{2, 0, 130, 1, a, 0, true}, {0, 40, 1, 1, b, 0, true}}},
+        {"long runs of shadows", false, 2, {{3, 2, 30, 3, c, 0, true}, {4, 0, 45, 40, a, 9, true}}},
     };
     rig->program.has_shadows = true;
     rig_prepare(rig);

@@ -100,7 +100,7 @@ const model_adapter *adapter_with_id(const fr_model *model, int32_t id) {
     const adapter_set *set = &model->adapters;
     model_adapter *const *found =
         id > 0 && set->all.count
-            ? bsearch(&id, (const void *)set->all.items, set->all.count, sizeof *found, by_id)
+            ? bsearch(&id, (const void *)set->all.items, set->all.count, sizeof(void *), by_id)
             : NULL;
     return found ? *found : NULL;
 }
