@@ -215,6 +215,17 @@ fr_rope_desc read_rope(fr_graph *g, const settings *s, const layer_shape *shape)
         fr_refuse(g, FR_BAD_FILE,
                   "config.json: rope_parameters must have an object for each layer type");
     }
+    /* transformers merges these into the sections, key by key. */
+    if (fr_config_real_or(g, "partial_rotary_factor", 1) != 1) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "config.json: move partial_rotary_factor into rope_parameters.full_attention");
+    }
+    const char *type =
+        fr_config_string_or(g, "rope_parameters.full_attention.rope_type", "default");
+    if (fr_kit_has_rope_scaling(g) && strcmp(type, "default") != 0) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "config.json: rope_scaling and rope_parameters both scale RoPE; keep one");
+    }
     fr_kit_rope rope = fr_kit_read_rope_from(g, shape->head_size, rope_source(g, s, shape->type));
     if (2 * fr_width(g, rope.desc.frequencies) != shape->head_size) {
         fr_refuse(g, FR_UNSUPPORTED,

@@ -123,6 +123,17 @@ def test_an_edited_config_means_what_it_does_to_transformers(saved, copy_of, var
     oracle.assert_float32_parity(logits(folder), reference(folder))
 
 
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [("26b", {"partial_rotary_factor": 0.25}), ("gemma3", {"rope_scaling": {"factor": 2.0}})],
+)
+def test_rope_settings_that_transformers_would_merge_are_refused(copy_of, variant, changes):
+    folder = copy_of(variant)
+    edit_config(folder, **changes)
+    with pytest.raises(ferrule.Error, match=next(iter(changes))):
+        ferrule.inspect(folder)
+
+
 def test_bfloat16_rounds_the_embedding_scales(copy_of):
     # Without attention's output, they are all that bfloat16 changes on the CPU.
     folder = copy_of("e2b")
