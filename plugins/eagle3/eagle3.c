@@ -182,7 +182,9 @@ static int32_t count_layers(fr_graph *g, const head *h) {
 static int32_t layer_window(fr_graph *g, const head *h, int32_t layer) {
     char key[32];
     (void)snprintf(key, sizeof key, "layer_types.%d", layer);
-    bool slides = h->is_speculators && config_says(g, key, "sliding_attention");
+    /* The other layout's layer_types is often the target's, copied. */
+    bool may_slide = h->is_speculators || fr_config_bool_or(g, "use_sliding_window", false);
+    bool slides = may_slide && config_says(g, key, "sliding_attention");
     return slides ? fr_config_size_or(g, "sliding_window", 0) : 0;
 }
 

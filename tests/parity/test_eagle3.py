@@ -225,6 +225,36 @@ def test_the_taps_are_shown(targets, head, changes, summary):
     )
 
 
+def draft_logits(target, folder, **tensors):
+    """After replacing the head's weights of these names, or with None removing them."""
+    path = folder / "model.safetensors"
+    weights = load_file(path) | {f"{name}.weight": each for name, each in tensors.items()}
+    save_file({name: each.clone() for name, each in weights.items() if each is not None}, path)
+    with eagle3_heads.Drafting(target.folder, folder) as ours:
+        return ours.run(IDS[:-1], 0, IDS)[1]
+
+
+def test_a_head_on_the_final_state_with_the_models_lm_head(targets, head):
+    """speculators has neither, so the reference is a head that spells both out."""
+    target, everything = targets["llama"], {"tokens": list(range(VOCABULARY))}
+    everything["rms_norm_eps"] = target.config.rms_norm_eps
+    short = head(eagle_config={"use_aux_hidden_state": False}, **everything)
+    logits = draft_logits(target, short, fc=None, lm_head=None)
+    spelled = {"fc": torch.eye(WIDTH), "lm_head": target.model.lm_head.weight.data}
+    spelled["fc_norm.0"] = target.model.model.norm.weight.data
+    long = head(fc_norm=True, eagle_aux_hidden_state_layer_ids=[LAYERS], **everything)
+    oracle.assert_float32_parity(logits, draft_logits(target, long, **spelled))
+
+
+def test_a_sliding_layer_in_the_eagle_layout(targets, head):
+    def logits(**changes):
+        return draft_logits(targets["llama"], head(layer_types=["sliding_attention"], **changes))
+
+    full = logits(sliding_window=8)
+    assert oracle.error(logits(sliding_window=8, use_sliding_window=True), full) > 0.01
+    oracle.assert_float32_parity(logits(sliding_window=128, use_sliding_window=True), full)
+
+
 def test_the_taps_can_be_overridden(targets, head):
     taps = {"eagle_aux_hidden_state_layer_ids": [5, 1, 0]}
     described = ferrule.inspect(targets["llama"].folder, draft=head(), draft_config=taps)

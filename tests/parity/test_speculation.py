@@ -220,6 +220,7 @@ def test_a_drafter_that_breaks_the_rules_fails_its_requests(load, fault):
         ({"draft_tokens": 3}, "need draft"),
         ({"draft": "ngram", "draft_tokens": 17}, "draft_tokens"),
         ({"draft": "ngram", "draft_config": {"shortest": 5, "longest": 3}}, "longest"),
+        ({"draft": "ngram", "draft_config": {"shortst": 1, "longest": 3}}, 'not read .*"shortst"'),
         ({"draft": "ngram", "overlap": True}, "overlap"),
         ({"block_size": [4]}, "each of 2 groups"),
     ],
@@ -227,3 +228,9 @@ def test_a_drafter_that_breaks_the_rules_fails_its_requests(load, fault):
 def test_refused_options(target, options, message):
     with pytest.raises(ferrule.Error, match=message):
         ferrule.load(target, "cpu", **options)
+
+
+def test_a_drafters_name_wins_over_a_folder(target, tmp_path, monkeypatch):
+    (tmp_path / "ngram").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert ferrule.inspect(target, draft="ngram")["drafter"]["max_drafts"] == 4

@@ -8,7 +8,14 @@ json_object *graph_config(const graph *g) {
 }
 
 static json_object *lookup(fr_graph *handle, const char *key) {
-    return key ? json_find(graph_config(graph_of(handle)), key) : NULL;
+    graph *g = graph_of(handle);
+    if (key && g->unread_keys) {
+        const char *path = g->config_section[0] ? g->config_section : key;
+        char top[FR_MAX_NAME];
+        (void)snprintf(top, sizeof top, "%.*s", (int)strcspn(path, "."), path);
+        json_object_object_del(g->unread_keys, top);
+    }
+    return key ? json_find(graph_config(g), key) : NULL;
 }
 
 static void reject(fr_graph *handle, const char *key, const char *expected) {

@@ -193,6 +193,7 @@ typedef struct graph {
     const fr_runtime *runtime;
     json_object *config;
     const char *config_name;
+    json_object *unread_keys; /* if set, reading a top-level key of the config removes it here */
     const checkpoint *files;
     int32_t requested_context;
     tensor_table *table;

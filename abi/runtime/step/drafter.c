@@ -60,15 +60,23 @@ static fr_status find_hook(fr_model *model, bool has_folder, fr_error *error) {
                    known.count ? known.text : "none");
 }
 
-fr_status drafter_attach(fr_model *model, fr_error *error) {
+/* A drafter's name wins over a folder that happens to have it. */
+static bool names_a_folder(fr_model *model) {
+    for (size_t p = 0; p < model->runtime->plugins.count; p++) {
+        const plugin *owner = &model->runtime->plugins.items[p];
+        for (size_t i = 0; i < owner->drafters.count; i++) {
+            if (is_wanted(model, &owner->drafters.items[i], false)) {
+                return false;
+            }
+        }
+    }
+    return folder_exists(model->settings.draft);
+}
+
+static fr_status attach(fr_model *model, fr_error *error) {
     const model_settings *settings = &model->settings;
     model_drafter *drafter = &model->drafter;
-    if (!settings->draft) {
-        return settings->draft_tokens || settings->draft_config
-                   ? FR_FAIL(error, FR_INVALID_ARGUMENT, "draft_tokens and draft_config need draft")
-                   : FR_OK;
-    }
-    bool has_folder = folder_exists(settings->draft);
+    bool has_folder = names_a_folder(model);
     FR_TRY(read_config(model, has_folder, error));
     FR_TRY(find_hook(model, has_folder, error));
     if (has_folder && model->files.files.count > 0) {
@@ -82,6 +90,29 @@ fr_status drafter_attach(fr_model *model, fr_error *error) {
     }
     drafter->max_drafts = settings->draft_tokens ? settings->draft_tokens : drafter->made.drafts;
     return FR_OK;
+}
+
+fr_status drafter_attach(fr_model *model, fr_error *error) {
+    const model_settings *settings = &model->settings;
+    if (!settings->draft) {
+        return settings->draft_tokens || settings->draft_config
+                   ? FR_FAIL(error, FR_INVALID_ARGUMENT, "draft_tokens and draft_config need draft")
+                   : FR_OK;
+    }
+    json_object *unread = NULL;
+    if (settings->draft_config && json_object_deep_copy(settings->draft_config, &unread, NULL)) {
+        return FR_FAIL_MEMORY(error);
+    }
+    model->graph.unread_keys = unread;
+    fr_status status = attach(model, error);
+    model->graph.unread_keys = NULL;
+    if (status == FR_OK && unread && json_object_object_length(unread) > 0) {
+        status =
+            FR_FAIL(error, FR_INVALID_ARGUMENT, "the drafter %s does not read %s of draft_config",
+                    model->drafter.hook->name, json_text(unread));
+    }
+    json_object_put(unread);
+    return status;
 }
 
 void drafter_release(model_drafter *drafter) {

@@ -175,6 +175,7 @@ REFUSED = [
     ({"load_format": "pt"}, "--load-format pt"),
     ({"cpu_offload_gb": 1}, "--cpu-offload-gb 1"),
     ({"speculative_config": NGRAM | {"num_speculative_tokens": 17}}, "num_speculative_tokens 17"),
+    ({"speculative_config": NGRAM | {"enforce_eager": True}}, "enforce_eager"),
     ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
     ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
     ({"hf_overrides": {"rope_theta": 5.0}}, "--hf-overrides"),
@@ -205,7 +206,10 @@ def test_a_flag_that_cannot_be_honoured(start, folder_of, arguments, named):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"enable_lora": True, "default_mm_loras": {"audio": "/none"}}, "default.mm.loras"),
+        (
+            {"enable_lora": True, "default_mm_loras": {"audio": "/none"}},
+            "default.mm.loras|Default modality-specific LoRA",
+        ),
         ({"pipeline_parallel_size": 2}, "[Pp]ipeline.parallel"),
     ],
 )

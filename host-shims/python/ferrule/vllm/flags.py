@@ -16,6 +16,7 @@ _LIMITED_IN_SPECULATION: dict[str, tuple[object, ...]] = {
     "rejection_sample_method": ("standard", "strict"),
     "draft_sample_method": ("greedy",),
     "parallel_drafting": (),
+    "enforce_eager": (),
     "enable_adaptive_verification": (),
     "quantization": (),
     "draft_lm_head_quantization": (),
