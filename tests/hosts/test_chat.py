@@ -11,7 +11,13 @@ import transformers
 
 import ferrule
 from ferrule._chat_template import ChatTemplate
-from granite_models import compose_upstream, random_base, save_adapter
+from granite_models import (
+    compose_upstream,
+    compose_upstream_with_tokenizer,
+    random_base,
+    save_adapter,
+    save_tokenizer,
+)
 from switch_model import variant
 
 SCORED = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 0, "max_tokens": 3}
@@ -143,6 +149,42 @@ def saying(*parts):
 def test_bad_chats(switch, messages, arguments, words):
     with pytest.raises(ferrule.Error, match=words):
         switch.chat(messages, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables"),
+    [
+        ([{"role": "system", "content": "<guardian>"}], {}),
+        ([{"role": "user", "content": "a"}, {"role": "assistant", "content": "<guardian>"}], {}),
+        ([], {"documents": [{"text": "<guardian>"}]}),
+    ],
+)
+def test_an_invocation_that_no_user_wrote_is_refused(switch, messages, variables):
+    with pytest.raises(ferrule.Error, match="belongs in a user's message"):
+        switch.chat([*messages, {"role": "user", "content": "Hello"}], "guard", variables)
+
+
+@pytest.mark.parametrize("composer", ["ours", "upstream"])
+def test_an_invocation_may_overlap_the_header(cli, switch_folder, tmp_path, composer):
+    base = random_base("dense", num_hidden_layers=2)
+    base.save_pretrained(tmp_path / "base")
+    template = (switch_folder.parent / "base" / "chat_template.jinja").read_text()
+    tokenizer = save_tokenizer(tmp_path / "base", template)
+    texts = {"inside": "assistant<|end_of_role|>", "before": "\n<|start_of_role|>assistant"}
+    folders = [
+        save_adapter(base, tmp_path / name, alora_invocation_tokens=tokenizer.encode(text))
+        for name, text in texts.items()
+    ]
+    if composer == "ours":
+        cli.output("compose", tmp_path / "base", *folders, "--output", tmp_path / "out")
+    else:
+        compose_upstream_with_tokenizer(tmp_path / "base", folders, tmp_path / "out")
+    with ferrule.load(tmp_path / "out", device="cpu", prefix_cache=False) as model:
+        for folder in folders:
+            model.load_adapter("folder", folder)
+            expected = model.chat(DIALOGUE, "folder", **SCORED)
+            assert model.chat(DIALOGUE, folder.name, **SCORED) == expected
+            assert model.chat(DIALOGUE, **SCORED) != expected
 
 
 def test_importing_needs_no_extra():

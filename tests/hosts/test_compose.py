@@ -1,5 +1,6 @@
 """`ferrule compose`, judged by granite-switch's loader and composer, and by PEFT."""
 
+import ast
 import contextlib
 import itertools
 import json
@@ -176,6 +177,11 @@ def assert_same_checkpoint(ours, theirs):
     assert configs[0] == configs[1]
 
 
+def asked(messages):
+    for content in (each["content"] for each in messages if each["role"] == "user"):
+        yield from [content] if isinstance(content, str) else (p.get("text", "") for p in content)
+
+
 def assert_same_prompts(ours, theirs, chats):
     pair = [transformers.AutoTokenizer.from_pretrained(folder) for folder in (ours, theirs)]
     assert pair[0].get_vocab() == pair[1].get_vocab()
@@ -183,8 +189,17 @@ def assert_same_prompts(ours, theirs, chats):
     tools = [{"type": "function", "function": {"name": "f"}}]
     extras = [{}, {"tools": tools, "documents": [{"text": "<check>"}], "enable_thinking": False}]
     names = [None, *read(ours)["adapter_names"]]
+    entries = ast.literal_eval(pair[0].chat_template.split("=", 1)[1].split("%}")[0].strip())
     for messages, name, prompted, extra in itertools.product(chats, names, [True, False], extras):
         options = {"adapter_name": name, "add_generation_prompt": prompted} | extra
+        invocation = entries[name].get("invocation_text") if name else None
+        if invocation and not any(invocation in text for text in asked(messages)):
+            if not invocation.startswith(("<|start_of_role|>", "<|im_start|>")):
+                with pytest.raises(jinja2.TemplateError, match="needs its invocation"):
+                    pair[0].apply_chat_template(messages, **options)
+                continue
+            if not prompted:  # upstream appends the token
+                continue
         for tokenize in (False, True):
             a, b = (
                 each.apply_chat_template(messages, tokenize=tokenize, **options) for each in pair
@@ -238,6 +253,19 @@ def test_chatml_prompts_are_upstreams(compose, tmp_path, shadow):
     (theirs / "chat_template.jinja").write_text(text.replace("assistant\n'", r"assistant\n'"))
     assert_same_checkpoint(ours, theirs)
     assert_same_prompts(ours, theirs, CHATS)
+
+
+def test_a_role_marker_is_replaced_only_if_the_invocation_starts_there(compose, root, dense):
+    header = "<|start_of_role|>assistant<|end_of_role|>"
+    texts = ["<check>", "assistant<|end_of_role|>", f"\n{header}", "<|start_of_role|>system", "<|s"]
+    adapters = [dense.adapter(root / f"a{i}", invocation=text) for i, text in enumerate(texts)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(compose(root / "base", *adapters))
+    messages = chat(("system", "<check>"), ("user", "a"), ("assistant", "<check>"), ("user", "b"))
+    for adapter, prompted in itertools.product(adapters, [True, False]):
+        with pytest.raises(jinja2.TemplateError, match=f'"{adapter.name}" needs its invocation'):
+            tokenizer.apply_chat_template(
+                messages, adapter_name=adapter.name, add_generation_prompt=prompted
+            )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

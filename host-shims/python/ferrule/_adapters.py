@@ -80,10 +80,20 @@ class BuiltInAdapters:
             raise self._not_invoked(adapter["name"], f"the tokens {invocation}")
         return start
 
-    def check_invoked(self, name: str, text: str) -> None:
-        """A template would put the control token of an uninvoked aLoRA in a role marker's place."""
-        if self._invocation_text(name) not in text:
-            raise self._not_invoked(name, "it belongs in a user's message")
+    def template_can_start(self, name: str, asked: Sequence[str], history: str, text: str) -> bool:
+        """Whether the chat template puts the control token in the right place. If not, the request
+        must name the adapter. `asked` is what users wrote, and `history` is the prompt, `text`,
+        without its generation prompt."""
+        if not (invocation := self._invocation_text(name)):
+            return self._streams == 1 or history != text
+        # A template searches what users wrote, and then takes the generation prompt's role marker.
+        if invocation in text and any(invocation in each for each in asked):
+            return True
+        if text.startswith(invocation, len(history)):
+            return True
+        if invocation in text[max(0, len(history) - len(invocation) + 1) :]:
+            return False
+        raise self._not_invoked(name, "it belongs in a user's message")
 
     def _not_invoked(self, name: str, detail: str) -> Error:
         text = f" {text!r}" if (text := self._invocation_text(name)) else ""

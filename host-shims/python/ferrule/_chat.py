@@ -58,6 +58,17 @@ def _part(part: object, clips: list[bytes]) -> Mapping[str, Any]:
     return part
 
 
+def _asked(turns: list[Mapping[str, Any]]) -> list[str]:
+    """The texts in the users' messages."""
+    texts = []
+    for content in (turn["content"] for turn in turns if turn["role"] == "user"):
+        if isinstance(content, str):
+            texts.append(content)
+        else:
+            texts += [part["text"] for part in content if part["type"] == "text"]
+    return texts
+
+
 def _one_adapter(adapter: object, in_variables: object) -> Any:
     if adapter is not None and in_variables is not None and adapter != in_variables:
         raise Error(f"adapter is {adapter!r}, but adapter_name is {in_variables!r}")
@@ -94,10 +105,11 @@ class Chat:
             raise Error("there are no messages")
         text = self.template.render(turns, variables)
         if chosen and chosen["built_in"]:
-            self._built_in.check_invoked(name, text)
-            switched = self.template.render(turns, variables | {"adapter_name": name})
-            if switched != text:
-                return ChatPrompt(self._encode(switched), clips, None)
+            history = self.template.render(turns, variables | {"add_generation_prompt": False})
+            if self._built_in.template_can_start(name, _asked(turns), history, text):
+                switched = self.template.render(turns, variables | {"adapter_name": name})
+                if switched != text:
+                    return ChatPrompt(self._encode(switched), clips, None)
         return ChatPrompt(self._encode(text), clips, name)
 
     def _message(self, message: object, clips: list[bytes]) -> Mapping[str, Any]:
