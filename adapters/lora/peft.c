@@ -39,6 +39,19 @@ static void check_options(fr_graph *g) {
     }
 }
 
+static fr_peft_value read_option(void *graph, const char *option, int32_t index) {
+    char item[64];
+    (void)snprintf(item, sizeof item, "%s.%d", option, index);
+    return value_of(graph, index == FR_PEFT_WHOLE ? option : item);
+}
+
+static void check_module(fr_graph *g, const char *module) {
+    fr_error cause;
+    if (fr_peft_check_targeted((fr_peft_config){read_option, g}, module, &cause) != FR_OK) {
+        refuse_config(g, &cause);
+    }
+}
+
 /* Writes the path of the setting that applies to a module: the first of the patterns that matches
  * it, or else the general one. */
 static void find_setting(fr_graph *g, const char *module, const char *patterns, const char *general,
@@ -95,6 +108,7 @@ void attach_peft(fr_graph *g, const fr_transform_target *target) {
     for (int32_t i = 0; i < target->product_count && fr_ok(g); i++) {
         fr_enter(g, PREFIX ".%s", target->products[i].name);
         if (fr_has_weight(g, "lora_A.weight") || fr_has_weight(g, "lora_B.weight")) {
+            check_module(g, target->products[i].name);
             attach_to(g, target, &target->products[i]);
         }
         fr_leave(g);

@@ -89,6 +89,13 @@ HONOURED = [
     {"alpha_pattern": {"model.layers.1.self_attn.v_proj": 40, "v_proj": 1, r".*\d\.mlp\..*": 20}},
     {"target_modules": ["lm_head", "k_proj"]},
     {"layers_to_transform": [0, 2], "exclude_modules": ["down_proj"]},
+    {
+        "layers_to_transform": 0,
+        "target_modules": ["q_proj", "model.layers.2.mlp.up_proj", "lm_head"],
+    },
+    {"layers_to_transform": [1], "layers_pattern": ["h", "lay.rs"]},
+    {"target_modules": r".*\.[02]\..*(q|v)_proj", "exclude_modules": r".*2.*v_proj"},
+    {"target_modules": r"(?!.*mlp).*_proj", "exclude_modules": r"(?i).*Q_PROJ"},
 ]
 
 
@@ -193,6 +200,13 @@ REFUSED = [
     ({"last_context_token": "x"}, {}, "Shadow Residual"),
     ({"r": 4}, {}, r"has shape \[8, 64\], but the config implies \[4, 64\]"),
     ({"alpha_pattern": {"(?=q)": 3}}, {}, "pattern"),
+    ({"target_modules": ["q_proj", "proj"]}, {}, "_proj has tensors, but target_modules"),
+    ({"target_modules": "q_proj|.*[^q]_proj"}, {}, "q_proj has tensors, but target_modules"),
+    ({"exclude_modules": ["1.mlp.up_proj"]}, {}, "1.mlp.up_proj has tensors, but exclude_modules"),
+    ({"exclude_modules": ".*down_proj"}, {}, "down_proj has tensors, but exclude_modules"),
+    ({"layers_to_transform": [0, 2]}, {}, "layers.1.* but layers_to_transform"),
+    ({"layers_to_transform": 0}, {}, "layers.[12].* but layers_to_transform"),
+    ({"layers_to_transform": [0, 1, 2], "layers_pattern": "h"}, {}, "but layers_to_transform"),
     ({"alora_invocation_tokens": [256]}, {}, "token id 256"),
     ({}, {f"{Q}.lora_B.weight": None}, "missing 1 tensor.*q_proj.lora_B"),
     ({}, {f"{Q}x.lora_A.weight": torch.ones(8, 64)}, "no place for 1 .*q_projx"),

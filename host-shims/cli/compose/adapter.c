@@ -98,44 +98,10 @@ static fr_status check_cross_alpha(const adapter *self, fr_error *error) {
     return FR_OK;
 }
 
-/* Whether target_modules or exclude_modules names the module, or `unsure` if that is unknown. */
-static bool names_module(json_object *option, const char *module, bool unsure) {
-    if (is_text(option) && strcmp(json_object_get_string(option), "all-linear") != 0) {
-        char whole[FR_PEFT_MAX_PATTERN + 2];
-        int32_t matches = 0;
-        (void)snprintf(whole, sizeof whole, "^(%s)", json_object_get_string(option));
-        return fr_peft_key_matches(whole, module, &matches, NULL) == FR_OK ? matches : unsure;
-    }
-    for (size_t i = 0; i < tree_length(option); i++) {
-        for (const char *tail = module; tail; tail = strchr(tail, '.')) {
-            tail += *tail == '.';
-            if (strcmp(tail, tree_text_at(option, i)) == 0) {
-                return true;
-            }
-        }
-    }
-    return is_list(option) ? false : unsure;
-}
-
-static bool names_layer(json_object *option, int64_t layer) {
-    bool named = is_list(option) ? !tree_length(option) : !option;
-    for (size_t i = 0; i < tree_length(option); i++) {
-        named = named || is_integer_in(json_object_array_get_idx(option, i), layer, layer);
-    }
-    return named || is_integer_in(option, layer, layer);
-}
-
-/* PEFT would pass over the tensors of a module that the config leaves out. */
-static fr_status check_targeted(const adapter *self, const char *module, int64_t layer,
-                                fr_error *error) {
-    const char *option =
-        !names_module(tree_get(self->config, "target_modules"), module, true)    ? "target_modules"
-        : names_module(tree_get(self->config, "exclude_modules"), module, false) ? "exclude_modules"
-        : !names_layer(tree_get(self->config, "layers_to_transform"), layer) ? "layers_to_transform"
-                                                                             : NULL;
-    return option
-               ? FR_FAIL(error, FR_BAD_FILE, "%s has tensors, but %s leaves it out", module, option)
-               : FR_OK;
+static fr_peft_value read_option(void *config, const char *option, int32_t index) {
+    json_object *value = tree_get(config, option);
+    return peft_value(index == FR_PEFT_WHOLE ? value
+                                             : json_object_array_get_idx(value, (size_t)index));
 }
 
 static double number_or_default(const adapter *self, const char *key) {
@@ -165,7 +131,8 @@ static fr_status read_update(adapter *self, const projection *place, int64_t lay
     /* A Shadow Residual need not record the rank of its cross stream. */
     double rank = where == CROSS ? fmax(1, (double)a->shape.axes[0]) : number_or_default(self, "r");
     double alpha = number_or_default(self, "lora_alpha");
-    FR_TRY(where == CROSS ? FR_OK : check_targeted(self, module, layer, error));
+    fr_peft_config config = {read_option, self->config};
+    FR_TRY(where == CROSS ? FR_OK : fr_peft_check_targeted(config, module, error));
     FR_TRY(apply_pattern(self, "rank_pattern", module, fr_peft_is_rank, &rank, error));
     FR_TRY(apply_pattern(self, "alpha_pattern", module, fr_peft_is_alpha, &alpha, error));
     update found = {a, b, (int32_t)rank};

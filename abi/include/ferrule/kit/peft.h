@@ -7,7 +7,8 @@
  *   alora_invocation_tokens       if not empty, the adapter starts at their last occurrence
  *
  * PEFT saves a pair of matrices for exactly the modules that it targets, so the tensors say which
- * those are. The caller refuses a tensor that it has no place for. Messages name no file. */
+ * those are. The caller gives each to fr_peft_check_targeted(), and refuses a tensor that it has no
+ * place for. Messages name no file. */
 #ifndef FERRULE_KIT_PEFT_H
 #define FERRULE_KIT_PEFT_H
 
@@ -15,7 +16,10 @@
 #include <ferrule/plugin/graph_api.h>
 #include <math.h>
 #include <regex.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { FR_PEFT_DEFAULT = 8, FR_PEFT_MAX_RANK = 1 << 16, FR_PEFT_MAX_PATTERN = 512 };
 
@@ -252,6 +256,121 @@ static inline fr_status fr_peft_key_matches(const char *key, const char *module,
     *matches = regexec(&compiled, module, 0, NULL, 0) == 0;
     regfree(&compiled);
     return FR_OK;
+}
+
+enum { FR_PEFT_WHOLE = -1, FR_PEFT_MAX_MODULE = 512 };
+
+/* The caller's parsed config. `read` gives an item of a top-level list, or with FR_PEFT_WHOLE the
+ * option itself, which may be absent. */
+typedef struct fr_peft_config {
+    fr_peft_value (*read)(void *data, const char *option, int32_t index);
+    void *data;
+} fr_peft_config;
+
+/* How many values an option has, which may be one value or a list of them. */
+static inline int32_t fr_peft_count(fr_peft_config config, const char *option) {
+    fr_peft_value whole = config.read(config.data, option, FR_PEFT_WHOLE);
+    return whole.kind == FR_CONFIG_LIST ? (int32_t)whole.number : whole.kind > FR_CONFIG_NULL;
+}
+
+static inline fr_peft_value fr_peft_item(fr_peft_config config, const char *option, int32_t index) {
+    fr_peft_value whole = config.read(config.data, option, FR_PEFT_WHOLE);
+    return whole.kind == FR_CONFIG_LIST ? config.read(config.data, option, index) : whole;
+}
+
+typedef enum fr_peft_naming {
+    FR_PEFT_UNNAMED,
+    FR_PEFT_UNSURE, /* the option is absent, or its pattern is not supported */
+    FR_PEFT_NAMED,
+    FR_PEFT_NAMED_IN_FULL,
+} fr_peft_naming;
+
+/* For target_modules and exclude_modules: a pattern for whole names, or a list of their ends. */
+static inline fr_peft_naming fr_peft_names(fr_peft_config config, const char *option,
+                                           const char *module) {
+    fr_peft_value value = config.read(config.data, option, FR_PEFT_WHOLE);
+    if (value.kind == FR_CONFIG_STRING && strcasecmp(value.text, "all-linear") == 0) {
+        return strcmp(module, "lm_head") == 0 ? FR_PEFT_UNNAMED : FR_PEFT_UNSURE;
+    }
+    if (value.kind == FR_CONFIG_STRING) {
+        char whole[FR_PEFT_MAX_PATTERN + 2];
+        int32_t matches = 0;
+        (void)snprintf(whole, sizeof whole, "^(%s)", value.text);
+        return fr_peft_key_matches(whole, module, &matches, NULL) != FR_OK ? FR_PEFT_UNSURE
+               : matches                                                   ? FR_PEFT_NAMED
+                                                                           : FR_PEFT_UNNAMED;
+    }
+    if (value.kind != FR_CONFIG_LIST) {
+        return FR_PEFT_UNSURE;
+    }
+    fr_peft_naming naming = FR_PEFT_UNNAMED;
+    for (int32_t i = 0; i < (int32_t)value.number && naming != FR_PEFT_NAMED_IN_FULL; i++) {
+        fr_peft_value item = config.read(config.data, option, i);
+        for (const char *tail = module; tail && item.kind == FR_CONFIG_STRING;
+             tail = strchr(tail, '.')) {
+            tail += *tail == '.';
+            if (strcmp(tail, item.text) == 0) {
+                naming = tail == module ? FR_PEFT_NAMED_IN_FULL : FR_PEFT_NAMED;
+            }
+        }
+    }
+    return naming;
+}
+
+enum { FR_PEFT_NO_LAYER = -1, FR_PEFT_ANY_LAYER = -2 };
+
+/* The first number in a module's name that follows the pattern, or two parts if that is empty. */
+static inline long fr_peft_layer_after(const char *pattern, const char *module) {
+    for (const char *dot = strchr(module, '.'); dot; dot = strchr(dot + 1, '.')) {
+        size_t digits = strspn(dot + 1, FR_PEFT_DIGITS);
+        if (!digits || dot[1 + digits] != '.') {
+            continue;
+        }
+        char before[FR_PEFT_MAX_MODULE];
+        (void)snprintf(before, sizeof before, "%.*s", (int)(dot - module), module);
+        int32_t matches = strchr(before, '.') != NULL;
+        if (*pattern && fr_peft_key_matches(pattern, before, &matches, NULL) != FR_OK) {
+            return FR_PEFT_ANY_LAYER;
+        }
+        if (matches) {
+            return strtol(dot + 1, NULL, 10);
+        }
+    }
+    return FR_PEFT_NO_LAYER;
+}
+
+static inline int32_t fr_peft_in_layers(fr_peft_config config, const char *module) {
+    int32_t count = fr_peft_count(config, "layers_to_transform");
+    int32_t patterns = fr_peft_count(config, "layers_pattern");
+    long layer = patterns ? FR_PEFT_NO_LAYER : fr_peft_layer_after("", module);
+    for (int32_t i = 0; i < patterns && layer == FR_PEFT_NO_LAYER; i++) {
+        fr_peft_value pattern = fr_peft_item(config, "layers_pattern", i);
+        layer = fr_peft_layer_after(pattern.kind == FR_CONFIG_STRING ? pattern.text : "", module);
+    }
+    int32_t listed = count == 0 || layer == FR_PEFT_ANY_LAYER;
+    for (int32_t i = 0; i < count && layer >= 0 && !listed; i++) {
+        fr_peft_value item = fr_peft_item(config, "layers_to_transform", i);
+        listed = item.kind == FR_CONFIG_NUMBER && item.number == (double)layer;
+    }
+    return listed;
+}
+
+/* For a module that has tensors, which PEFT would pass over if the config leaves it out. Under a
+ * pattern that is not supported, the tensors are trusted. Errors: FR_BAD_FILE. */
+static inline fr_status fr_peft_check_targeted(fr_peft_config config, const char *module,
+                                               fr_error *error) {
+    fr_peft_naming target = fr_peft_names(config, "target_modules", module);
+    const char *option = NULL;
+    if (target == FR_PEFT_UNNAMED) {
+        option = "target_modules";
+    } else if (fr_peft_names(config, "exclude_modules", module) >= FR_PEFT_NAMED) {
+        option = "exclude_modules";
+    } else if (target != FR_PEFT_NAMED_IN_FULL && !fr_peft_in_layers(config, module)) {
+        option = "layers_to_transform";
+    }
+    return option
+               ? FR_FAIL(error, FR_BAD_FILE, "%s has tensors, but %s leaves it out", module, option)
+               : FR_OK;
 }
 
 #endif
