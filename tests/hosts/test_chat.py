@@ -230,6 +230,20 @@ def test_shadow_residual_needs_no_side_files(tmp_path):
         assert not np.array_equal(model.logits([1, 2, 3]), model.logits([9, 2, 3]))
 
 
+def test_a_shadow_residual_needs_no_generation_prompt(cli, switch_folder, tmp_path):
+    base = random_base("dense", num_hidden_layers=1)
+    base.save_pretrained(tmp_path / "base")
+    template = (switch_folder.parent / "base" / "chat_template.jinja").read_text()
+    tokenizer = save_tokenizer(tmp_path / "base", template)
+    adapter = save_adapter(base, tmp_path / "shadow", cross_rank=4)
+    cli.output("compose", tmp_path / "base", adapter, "--output", tmp_path / "out")
+    bare = {"add_generation_prompt": False}
+    with ferrule.load(tmp_path / "out", device="cpu", prefix_cache=False) as model:
+        ids = reference_ids(tokenizer, QUESTION, **bare)
+        expected = model.generate(ids, adapter="shadow", **SCORED)
+        assert model.chat(QUESTION, "shadow", bare, **SCORED) == expected
+
+
 def test_loading_and_unloading(switch_folder, switch_tokenizer):
     root = switch_folder.parent
     ids = reference_ids(switch_tokenizer, QUESTION)

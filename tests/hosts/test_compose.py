@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -200,6 +201,10 @@ def assert_same_prompts(ours, theirs, chats):
                 continue
             if not prompted:  # upstream appends the token
                 continue
+        if name and entries[name]["type"] == "sr" and not prompted:  # upstream drops the token
+            with pytest.raises(jinja2.TemplateError, match="needs a generation prompt"):
+                pair[0].apply_chat_template(messages, **options)
+            continue
         for tokenize in (False, True):
             a, b = (
                 each.apply_chat_template(messages, tokenize=tokenize, **options) for each in pair
@@ -266,6 +271,19 @@ def test_a_role_marker_is_replaced_only_if_the_invocation_starts_there(compose, 
             tokenizer.apply_chat_template(
                 messages, adapter_name=adapter.name, add_generation_prompt=prompted
             )
+
+
+@pytest.mark.parametrize("name", ["shadow", "answer"])
+def test_a_continued_reply_keeps_its_adapter(compose, root, dense, name):
+    dense.adapter(root / "answer", invocation="<|start_of_role|>assistant<|end_of_role|>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(compose(root / "base", root / name))
+    render = functools.partial(tokenizer.apply_chat_template, adapter_name=name, tokenize=False)
+    messages = chat(("user", "a"), ("assistant", "b"), ("user", "c"))
+    continued = render(messages + chat(("assistant", "{")), continue_final_message=True)
+    assert continued == render(messages, add_generation_prompt=True) + "{"
+    assert f"<|{name}|>" in continued
+    with pytest.raises(jinja2.TemplateError, match=f'"{name}" needs'):
+        render(messages, continue_final_message=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
