@@ -50,6 +50,13 @@ static void check_module(fr_graph *g, const char *module) {
     if (fr_peft_check_targeted((fr_peft_config){read_option, g}, module, &cause) != FR_OK) {
         refuse_config(g, &cause);
     }
+    /* PEFT would put it in the place of the model's weight, and it may have been trained. */
+    if (fr_has_weight(g, "base_layer.weight")) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "%s.base_layer.weight would replace a weight of the base model; if training left "
+                  "that weight alone, save the adapter with save_embedding_layers=False",
+                  module);
+    }
 }
 
 /* Writes the path of the setting that applies to a module: the first of the patterns that matches

@@ -1,5 +1,6 @@
 """PEFT folders that are loaded onto a running model, against PEFT."""
 
+import copy
 import functools
 import shutil
 import threading
@@ -231,6 +232,16 @@ def test_a_refused_folder_leaves_the_old_adapter(
         with pytest.raises(ferrule.Error, match=message):
             ours.load_adapter("a", folder)
         np.testing.assert_array_equal(ours.logits(IDS, "a"), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
+def test_a_saved_copy_of_the_head_is_refused_with_the_remedy(base, tmp_path):
+    model, folder = base("phi3")
+    config = peft.LoraConfig(target_modules=["lm_head"], task_type="CAUSAL_LM")
+    peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(tmp_path)
+    message = "lm_head.base_layer.weight .*save_embedding_layers=False"
+    with ferrule.load(folder, "cpu") as ours, pytest.raises(ferrule.Error, match=message):
+        ours.load_adapter("a", tmp_path)
 
 
 def test_an_adapter_of_another_model_is_refused(base, adapters):
