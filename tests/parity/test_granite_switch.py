@@ -270,6 +270,33 @@ def test_a_folder_loads_beside_the_built_in_adapters(checkpoint, load, tmp_path)
         model.load_adapter("odd", folder)
 
 
+@over("dense")
+def test_a_reset_does_not_end_a_named_adapter(load, tmp_path):
+    model = load(prefix_cache=False)
+    model.load_adapter(
+        "later", granite_models.save_adapter(granite_models.random_base("dense"), tmp_path)
+    )
+    with pytest.raises(ferrule.Error, match=f"control token {RESET} at position 3"):
+        model.logits(text(3, [RESET], 2), adapter="later")
+    forced = RESTLESS | {"logit_bias": {RESET: 100}, "adapter": "later"}
+    result = model.generate(text(5), 2, **forced)
+    assert result.token_ids == [RESET, RESET]
+    assert result.logprobs[1] == model.generate(text(5, [7]), 1, **forced).logprobs[0]
+
+
+@over("dense")
+def test_a_sampled_control_token_overrides_a_folder_only_in_its_stream(checkpoint, load, tmp_path):
+    """The folder changes only the last MLP, which no cache depends on."""
+    last = {"target_modules": ["down_proj"], "layers_to_transform": 2}
+    folder = granite_models.save_adapter(granite_models.random_base("dense"), tmp_path, **last)
+    model = load(prefix_cache=False)
+    model.load_adapter("later", folder)
+    forced = RESTLESS | {"logit_bias": {251: 100}}
+    named, plain = (model.generate(text(5), 2, adapter=a, **forced) for a in ("later", None))
+    assert named.logprobs[0] != plain.logprobs[0]
+    assert (named.logprobs[1] != plain.logprobs[1]) == checkpoint.shadows
+
+
 HOW_TO_GET_F2 = "format F2 .*latest revision.*ferrule compose"
 REFUSALS = [
     ({"adapter_substitute_token_ids": None, "control_dims": 8}, f"format F0.*{HOW_TO_GET_F2}"),

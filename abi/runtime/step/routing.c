@@ -79,6 +79,13 @@ fr_status routing_check_unswitched(const fr_model *model, const int32_t *prompt,
                            "an adapter is named, but the prompt switches to %s at position %d",
                            model->graph.adapters.items[routed.adapter - 1].name, i);
         }
+        /* A return to the base has no adapter, and would leave the named one on. */
+        if (routed.embedded != prompt[i]) {
+            return FR_FAIL(
+                error, FR_INVALID_ARGUMENT,
+                "an adapter is named, but the prompt has the control token %d at position %d",
+                prompt[i], i);
+        }
     }
     return FR_OK;
 }
@@ -125,7 +132,8 @@ static fr_status route_rows(fr_model *model, bool *changed, fr_error *error) {
     return FR_OK;
 }
 
-/* The deltas of a base row, or of its shadow. A control token wins over the host's choice. */
+/* The deltas of a base row, or of its shadow. In each stream, an adapter that a token switched on
+ * wins over the host's choice. */
 static const frk_delta *deltas_of(const fr_model *model, const frk_row *row, bool shadow) {
     const routed_sequence *sequence = &model->routing.sequences[row->sequence];
     int32_t routed = model->routing.adapters[row->source];
