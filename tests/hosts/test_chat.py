@@ -187,6 +187,16 @@ def test_an_invocation_may_overlap_the_header(cli, switch_folder, tmp_path, comp
             assert model.chat(DIALOGUE, **SCORED) != expected
 
 
+def test_a_transcript_is_tokenised_on_its_own(switch_folder):
+    clip, words = (np.zeros(160, np.float32), 16000), "What is it?"
+    turn = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n"
+    options = {"device": "cpu", "prefix_cache": False, "recogniser": lambda *_: words}
+    with ferrule.load(switch_folder, **options) as model:
+        for form, same in [(turn, True), ("Question: {}", False)]:
+            heard = model.generate(form.format("<|audio|>"), audio=clip, **SCORED)
+            assert (heard == model.generate(form.format(words), **SCORED)) == same
+
+
 def test_importing_needs_no_extra():
     code = "import ferrule, sys; print({'jinja2', 'soundfile', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
