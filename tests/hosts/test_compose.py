@@ -403,6 +403,17 @@ def test_older_and_hand_edited_files_are_read(compose, root, template):
     assert_same_prompts(ours, usual, CHATS[:1])
 
 
+def test_transformers_does_not_take_the_tokenizer_for_mistrals(compose, switch_folder):
+    """It suspects only large vocabularies."""
+    ours = compose(switch_folder.parent / "base", switch_folder.parent / "cite")
+    text = "It's 12345 JavaScript"
+    plain, fixed = (
+        transformers.AutoTokenizer.from_pretrained(ours, **options).tokenize(text)
+        for options in ({}, {"fix_mistral_regex": True})
+    )
+    assert plain == fixed
+
+
 def test_without_an_unused_token_new_rows_are_the_mean(cli, root):
     file = root / "base" / "tokenizer.json"
     file.write_text(file.read_text().replace("unused_", "spare_"))

@@ -88,6 +88,8 @@ static json_object *describe_model(const composition *self) {
     json_object *config = allocated(json_tokener_parse(constants));
     int32_t cross_rank = stacked_rank(self, true);
     tree_set_integer(config, "ferrule_compose_format", COMPOSE_FORMAT);
+    /* Without a version, transformers takes a large tokenizer for a faulty one of Mistral's. */
+    tree_set_text(config, "transformers_version", "5.0.0");
     describe_base(self, config);
     tree_set_integer(config, "num_adapters", (int64_t)self->adapter_count);
     tree_set_integer(config, "max_lora_rank", stacked_rank(self, false));
