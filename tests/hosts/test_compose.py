@@ -19,6 +19,7 @@ import torch
 import transformers
 from peft.utils.other import get_pattern_key
 
+import ferrule
 from fake_hub import FakeHub
 from granite_models import (
     KINDS,
@@ -551,6 +552,20 @@ def test_a_bad_file_is_refused(refusal, root, file, changes, cause):
     else:
         path.write_bytes(path.read_bytes()[changes] if isinstance(changes, slice) else changes)
     assert cause in refusal("shadow")
+
+
+def test_the_limits_are_those_of_the_loader(compose, refusal, root, dense):
+    small = {"target_modules": ["q_proj"], "layers_to_transform": 0}
+    dense.adapter(root / "wide", 513, **small)
+    dense.adapter(root / "crossed", cross_rank=513, **small)
+    assert "q_proj has the rank 513, but Ferrule loads at most 512" in refusal("wide")
+    assert "cross_stream has the rank 513" in refusal("crossed")
+    ferrule.inspect(compose(root / "base", dense.adapter(root / "widest", 512, **small)))
+    thin = dense.adapter(root / "thin", 1, **small)
+    many = [f"a{i}={thin}" for i in range(1025)]
+    assert "1025 adapters, but Ferrule loads at most 1024" in refusal(*many)
+    full = compose(root / "base", *many[:-1], name="full")
+    assert len(ferrule.inspect(full)["adapters"]) == 1024
 
 
 def test_adapters_that_do_not_go_together_are_refused(refusal, root, dense):

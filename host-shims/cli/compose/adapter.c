@@ -4,6 +4,7 @@
 #include "hub/files.h"
 #include "terminal.h"
 
+#include <ferrule/ext/transform.h>
 #include <ferrule/kit/peft.h>
 #include <stdlib.h>
 
@@ -135,6 +136,10 @@ static fr_status read_update(adapter *self, const projection *place, int64_t lay
     FR_TRY(where == CROSS ? FR_OK : fr_peft_check_targeted(config, module, error));
     FR_TRY(apply_pattern(self, "rank_pattern", module, fr_peft_is_rank, &rank, error));
     FR_TRY(apply_pattern(self, "alpha_pattern", module, fr_peft_is_alpha, &alpha, error));
+    if (rank > FR_MAX_RANK) {
+        return FR_FAIL(error, FR_UNSUPPORTED, "%s has the rank %.0f, but Ferrule loads at most %d",
+                       module, rank, FR_MAX_RANK);
+    }
     update found = {a, b, (int32_t)rank};
     FR_TRY(stored_expect(a, (shape){{found.rank, place->inputs}}, error));
     FR_TRY(stored_expect(b, (shape){{place->module_outputs, found.rank}}, error));

@@ -8,6 +8,9 @@
 
 enum { MAX_PROMPTS = 8, MAX_PROMPT = 256 };
 
+/* As many as the Granite plugin loads. */
+enum { MAX_ADAPTERS = 1024 };
+
 /* The forms that the template's generation prompt can take. */
 typedef struct prompt_forms {
     char texts[MAX_PROMPTS][MAX_PROMPT];
@@ -197,6 +200,11 @@ static fr_status check_alike(const adapter *first, const adapter *other, fr_erro
 fr_status choose_controls(composition *self, fr_error *error) {
     int32_t marker;
     int32_t audio;
+    if (self->adapter_count > MAX_ADAPTERS) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "there are %zu adapters, but Ferrule loads at most %d", self->adapter_count,
+                       MAX_ADAPTERS);
+    }
     self->controls = allocated(calloc(self->adapter_count + 1, sizeof *self->controls));
     FR_TRY(read_template(self, error));
     FR_TRY(find_marker(self, &marker, error));
