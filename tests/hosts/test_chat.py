@@ -264,7 +264,7 @@ def test_loading_and_unloading(switch_folder, switch_tokenizer):
             results.append(model.chat(QUESTION, "mine", **SCORED))
             assert results[-1] == model.generate(ids, adapter="mine", **SCORED)
         assert len({str(result.logprobs) for result in results}) == 3
-        with pytest.raises(ferrule.Error, match="no such folder"):
+        with pytest.raises(ferrule.Error, match="missing: it is not a folder"):
             model.load_adapter("mine", root / "missing")
         assert [each["name"] for each in model.description["adapters"]] == ["mine"]
         model.unload_adapter("mine")
