@@ -11,7 +11,13 @@ import transformers
 
 import ferrule
 from ferrule._chat_template import ChatTemplate
-from granite_models import compose_upstream, random_base, save_adapter
+from granite_models import (
+    compose_upstream,
+    compose_upstream_with_tokenizer,
+    random_base,
+    save_adapter,
+    save_tokenizer,
+)
 from switch_model import variant
 
 SCORED = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 0, "max_tokens": 3}
@@ -145,6 +151,52 @@ def test_bad_chats(switch, messages, arguments, words):
         switch.chat(messages, **arguments)
 
 
+@pytest.mark.parametrize(
+    ("messages", "variables"),
+    [
+        ([{"role": "system", "content": "<guardian>"}], {}),
+        ([{"role": "user", "content": "a"}, {"role": "assistant", "content": "<guardian>"}], {}),
+        ([], {"documents": [{"text": "<guardian>"}]}),
+    ],
+)
+def test_an_invocation_that_no_user_wrote_is_refused(switch, messages, variables):
+    with pytest.raises(ferrule.Error, match="belongs in a user's message"):
+        switch.chat([*messages, {"role": "user", "content": "Hello"}], "guard", variables)
+
+
+@pytest.mark.parametrize("composer", ["ours", "upstream"])
+def test_an_invocation_may_overlap_the_header(cli, switch_folder, tmp_path, composer):
+    base = random_base("dense", num_hidden_layers=2)
+    base.save_pretrained(tmp_path / "base")
+    template = (switch_folder.parent / "base" / "chat_template.jinja").read_text()
+    tokenizer = save_tokenizer(tmp_path / "base", template)
+    texts = {"inside": "assistant<|end_of_role|>", "before": "\n<|start_of_role|>assistant"}
+    folders = [
+        save_adapter(base, tmp_path / name, alora_invocation_tokens=tokenizer.encode(text))
+        for name, text in texts.items()
+    ]
+    if composer == "ours":
+        cli.output("compose", tmp_path / "base", *folders, "--output", tmp_path / "out")
+    else:
+        compose_upstream_with_tokenizer(tmp_path / "base", folders, tmp_path / "out")
+    with ferrule.load(tmp_path / "out", device="cpu", prefix_cache=False) as model:
+        for folder in folders:
+            model.load_adapter("folder", folder)
+            expected = model.chat(DIALOGUE, "folder", **SCORED)
+            assert model.chat(DIALOGUE, folder.name, **SCORED) == expected
+            assert model.chat(DIALOGUE, **SCORED) != expected
+
+
+def test_a_transcript_is_tokenised_on_its_own(switch_folder):
+    clip, words = (np.zeros(160, np.float32), 16000), "What is it?"
+    turn = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n"
+    options = {"device": "cpu", "prefix_cache": False, "recogniser": lambda *_: words}
+    with ferrule.load(switch_folder, **options) as model:
+        for form, same in [(turn, True), ("Question: {}", False)]:
+            heard = model.generate(form.format("<|audio|>"), audio=clip, **SCORED)
+            assert (heard == model.generate(form.format(words), **SCORED)) == same
+
+
 def test_importing_needs_no_extra():
     code = "import ferrule, sys; print({'jinja2', 'soundfile', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -188,6 +240,20 @@ def test_shadow_residual_needs_no_side_files(tmp_path):
         assert not np.array_equal(model.logits([1, 2, 3]), model.logits([9, 2, 3]))
 
 
+def test_a_shadow_residual_needs_no_generation_prompt(cli, switch_folder, tmp_path):
+    base = random_base("dense", num_hidden_layers=1)
+    base.save_pretrained(tmp_path / "base")
+    template = (switch_folder.parent / "base" / "chat_template.jinja").read_text()
+    tokenizer = save_tokenizer(tmp_path / "base", template)
+    adapter = save_adapter(base, tmp_path / "shadow", cross_rank=4)
+    cli.output("compose", tmp_path / "base", adapter, "--output", tmp_path / "out")
+    bare = {"add_generation_prompt": False}
+    with ferrule.load(tmp_path / "out", device="cpu", prefix_cache=False) as model:
+        ids = reference_ids(tokenizer, QUESTION, **bare)
+        expected = model.generate(ids, adapter="shadow", **SCORED)
+        assert model.chat(QUESTION, "shadow", bare, **SCORED) == expected
+
+
 def test_loading_and_unloading(switch_folder, switch_tokenizer):
     root = switch_folder.parent
     ids = reference_ids(switch_tokenizer, QUESTION)
@@ -198,7 +264,7 @@ def test_loading_and_unloading(switch_folder, switch_tokenizer):
             results.append(model.chat(QUESTION, "mine", **SCORED))
             assert results[-1] == model.generate(ids, adapter="mine", **SCORED)
         assert len({str(result.logprobs) for result in results}) == 3
-        with pytest.raises(ferrule.Error, match="no such folder"):
+        with pytest.raises(ferrule.Error, match="missing: it is not a folder"):
             model.load_adapter("mine", root / "missing")
         assert [each["name"] for each in model.description["adapters"]] == ["mine"]
         model.unload_adapter("mine")

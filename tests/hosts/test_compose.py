@@ -1,6 +1,8 @@
 """`ferrule compose`, judged by granite-switch's loader and composer, and by PEFT."""
 
+import ast
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -17,6 +19,7 @@ import torch
 import transformers
 from peft.utils.other import get_pattern_key
 
+import ferrule
 from fake_hub import FakeHub
 from granite_models import (
     KINDS,
@@ -176,6 +179,11 @@ def assert_same_checkpoint(ours, theirs):
     assert configs[0] == configs[1]
 
 
+def asked(messages):
+    for content in (each["content"] for each in messages if each["role"] == "user"):
+        yield from [content] if isinstance(content, str) else (p.get("text", "") for p in content)
+
+
 def assert_same_prompts(ours, theirs, chats):
     pair = [transformers.AutoTokenizer.from_pretrained(folder) for folder in (ours, theirs)]
     assert pair[0].get_vocab() == pair[1].get_vocab()
@@ -183,8 +191,21 @@ def assert_same_prompts(ours, theirs, chats):
     tools = [{"type": "function", "function": {"name": "f"}}]
     extras = [{}, {"tools": tools, "documents": [{"text": "<check>"}], "enable_thinking": False}]
     names = [None, *read(ours)["adapter_names"]]
+    entries = ast.literal_eval(pair[0].chat_template.split("=", 1)[1].split("%}")[0].strip())
     for messages, name, prompted, extra in itertools.product(chats, names, [True, False], extras):
         options = {"adapter_name": name, "add_generation_prompt": prompted} | extra
+        invocation = entries[name].get("invocation_text") if name else None
+        if invocation and not any(invocation in text for text in asked(messages)):
+            if not invocation.startswith(("<|start_of_role|>", "<|im_start|>")):
+                with pytest.raises(jinja2.TemplateError, match="needs its invocation"):
+                    pair[0].apply_chat_template(messages, **options)
+                continue
+            if not prompted:  # upstream appends the token
+                continue
+        if name and entries[name]["type"] == "sr" and not prompted:  # upstream drops the token
+            with pytest.raises(jinja2.TemplateError, match="needs a generation prompt"):
+                pair[0].apply_chat_template(messages, **options)
+            continue
         for tokenize in (False, True):
             a, b = (
                 each.apply_chat_template(messages, tokenize=tokenize, **options) for each in pair
@@ -238,6 +259,32 @@ def test_chatml_prompts_are_upstreams(compose, tmp_path, shadow):
     (theirs / "chat_template.jinja").write_text(text.replace("assistant\n'", r"assistant\n'"))
     assert_same_checkpoint(ours, theirs)
     assert_same_prompts(ours, theirs, CHATS)
+
+
+def test_a_role_marker_is_replaced_only_if_the_invocation_starts_there(compose, root, dense):
+    header = "<|start_of_role|>assistant<|end_of_role|>"
+    texts = ["<check>", "assistant<|end_of_role|>", f"\n{header}", "<|start_of_role|>system", "<|s"]
+    adapters = [dense.adapter(root / f"a{i}", invocation=text) for i, text in enumerate(texts)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(compose(root / "base", *adapters))
+    messages = chat(("system", "<check>"), ("user", "a"), ("assistant", "<check>"), ("user", "b"))
+    for adapter, prompted in itertools.product(adapters, [True, False]):
+        with pytest.raises(jinja2.TemplateError, match=f'"{adapter.name}" needs its invocation'):
+            tokenizer.apply_chat_template(
+                messages, adapter_name=adapter.name, add_generation_prompt=prompted
+            )
+
+
+@pytest.mark.parametrize("name", ["shadow", "answer"])
+def test_a_continued_reply_keeps_its_adapter(compose, root, dense, name):
+    dense.adapter(root / "answer", invocation="<|start_of_role|>assistant<|end_of_role|>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(compose(root / "base", root / name))
+    render = functools.partial(tokenizer.apply_chat_template, adapter_name=name, tokenize=False)
+    messages = chat(("user", "a"), ("assistant", "b"), ("user", "c"))
+    continued = render(messages + chat(("assistant", "{")), continue_final_message=True)
+    assert continued == render(messages, add_generation_prompt=True) + "{"
+    assert f"<|{name}|>" in continued
+    with pytest.raises(jinja2.TemplateError, match=f'"{name}" needs'):
+        render(messages, continue_final_message=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -355,6 +402,17 @@ def test_older_and_hand_edited_files_are_read(compose, root, template):
     ours = compose(base, f"{root}/plain/")
     assert_same_tensors(ours, usual)
     assert_same_prompts(ours, usual, CHATS[:1])
+
+
+def test_transformers_does_not_take_the_tokenizer_for_mistrals(compose, switch_folder):
+    """It suspects only large vocabularies."""
+    ours = compose(switch_folder.parent / "base", switch_folder.parent / "cite")
+    text = "It's 12345 JavaScript"
+    plain, fixed = (
+        transformers.AutoTokenizer.from_pretrained(ours, **options).tokenize(text)
+        for options in ({}, {"fix_mistral_regex": True})
+    )
+    assert plain == fixed
 
 
 def test_without_an_unused_token_new_rows_are_the_mean(cli, root):
@@ -494,6 +552,20 @@ def test_a_bad_file_is_refused(refusal, root, file, changes, cause):
     else:
         path.write_bytes(path.read_bytes()[changes] if isinstance(changes, slice) else changes)
     assert cause in refusal("shadow")
+
+
+def test_the_limits_are_those_of_the_loader(compose, refusal, root, dense):
+    small = {"target_modules": ["q_proj"], "layers_to_transform": 0}
+    dense.adapter(root / "wide", 513, **small)
+    dense.adapter(root / "crossed", cross_rank=513, **small)
+    assert "q_proj has the rank 513, but Ferrule loads at most 512" in refusal("wide")
+    assert "cross_stream has the rank 513" in refusal("crossed")
+    ferrule.inspect(compose(root / "base", dense.adapter(root / "widest", 512, **small)))
+    thin = dense.adapter(root / "thin", 1, **small)
+    many = [f"a{i}={thin}" for i in range(1025)]
+    assert "1025 adapters, but Ferrule loads at most 1024" in refusal(*many)
+    full = compose(root / "base", *many[:-1], name="full")
+    assert len(ferrule.inspect(full)["adapters"]) == 1024
 
 
 def test_adapters_that_do_not_go_together_are_refused(refusal, root, dense):
