@@ -38,7 +38,7 @@ fr_status routing_apply(fr_model *model, const fr_batch *batch, frk_step *laid_o
  * must come before anything that reads its results or reuses its arrays. */
 fr_status routing_settle(fr_model *model, fr_error *error);
 
-/* FR_INVALID_ARGUMENT if the router gives any of a prompt's tokens an adapter. */
+/* FR_INVALID_ARGUMENT if the router gives a prompt's token an adapter, or embeds it as another. */
 fr_status routing_check_unswitched(const fr_model *model, const int32_t *prompt, int32_t count,
                                    fr_error *error);
 

@@ -183,10 +183,11 @@ def test_bad_words(client):
 
 
 def test_streaming_and_stop_strings(client, engine):
-    expected = engine.generate(PROMPT, 30, temperature=0, stop=[" and"])
+    stop = [engine.generate(PROMPT, 30, temperature=0).text[40:52]]
+    expected = engine.generate(PROMPT, 30, temperature=0, stop=stop)
     assert expected.finish_reason == "stop"
     chunks = client.completions.create(
-        model="model", prompt=PROMPT, max_tokens=30, temperature=0, stop=[" and"], stream=True
+        model="model", prompt=PROMPT, max_tokens=30, temperature=0, stop=stop, stream=True
     )
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
 
