@@ -262,8 +262,10 @@ def test_help_and_version(cli):
     )
     commands = re.findall(r"^  (\w+) ", cli.output("--help"), re.MULTILINE)
     assert set(commands) >= {"run", "inspect", "bench", "plugins", "path"}
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
     for command in commands:
+        pages = [docs / "cli.md", *docs.glob(f"{command}.md")]
+        manual = "".join(page.read_text() for page in pages)
         text = cli.output(command, "--help")
         assert text.startswith(f"Usage: ferrule {command}")
         assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in manual] == []

@@ -342,7 +342,7 @@ static inline long fr_peft_layer_after(const char *pattern, const char *module) 
 static inline int32_t fr_peft_in_layers(fr_peft_config config, const char *module) {
     int32_t count = fr_peft_count(config, "layers_to_transform");
     int32_t patterns = fr_peft_count(config, "layers_pattern");
-    long layer = patterns ? FR_PEFT_NO_LAYER : fr_peft_layer_after("", module);
+    long layer = patterns ? (long)FR_PEFT_NO_LAYER : fr_peft_layer_after("", module);
     for (int32_t i = 0; i < patterns && layer == FR_PEFT_NO_LAYER; i++) {
         fr_peft_value pattern = fr_peft_item(config, "layers_pattern", i);
         layer = fr_peft_layer_after(pattern.kind == FR_CONFIG_STRING ? pattern.text : "", module);
