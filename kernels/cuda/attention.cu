@@ -137,7 +137,7 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
                                                    tile * prefill_tile_pairs};
         }
     });
-    return {decodes.items > 0, prefill_items};
+    return {decodes.items, prefill_items};
 }
 
 void add_attention_needs(const frk_program &program, workspace_needs &needs) {
@@ -173,8 +173,8 @@ void enqueue_attention(pass &p, const frk_attention &op) {
                                      reinterpret_cast<float *>(p.device->workspace.partials),
                                      p.device->workspace.counters};
     attention_load load = p.loads[op.cache.group * FRK_ROW_SET_COUNT + p.set];
-    if (load.decodes) {
-        launch_decode(p, arguments, runs_on_tensor_cores(p.device, group));
+    if (load.decode_items != 0) {
+        launch_decode(p, arguments, load.decode_items, runs_on_tensor_cores(p.device, group));
     }
     if (load.prefill_items > 0) {
         launch_prefill(p, arguments, load.prefill_items);

@@ -73,7 +73,8 @@ void enqueue_attention(pass &p, const frk_attention &op);
 
 cudaError_t configure_decode_kernels();
 bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores);
-void launch_decode(pass &p, const attention_arguments &arguments, bool on_tensor_cores);
+void launch_decode(pass &p, const attention_arguments &arguments, int32_t items,
+                   bool on_tensor_cores);
 
 cudaError_t configure_prefill_kernels(const frk_device *device);
 bool prefill_fits(const frk_device *device, int32_t head_size);

@@ -442,15 +442,19 @@ bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores) 
     return kernel_for_twins(group.head_size, group.heads_per_task, on_tensor_cores) != nullptr;
 }
 
-void launch_decode(pass &p, const attention_arguments &a, bool on_tensor_cores) {
+void launch_decode(pass &p, const attention_arguments &a, int32_t items, bool on_tensor_cores) {
     const variant &chosen = variants[size_class(a.head_size)];
-    // The count of items is on the device, so that a graph can be replayed; spare blocks just end.
-    int32_t blocks = p.rows() * (a.heads / a.heads_per_task) +
-                     decode_blocks_per_processor * p.device->properties.multiProcessorCount;
     decode_function for_twins =
         p.data.kind == shadowed_step
             ? kernel_for_twins(a.head_size, a.heads_per_task, on_tensor_cores)
             : nullptr;
+    // The blocks share out however many items the device finds. An idle block is not free: it
+    // queues for a place behind the busy ones, and the next kernel cannot start before it has.
+    int32_t tasks = a.heads / a.heads_per_task;
+    int32_t wave = decode_blocks_per_processor * p.device->properties.multiProcessorCount;
+    int32_t blocks = items == any_decode_items
+                         ? std::max(wave, p.rows() / (for_twins ? 2 : 1) * tasks)
+                         : items * tasks;
     p.launch(for_twins ? for_twins : chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
              chosen.shared_bytes((for_twins ? 2 : 1) * a.heads_per_task, a.head_size), a);
 }

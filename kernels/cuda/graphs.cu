@@ -12,9 +12,8 @@ cudaGraphExec_t capture(frk_device *device, int32_t slot, const step_shape &shap
     if (shape.rows[FRK_ALL_ROWS] > tile_rows) {
         find_blas(device); // opening it does not belong in a capture
     }
-    // A graph must serve every step of its size, so it launches all the decode kernels.
     std::fill_n(device->attention_loads, device->program->group_count * FRK_ROW_SET_COUNT,
-                attention_load{true, 0});
+                attention_load{any_decode_items, 0});
     std::fill_n(device->first_adapted_rows, FRK_ROW_SET_COUNT, 0);
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;

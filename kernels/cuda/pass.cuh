@@ -76,9 +76,11 @@ group_data group_in_step(const frk_program &program, const step_data &step, int3
 
 // The host's copy of how much attention there is to launch.
 struct attention_load {
-    bool decodes;
+    int32_t decode_items;
     int32_t prefill_items;
 };
+
+constexpr int32_t any_decode_items = -1; // in a graph, which must serve every step of its size
 
 struct pass {
     frk_device *device;
