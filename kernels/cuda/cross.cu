@@ -95,9 +95,8 @@ void enqueue_cross(pass &p, int32_t op_index) {
                          handover_from(p, op_index)};
     int32_t windows = divide_up(p.rows(), delta_window) - a.first_window;
     if (op.site != 0) {
-        delta_arguments &d = a.deltas = deltas_of(p, op_index, 1);
+        delta_arguments &d = a.deltas = deltas_of(p, op_index, a.value, 1);
         d.spare_blocks = divide_up(d.spare_blocks, windows);
-        d.in = a.value;
         d.in.gather = a.bases;
         d.on_tensor_cores = d.lowered_type == FR_BFLOAT16 && d.in.width % 8 == 0 &&
                             starts_on_16_bytes(d.in.data) && d.in.stride % 16 == 0;

@@ -33,7 +33,7 @@ __device__ inline void prefetch_delta(const delta_arguments &d, const frk_delta 
     size_t up_bytes =
         ((size_t)(outputs - 1) * delta.up_stride + delta.rank) * frk_type_size(delta.up_type);
     if (delta.up_stride <= 2 * delta.rank && up_bytes <= 2 << 20) {
-        size_t share = frk_round_up(up_bytes / rank_parts + 1, 16);
+        size_t share = frk_round_up(up_bytes / d.rank_parts + 1, 16);
         prefetch_range(delta.up, part * share, min(up_bytes, (part + 1) * share));
     }
 }
@@ -41,11 +41,11 @@ __device__ inline void prefetch_delta(const delta_arguments &d, const frk_delta 
 // By one warp.
 __device__ inline void describe_job(const delta_arguments &d, int32_t index, bool prefetches,
                                     down_job &job) {
-    int32_t part = index % rank_parts;
-    int32_t segment = index / rank_parts % d.segment_count;
-    const delta_tile &tile = d.tiles[index / rank_parts / d.segment_count];
+    int32_t part = index % d.rank_parts;
+    int32_t segment = index / d.rank_parts % d.segment_count;
+    const delta_tile &tile = d.tiles[index / d.rank_parts / d.segment_count];
     frk_delta delta = d.find(tile, segment);
-    int32_t share = divide_up(delta.rank, rank_parts * ranks_together) * ranks_together;
+    int32_t share = divide_up(delta.rank, d.rank_parts * 4) * 4;
     int32_t begin = part * share;
     int32_t end = min(delta.rank, begin + share);
     if (threadIdx.x < delta_tile_rows) {
@@ -84,7 +84,8 @@ __device__ inline void claim_job(const delta_arguments &d, down_job &job) {
 }
 
 // The warps take turns at 32 columns, with `together` turns in flight, and are added in order.
-template <typename Input, int together>
+// A tile of up to eight rows has one half.
+template <typename Input, int together, int halves>
 __device__ void lower_on_tensor_cores(const delta_arguments &d, const down_job &job, int32_t first,
                                       float *scratch) {
     constexpr int turn = 32 * delta_warps;
@@ -93,7 +94,7 @@ __device__ void lower_on_tensor_cores(const delta_arguments &d, const down_job &
     int g = threadIdx.x % 32 / 4;
     int t = threadIdx.x % 4;
     const Input *low = reinterpret_cast<const Input *>(job.inputs[g]);
-    const Input *high = reinterpret_cast<const Input *>(job.inputs[g + 8]);
+    const Input *high = halves > 1 ? reinterpret_cast<const Input *>(job.inputs[g + 8]) : nullptr;
     const uint16_t *weights =
         static_cast<const uint16_t *>(job.down) + (size_t)min(first + g, job.end - 1) * d.in.width;
     float c[4] = {};
@@ -157,18 +158,20 @@ __device__ inline void lower_in_float32(const delta_arguments &d, const down_job
 constexpr int down_scratch_floats = delta_warps * delta_tile_rows * ranks_together;
 
 // Does the job that claim_job gave, and then others, until all are claimed.
-template <typename Input, int together>
+template <typename Input, int together, int together_if_short = together>
 __device__ void run_jobs(const delta_arguments &d, down_job &job, float *scratch) {
     while (job.exists) {
         for (int32_t first = job.begin; first < job.end; first += ranks_together) {
-            if (d.on_tensor_cores && job.type == FR_BFLOAT16 && is_aligned(job.down, 16)) {
-                lower_on_tensor_cores<Input, together>(d, job, first, scratch);
-            } else {
+            if (!d.on_tensor_cores || job.type != FR_BFLOAT16 || !is_aligned(job.down, 16)) {
                 lower_in_float32(d, job, first);
+            } else if (together_if_short > together && !job.inputs[delta_tile_rows / 2]) {
+                lower_on_tensor_cores<Input, together_if_short, 1>(d, job, first, scratch);
+            } else {
+                lower_on_tensor_cores<Input, together, 2>(d, job, first, scratch);
             }
         }
         __syncthreads();
-        if (threadIdx.x == 0) {
+        if (threadIdx.x == delta_threads - 1) { // the first warp claims meanwhile
             add_releasing(&d.progress->done, 1);
         }
         claim_job(d, job);

@@ -1,4 +1,4 @@
-// The second half of a delta: adding up (scale * down x) to a block's sums.
+// The second half of a delta, where a product's sums are whole and in shared memory.
 #ifndef FERRULE_CUDA_DELTA_UP_CUH
 #define FERRULE_CUDA_DELTA_UP_CUH
 
@@ -16,7 +16,7 @@ struct up_matrix {
 struct delta_plan {
     down_job job;
     int32_t first_row;
-    int32_t tile_count; // 0 if none of them has a delta here
+    int32_t tile_count;
     int32_t job_count;
     uint8_t rows[delta_window][delta_tile_rows];
     up_matrix ups[delta_window][FRK_MAX_SEGMENTS];
@@ -26,9 +26,11 @@ struct delta_plan {
 __device__ inline bool plan_deltas(const delta_arguments &d, int32_t row, delta_plan &plan) {
     static_assert(delta_threads == 4 * delta_window && FRK_MAX_SEGMENTS == 3);
     int32_t window = row / delta_window;
-    bool may_have_any = window >= d.first_row / delta_window;
-    int32_t first = may_have_any ? d.first_tiles[window] : 0;
-    int32_t count = may_have_any ? d.first_tiles[window + 1] - first : 0;
+    if (window < d.first_row / delta_window) {
+        return false;
+    }
+    int32_t first = d.first_tiles[window];
+    int32_t count = d.first_tiles[window + 1] - first;
     int32_t index = threadIdx.x / 4;
     int32_t segment = threadIdx.x % 4;
     bool found = false;
@@ -50,7 +52,7 @@ __device__ inline bool plan_deltas(const delta_arguments &d, int32_t row, delta_
     found = __syncthreads_or(found);
     if (threadIdx.x == 0) {
         plan.first_row = window * delta_window;
-        plan.tile_count = found ? count : 0;
+        plan.tile_count = count;
         plan.job_count = jobs;
     }
     __syncthreads();
@@ -60,9 +62,8 @@ __device__ inline bool plan_deltas(const delta_arguments &d, int32_t row, delta_
 // Holds for the whole block after its next barrier. The block has been through run_jobs. The last
 // warp is the likeliest to be idle.
 __device__ inline void await_jobs(const delta_arguments &d, const delta_plan &plan) {
-    if (threadIdx.x == delta_threads - 1 && plan.tile_count > 0) {
-        while (load_acquiring(&d.progress->done) < plan.job_count) {
-        }
+    if (threadIdx.x == delta_threads - 1) {
+        d.await_jobs(plan.job_count);
     }
 }
 
@@ -171,14 +172,11 @@ struct up_piece {
     }
 };
 
-// Follows a barrier, and ends with one if it changes anything. place_of(offset) says whose feature
+// Follows a barrier, and ends with one. place_of(offset) says whose feature
 // that column of the sums is; a span lies within one segment.
 template <int span, typename Place>
 __device__ void add_deltas(const delta_arguments &d, const delta_plan &plan, const sum_block &sums,
                            Place place_of) {
-    if (plan.tile_count == 0) {
-        return;
-    }
     int32_t spans = sums.features / span;
 #pragma unroll 1
     for (int32_t i = threadIdx.x / 32; i < plan.tile_count * spans; i += delta_warps) {

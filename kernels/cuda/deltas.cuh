@@ -1,9 +1,9 @@
 // Low-rank deltas, which run inside the kernel that ends their operation.
 //
-// `down x` is cut into jobs, which blocks claim from a counter as they start. Spare blocks at the
-// head of the grid have no other work, so the jobs overlap the product. `up` is applied to the sums
-// in shared memory, just before the epilogue. A block waits there for the jobs, but only once it
-// has seen all of them claimed, and a job waits for no block: so no schedule can deadlock.
+// `down x` is cut into jobs, which the first blocks of the grid claim from a counter. Where the
+// wave has room, those are spare blocks with no other work, so the jobs overlap the product. A
+// block waits for the jobs before it applies `up`. A job waits for no block, and a block that takes
+// jobs goes on until all are claimed, so the first block to start could do them all.
 //
 // A job's sums have one order, and each element of a result belongs to one thread, so a row's bits
 // do not depend on its tile.
@@ -14,15 +14,18 @@
 
 constexpr int delta_threads = 256;
 constexpr int delta_warps = delta_threads / 32;
-constexpr int rank_parts = 4; // jobs for each tile and segment
 
 struct delta_arguments {
     const delta_tile *tiles;
     const int32_t *first_tiles;
     const int32_t *tile_count;
+    const frk_delta *const *adapters;
+    const uint8_t *adapter_of_row;
     delta_progress *progress; // null if the operation takes no deltas in this step
     int32_t first_row;        // the rows before it have none
     int32_t spare_blocks;
+    int32_t rank_parts; // jobs for each tile and segment
+    bool exact;
 
     view in;
     const float *gain;    // still to be applied to `in`
@@ -42,19 +45,31 @@ struct delta_arguments {
 
     __device__ int32_t job_count() const { return *tile_count * segment_count * rank_parts; }
 
+    __device__ void await_jobs(int32_t jobs) const {
+        while (load_acquiring(&progress->done) < jobs) {
+        }
+    }
+
     __device__ frk_delta find(const delta_tile &tile, int32_t segment) const {
         bool applies = sites[segment] != 0 && (tile.shadow || !shadows_only);
         return applies ? tile.deltas[sites[segment]] : frk_delta{};
     }
 };
 
-// All but the input, the sites and the outputs.
-inline delta_arguments deltas_of(const pass &p, int32_t op_index, int32_t segment_count) {
+// All but the sites and the outputs.
+inline delta_arguments deltas_of(const pass &p, int32_t op_index, view in, int32_t segment_count) {
     const adapted_rows &rows = p.data.adapted[p.set];
-    delta_arguments d = {rows.tiles, rows.first_tiles,
+    delta_arguments d = {rows.tiles,
+                         rows.first_tiles,
                          rows.first_tiles + divide_up(p.rows(), delta_window),
-                         p.data.progress + op_index, p.device->first_adapted_rows[p.set]};
-    d.spare_blocks = std::min((p.rows() - d.first_row) * segment_count * rank_parts,
+                         rows.adapters,
+                         rows.adapter_of_row,
+                         p.data.progress + op_index,
+                         p.device->first_adapted_rows[p.set]};
+    d.in = in;
+    d.exact = p.device->settings.exact;
+    d.rank_parts = in.width > 4096 ? 8 : 4; // a job's time is that of one multiprocessor's reading
+    d.spare_blocks = std::min((p.rows() - d.first_row) * segment_count * d.rank_parts,
                               p.device->properties.multiProcessorCount);
     d.lowered = p.device->workspace.lowered;
     d.lowered_type = p.device->settings.compute;

@@ -14,11 +14,18 @@ struct cache_view {
     const int32_t *blocks;
     fr_dtype type;
 
-    // From first_head.
+    __device__ int32_t block_of(int32_t table_start, int32_t position) const {
+        return blocks[table_start + (int32_t)((uint32_t)position / (uint32_t)block_size)];
+    }
+
+    // These two count from first_head.
+    __device__ size_t offset_in(int32_t block, int32_t position) const {
+        return block * page_bytes +
+               (size_t)((uint32_t)position % (uint32_t)block_size) * token_bytes;
+    }
+
     __device__ size_t offset(int32_t table_start, int32_t position) const {
-        uint32_t column = (uint32_t)position / (uint32_t)block_size;
-        return blocks[table_start + (int32_t)column] * page_bytes +
-               (size_t)(position - column * block_size) * token_bytes;
+        return offset_in(block_of(table_start, position), position);
     }
 };
 
@@ -34,6 +41,11 @@ inline cache_view view_of_cache(const pass &p, frk_cache_layer place, bool value
             group.type};
 }
 
+struct row_place {
+    int32_t position; // below zero if the row's heads are dropped
+    int32_t block;
+};
+
 struct head_steps {
     int32_t head_size;
     frk_norm norm;
@@ -41,6 +53,34 @@ struct head_steps {
     const int32_t *positions;
     const int32_t *table_starts; // null if the heads go to a view
     cache_view cache;
+
+    // Reads only the step's data.
+    __device__ row_place place_of(int32_t row) const {
+        int32_t position = positions[row];
+        int32_t table_start = table_starts ? table_starts[row] : 0;
+        return {position,
+                table_starts && position >= 0 ? cache.block_of(table_start, position) : 0};
+    }
+
+    __device__ fr_dtype stored_type(const view &out) const {
+        return table_starts ? cache.type : out.type;
+    }
+
+    __device__ char *destination(const view &out, int32_t row, row_place place,
+                                 int32_t head) const {
+        return table_starts ? cache.first_head + head * cache.head_bytes +
+                                  cache.offset_in(place.block, place.position)
+                            : out.row(row) + head * head_size * frk_type_size(out.type);
+    }
+
+    __device__ void turn(float &a, float &b, int32_t position, float frequency) const {
+        float sine;
+        float cosine;
+        sincosf((float)position * frequency, &sine, &cosine);
+        float turned_a = (a * cosine - b * sine) * rope.magnitude;
+        b = (b * cosine + a * sine) * rope.magnitude;
+        a = turned_a;
+    }
 };
 
 inline head_steps resolve_head_steps(const pass &p, const frk_head_steps &steps) {
@@ -54,19 +94,15 @@ inline head_steps resolve_head_steps(const pass &p, const frk_head_steps &steps)
     return resolved;
 }
 
-// Run by one warp. element(i) gives element i of the head.
+// Run by one warp, for any shape of head. element(i) gives element i of the head.
 template <typename Element>
-__device__ void finish_head(const head_steps &steps, const view &out, int32_t row, int32_t head,
-                            Element element) {
-    int32_t position = steps.positions[row];
-    if (position < 0) {
+__device__ void finish_head(const head_steps &steps, const view &out, int32_t row, row_place place,
+                            int32_t head, Element element) {
+    if (place.position < 0) {
         return;
     }
-    const cache_view &cache = steps.cache;
-    fr_dtype type = steps.table_starts ? cache.type : out.type;
-    char *to = steps.table_starts ? cache.first_head + head * cache.head_bytes +
-                                        cache.offset(steps.table_starts[row], position)
-                                  : out.row(row) + head * steps.head_size * frk_type_size(type);
+    fr_dtype type = steps.stored_type(out);
+    char *to = steps.destination(out, row, place, head);
     int lane = threadIdx.x % 32;
     float scale = 1;
     if (steps.norm.size) {
@@ -90,16 +126,70 @@ __device__ void finish_head(const head_steps &steps, const view &out, int32_t ro
             b *= steps.norm.gain[second];
         }
         if (turns) {
-            float sine;
-            float cosine;
-            sincosf((float)position * rope.frequencies[pair], &sine, &cosine);
-            float turned_a = (a * cosine - b * sine) * rope.magnitude;
-            b = (b * cosine + a * sine) * rope.magnitude;
-            a = turned_a;
+            steps.turn(a, b, place.position, rope.frequencies[pair]);
         }
         frk_store(to, type, first, a);
         frk_store(to, type, second, b);
     }
 }
+
+// The same for the usual shapes, four pairs to a thread. It keeps its place in the head from row to
+// row, and so reads the vectors once.
+class head_quads {
+  public:
+    __device__ static bool suit(const head_steps &steps) {
+        int32_t size = steps.head_size;
+        return size >= 8 && size <= 256 && (size & (size - 1)) == 0 && steps.rope.pairs % 4 == 0;
+    }
+
+    // Consecutive lanes share a head, each with its `index` in it. The bias is the head's own.
+    __device__ head_quads(const head_steps &steps, int index, const float *bias)
+        : steps(steps), turns(4 * index < steps.rope.pairs),
+          halves(turns && !steps.rope.interleaved), first(halves ? 4 * index : 8 * index),
+          second(first + (halves ? steps.rope.pairs : 4)) {
+        const float *gain = steps.norm.size ? steps.norm.gain : nullptr;
+        load_together({offset_or_null(bias, first), offset_or_null(bias, second),
+                       offset_or_null(gain, first), offset_or_null(gain, second),
+                       turns ? steps.rope.frequencies + 4 * index : nullptr},
+                      4, vectors);
+    }
+
+    // By whole warps. The head is sums * scale + bias, and a null `to` drops it.
+    __device__ void finish(const float *sums, float scale, int32_t position, char *to,
+                           fr_dtype type) const {
+        float4 a = *reinterpret_cast<const float4 *>(sums + first) * scale + vectors[0];
+        float4 b = *reinterpret_cast<const float4 *>(sums + second) * scale + vectors[1];
+        if (steps.norm.size) {
+            float squares = sum_of_squares(a) + sum_of_squares(b);
+            for (int distance = steps.head_size / 16; distance > 0; distance /= 2) {
+                squares += __shfl_xor_sync(whole_warp, squares, distance);
+            }
+            float unit = rsqrtf(squares / steps.head_size + steps.norm.epsilon);
+            a = a * unit * vectors[2];
+            b = b * unit * vectors[3];
+        }
+        if (!to) {
+            return;
+        }
+        if (turns) {
+            float4 x = halves ? a : float4{a.x, a.z, b.x, b.z};
+            float4 y = halves ? b : float4{a.y, a.w, b.y, b.w};
+            steps.turn(x.x, y.x, position, vectors[4].x);
+            steps.turn(x.y, y.y, position, vectors[4].y);
+            steps.turn(x.z, y.z, position, vectors[4].z);
+            steps.turn(x.w, y.w, position, vectors[4].w);
+            a = halves ? x : float4{x.x, y.x, x.y, y.y};
+            b = halves ? y : float4{x.z, y.z, x.w, y.w};
+        }
+        store_four(to, type, first, 4, a);
+        store_four(to, type, second, 4, b);
+    }
+
+  private:
+    const head_steps &steps;
+    bool turns, halves;
+    int first, second;
+    float4 vectors[5] = {{}, {}, {1, 1, 1, 1}, {1, 1, 1, 1}, {}}; // biases, gains, frequencies
+};
 
 #endif

@@ -34,28 +34,27 @@ __global__ __launch_bounds__(staging_threads) void stage_input_kernel(view in, c
     }
 }
 
-// It has no spare blocks. Its first blocks take on the deltas' jobs whatever their own rows, so
-// that those are done by the time that a few adapted rows at the end of a long step need them.
+// The last rows go first: a long step's few adapted rows are there, and they take the longest.
 template <bool adapted>
 __global__ __launch_bounds__(linear_threads,
                              4) void finish_kernel(const __grid_constant__ linear_arguments a) {
     __shared__ __align__(16) float sums[sum_capacity];
-    __shared__ float scales[tile_rows];
+    __shared__ row_facts facts[tile_rows];
     __shared__ delta_plan plan;
     let_next_kernel_start();
-    bool takes_jobs =
-        adapted &&
-        (plan_deltas(a.deltas, a.first_row + blockIdx.y * finishing_rows, plan) || blockIdx.y == 0);
-    if (takes_jobs) {
+    int32_t first_row = (gridDim.y - 1 - blockIdx.y) * finishing_rows;
+    work_unit unit = find_unit(a, blockIdx.x, first_row, finishing_rows);
+    find_row_places(a, unit, facts);
+    bool has_deltas = adapted && plan_deltas(a.deltas, a.first_row + first_row, plan);
+    if (has_deltas) {
         claim_job(a.deltas, plan.job);
     }
     wait_for_earlier_kernels();
-    if (takes_jobs) {
+    if (has_deltas) {
         run_jobs<uint16_t, 3>(a.deltas, plan.job, sums);
     }
-    work_unit unit = find_unit(a, blockIdx.x, blockIdx.y * finishing_rows, finishing_rows);
-    compute_row_scales(a, unit, scales);
-    finish_unit<4, 1, adapted ? 32 : 0>(a, unit, sums, scales, false, plan);
+    compute_row_scales(a, unit, facts);
+    finish_unit<4, 1>(a, unit, sums, facts, false, has_deltas ? &plan : nullptr);
 }
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
@@ -192,8 +191,7 @@ void bind_deltas(const pass &p, int32_t index, linear_arguments &a) {
     if (!p.has_adapted_rows() || !has_sites(op)) {
         return;
     }
-    delta_arguments &d = a.deltas = deltas_of(p, index, op.segment_count);
-    d.in = a.in;
+    delta_arguments &d = a.deltas = deltas_of(p, index, a.in, op.segment_count);
     d.gain = a.gain;
     d.on_tensor_cores = runs_on_tensor_cores(p.device, op);
     for (int32_t s = 0; s < op.segment_count; s++) {

@@ -58,9 +58,25 @@ __device__ inline int32_t partial_column(const linear_arguments &a, const work_u
     return place.feature < segment.weight.rows ? segment.first_partial + place.feature : -1;
 }
 
+// What the epilogue needs to know of each row, gathered ahead of it. Lives in shared memory.
+struct row_facts {
+    float scale;
+    row_place places[FRK_MAX_SEGMENTS];
+};
+
+// Reads only the step's data. Valid after the next barrier.
+__device__ inline void find_row_places(const linear_arguments &a, const work_unit &unit,
+                                       row_facts *facts) {
+    int32_t r = threadIdx.x % tile_rows;
+    int32_t s = threadIdx.x / tile_rows;
+    if (a.epilogue == FRK_HEADS && r < unit.row_count && s < a.segment_count) {
+        facts[r].places[s] = a.segments[s].heads.place_of(a.first_row + unit.first_row + r);
+    }
+}
+
 // The norm's scale for each row, from four threads a row. Valid after the next barrier.
 __device__ inline void compute_row_scales(const linear_arguments &a, const work_unit &unit,
-                                          float *scales) {
+                                          row_facts *facts) {
     int32_t r = threadIdx.x / 4;
     float squares = 0;
     if (a.square_sums && r < unit.row_count) {
@@ -73,7 +89,7 @@ __device__ inline void compute_row_scales(const linear_arguments &a, const work_
     }
     squares = warp_reduce<4>(squares, add());
     if (threadIdx.x % 4 == 0) {
-        scales[r] = a.square_sums ? rsqrtf(squares / a.in.width + a.epsilon) : 1;
+        facts[r].scale = a.square_sums ? rsqrtf(squares / a.in.width + a.epsilon) : 1;
     }
 }
 
@@ -141,8 +157,8 @@ __device__ inline float4 activate(fr_unary_function function, float4 y) {
     return y;
 }
 
-__device__ inline void finish_heads(const linear_arguments &a, const work_unit &unit,
-                                    const float *sums, const float *scales) {
+__device__ inline void finish_any_heads(const linear_arguments &a, const work_unit &unit,
+                                        const float *sums, const row_facts *facts) {
     const segment_arguments &segment = a.segments[unit.segment];
     int32_t head_size = segment.heads.head_size;
     int32_t heads = min(a.unit_features, segment.weight.rows - unit.first_feature) / head_size;
@@ -152,10 +168,41 @@ __device__ inline void finish_heads(const linear_arguments &a, const work_unit &
         int32_t feature = unit.first_feature + offset;
         const float *from = sums + r * (a.unit_features + sum_padding) + offset;
         finish_head(segment.heads, segment.out, a.first_row + unit.first_row + r,
-                    feature / head_size, [&](int e) {
-                        float y = from[e] * scales[r];
+                    facts[r].places[unit.segment], feature / head_size, [&](int e) {
+                        float y = from[e] * facts[r].scale;
                         return segment.bias ? y + segment.bias[feature + e] : y;
                     });
+    }
+}
+
+__device__ inline void finish_heads(const linear_arguments &a, const work_unit &unit,
+                                    const float *sums, const row_facts *facts) {
+    const segment_arguments &segment = a.segments[unit.segment];
+    const head_steps &steps = segment.heads;
+    if (!head_quads::suit(steps)) {
+        return finish_any_heads(a, unit, sums, facts);
+    }
+    int32_t threads_per_row = a.unit_features / 8;
+    int32_t element = threadIdx.x % threads_per_row * 8;
+    int32_t offset = element & -steps.head_size;
+    int32_t feature = unit.first_feature + offset;
+    bool exists = feature < segment.weight.rows;
+    int32_t head = feature / steps.head_size;
+    head_quads quads(steps, (element - offset) / 8,
+                     exists ? offset_or_null(segment.bias, feature) : nullptr);
+    int32_t rows_at_once = linear_threads / threads_per_row;
+    int32_t first_of_warp = threadIdx.x / 32 * 32 / threads_per_row;
+    int32_t in_warp = threadIdx.x % 32 / threads_per_row;
+#pragma unroll 1
+    for (int32_t first = first_of_warp; first < unit.row_count; first += rows_at_once) {
+        int32_t r = min(first + in_warp, unit.row_count - 1);
+        row_place place = facts[r].places[unit.segment];
+        bool kept = exists && r == first + in_warp && place.position >= 0;
+        char *to =
+            kept ? steps.destination(segment.out, a.first_row + unit.first_row + r, place, head)
+                 : nullptr;
+        quads.finish(sums + r * (a.unit_features + sum_padding) + offset, facts[r].scale,
+                     place.position, to, steps.stored_type(segment.out));
     }
 }
 
@@ -172,69 +219,88 @@ __device__ inline void hand_over_quad(const handover &next, int32_t row, int32_t
 }
 
 // Every epilogue but FRK_HEADS. A thread takes four features; without a gate, a warp takes a row.
-__device__ inline void finish_features(const linear_arguments &a, const work_unit &unit,
-                                       const float *sums, const float *scales) {
+template <int together>
+__device__ void finish_features(const linear_arguments &a, const work_unit &unit, const float *sums,
+                                const row_facts *facts) {
     const segment_arguments &first = a.segments[0];
     bool gated = a.epilogue == FRK_GATED;
     int32_t quads = (gated ? tile_features / 2 : tile_features) / 4;
+    int32_t rows_at_once = linear_threads / quads;
     int32_t offset = threadIdx.x % quads * 4;
     int32_t feature = unit.first_feature + offset;
     int32_t count = first.weight.rows - feature;
-    auto vector_quad = [&](const float *vector, float absent) {
-        return vector ? load_four(vector, FR_FLOAT32, feature, count)
-                      : float4{absent, absent, absent, absent};
-    };
-    float4 bias = vector_quad(first.bias, 0);
-    float4 up_bias = vector_quad(gated ? a.segments[1].bias : nullptr, 0);
-    float4 next_gain = vector_quad(a.next.gain, 1);
-    for (int32_t r = threadIdx.x / quads; r < unit.row_count; r += linear_threads / quads) {
-        int32_t row = a.first_row + unit.first_row + r;
-        const float4 *from =
-            reinterpret_cast<const float4 *>(sums + r * (tile_features + sum_padding) + offset);
-        float4 y = from[0] * scales[r] + bias;
-        if (a.epilogue == FRK_RESIDUAL) {
-            y = load_four(a.residual.row(row), FR_FLOAT32, feature, count) + y * a.scale;
-        } else {
-            y = activate(a.activation, y);
+    int32_t first_row = a.first_row + unit.first_row;
+#pragma unroll 1
+    for (int32_t start = threadIdx.x / quads; start < unit.row_count;
+         start += together * rows_at_once) {
+        enum { bias, up_bias, next_gain, residuals };
+        const float *starts[residuals + together] = {
+            offset_or_null(first.bias, feature),
+            offset_or_null(gated ? a.segments[1].bias : nullptr, feature),
+            offset_or_null(a.next.gain, feature)};
+#pragma unroll
+        for (int k = 0; k < together; k++) {
+            int32_t r = start + k * rows_at_once;
+            if (a.epilogue == FRK_RESIDUAL && r < unit.row_count) {
+                starts[residuals + k] =
+                    reinterpret_cast<const float *>(a.residual.row(first_row + r)) + feature;
+            }
         }
-        if (gated) {
-            y = y * (from[quads] * scales[r] + up_bias);
-        }
-        store_four(first.out.row(row), first.out.type, feature, count, y);
-        if (a.next.input) {
-            hand_over_quad(a.next, row, first.weight.rows, feature, y, next_gain);
+        float4 loaded[residuals + together] = {{}, {}, {1, 1, 1, 1}};
+        load_together(starts, count, loaded);
+#pragma unroll 1
+        for (int32_t k = 0, r = start; k < together && r < unit.row_count; k++, r += rows_at_once) {
+            const float4 *from =
+                reinterpret_cast<const float4 *>(sums + r * (tile_features + sum_padding) + offset);
+            float4 y = from[0] * facts[r].scale + loaded[bias];
+            y = a.epilogue == FRK_RESIDUAL ? loaded[residuals] + y * a.scale
+                                           : activate(a.activation, y);
+            if (gated) {
+                y = y * (from[quads] * facts[r].scale + loaded[up_bias]);
+            }
+            store_four(first.out.row(first_row + r), first.out.type, feature, count, y);
+            if (a.next.input) {
+                hand_over_quad(a.next, first_row + r, first.weight.rows, feature, y,
+                               loaded[next_gain]);
+            }
+            // An index that varies would move the array out of the registers.
+#pragma unroll
+            for (int i = residuals; i + 1 < residuals + together; i++) {
+                loaded[i] = loaded[i + 1];
+            }
         }
     }
 }
 
-// With `gathered`, the sums are already in shared memory, and the unit is one tile. A warp adds
-// deltas to delta_span features at once; with 0 there are none, and the plan is not read.
-template <int rows_together, int splits_together, int delta_span>
+// With `gathered`, the sums are already in shared memory, and the unit is one tile. With a plan, it
+// adds that plan's deltas.
+template <int rows_together, int splits_together>
 __device__ void finish_unit(const linear_arguments &a, work_unit unit, float *sums,
-                            const float *scales, bool gathered, const delta_plan &plan) {
+                            const row_facts *facts, bool gathered,
+                            const delta_plan *plan = nullptr) {
     for (int32_t left = unit.row_count; left > 0; left -= a.sum_rows) {
         unit.row_count = min(left, a.sum_rows);
         if (!gathered) {
             __syncthreads();
             gather_partials<rows_together, splits_together>(a, unit, sums);
         }
-        if constexpr (delta_span > 0) {
-            await_jobs(a.deltas, plan);
+        if (plan) {
+            await_jobs(a.deltas, *plan);
         }
         __syncthreads();
-        if constexpr (delta_span > 0) {
+        if (plan) {
             sum_block block = {sums, a.unit_features + sum_padding, a.first_row + unit.first_row,
                                unit.row_count, a.unit_features};
-            add_deltas<delta_span>(a.deltas, plan, block,
-                                   [&](int32_t offset) { return place_in_unit(a, unit, offset); });
+            add_deltas<32>(a.deltas, *plan, block,
+                           [&](int32_t offset) { return place_in_unit(a, unit, offset); });
         }
         if (a.epilogue == FRK_HEADS) {
-            finish_heads(a, unit, sums, scales);
+            finish_heads(a, unit, sums, facts);
         } else {
-            finish_features(a, unit, sums, scales);
+            finish_features<rows_together>(a, unit, sums, facts);
         }
         unit.first_row += a.sum_rows;
-        scales += a.sum_rows;
+        facts += a.sum_rows;
     }
 }
 

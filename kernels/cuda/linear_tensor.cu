@@ -5,6 +5,7 @@
 // its input is ready. Where blocks share a unit, the last to finish runs the epilogue.
 //
 // Fetching further ahead, into the L2 cache, measured slower at every distance.
+#include "delta_fragments.cuh"
 #include "linear_epilogue.cuh"
 #include "swizzle.cuh"
 
@@ -13,6 +14,7 @@ namespace {
 constexpr int rows_per_sweep = linear_threads / chunks;
 constexpr int max_stages = 6;
 constexpr int turns_together = 5; // in a delta's job
+constexpr int short_turns_together = 10;
 
 __host__ __device__ constexpr int stage_bytes(int input_rows) {
     return (tile_features + input_rows) * row_bytes;
@@ -215,19 +217,17 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
     const __grid_constant__ linear_arguments a, int stages) {
     constexpr int input_rows = row_groups * 8;
     extern __shared__ __align__(128) char shared[];
-    __shared__ float scales[tile_rows];
-    __shared__ delta_plan plan;
+    __shared__ row_facts facts[tile_rows];
+    __shared__ window_adapters window;
+    __shared__ down_job job;
     float *sums = reinterpret_cast<float *>(shared);
     uint32_t ring = shared_address(shared) + sum_bytes(a, input_rows);
     let_next_kernel_start();
 
-    uint32_t spare_blocks = adapted ? a.deltas.spare_blocks : 0;
-    if (adapted && blockIdx.x < spare_blocks) {
-        return run_spare_block<uint16_t, turns_together>(a.deltas, plan.job, sums);
-    }
-    uint32_t block = blockIdx.x - spare_blocks;
-    int32_t step = block * a.steps_per_block;
-    int32_t end = min(step + a.steps_per_block, total_steps(a));
+    // A spare block is one with no steps.
+    int32_t block = blockIdx.x - (adapted ? a.deltas.spare_blocks : 0);
+    int32_t step = max(block, 0) * a.steps_per_block;
+    int32_t end = block < 0 ? 0 : min(step + a.steps_per_block, total_steps(a));
     weight_fetcher weights(a, step, end - step);
     step_cursor inputs(a, step, end - step);
     work_unit rows = find_tile(a, 0).unit;
@@ -235,18 +235,31 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         weights.fetch(a, ring, stage_bytes(input_rows), stages);
     }
     prefetch_vectors(a);
-    bool has_deltas = adapted && plan_deltas(a.deltas, a.first_row + rows.first_row, plan);
-    if (has_deltas) {
-        claim_job(a.deltas, plan.job);
+    find_row_places(a, rows, facts);
+    int32_t first_row = a.first_row + rows.first_row;
+    bool takes_jobs = false;
+    if constexpr (adapted) {
+        takes_jobs = blockIdx.y == 0 && (int32_t)blockIdx.x < a.deltas.job_count();
+        if (block >= 0) {
+            request_adapters(a.deltas, first_row, window);
+        }
+    }
+    if (takes_jobs) {
+        claim_job(a.deltas, job);
+    } else if (block < 0) {
+        return;
     }
     wait_for_earlier_kernels();
     for (int i = 0; i < stages - 1; i++) {
         fetch_inputs<input_rows>(a, rows, inputs, ring, stages);
     }
-    if (has_deltas) {
-        run_jobs<uint16_t, turns_together>(a.deltas, plan.job, sums);
+    if (takes_jobs) {
+        run_jobs<uint16_t, turns_together, short_turns_together>(a.deltas, job, sums);
     }
-    compute_row_scales(a, rows, scales);
+    if (block < 0) {
+        return;
+    }
+    compute_row_scales(a, rows, facts);
 
     for (int stage = 0; step < end;) {
         int32_t tile = step / a.steps_per_tile;
@@ -261,18 +274,26 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
             stage = stage + 1 == stages ? 0 : stage + 1;
         }
         step += steps;
+        tile_place place = find_tile(a, tile);
+        int32_t split = block - first_block_of(a, tile);
+        if constexpr (adapted) {
+            int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
+            up_fragments<row_groups> ups = {a.deltas, window, first_row,
+                                            place_in_unit(a, place.unit, offset)};
+            int32_t splits = splits_of(a, tile);
+            ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
+        }
         products.store(sums);
 
-        tile_place place = find_tile(a, tile);
         int32_t steps_in_unit = a.unit_features / tile_features * a.steps_per_tile;
         bool alone = steps == steps_in_unit && a.unit_features == tile_features;
         if (!alone) {
-            publish_tile(a, place, block - first_block_of(a, tile), sums);
+            publish_tile(a, place, split, sums);
         }
         uint32_t *counter = a.counters + place.unit_index * gridDim.y + blockIdx.y;
         if (alone || arrives_last(counter, steps, steps_in_unit)) {
-            finish_unit<(row_groups < 4 ? row_groups : 4), 4, adapted ? 64 : 0>(
-                a, place.unit, sums, scales, alone, plan);
+            finish_unit<(row_groups < 4 ? row_groups : 4), (row_groups < 4 ? 8 : 4)>(
+                a, place.unit, sums, facts, alone);
         }
     }
 }
@@ -293,8 +314,8 @@ const variant variants[] = {make_variant<1>(), make_variant<2>(), make_variant<4
 
 // Small GPUs have room for one block only, which then gets the least that 64 rows can run in.
 size_t shared_allowance(const frk_device *device, bool adapted) {
-    static_assert(sizeof(delta_plan) <= 4608);
-    size_t static_and_reserved = adapted ? 6 << 10 : 4 << 10;
+    static_assert(sizeof(window_adapters) + sizeof(down_job) <= 5000);
+    size_t static_and_reserved = adapted ? 7936 : 4096;
     return std::max<size_t>(device->properties.sharedMemPerMultiprocessor / blocks_per_processor -
                                 static_and_reserved,
                             sum_capacity * sizeof(float) + 2 * stage_bytes(tile_rows));
@@ -324,7 +345,10 @@ void launch_tensor_product(pass &p, linear_arguments a) {
     bool adapted = a.deltas.progress != nullptr;
     int stages = std::min<int>(max_stages, (shared_allowance(p.device, adapted) - sums) / stage);
     dim3 grid(divide_up(total_steps(a), a.steps_per_block), divide_up(a.row_count, tile_rows));
-    a.deltas.spare_blocks = divide_up(a.deltas.spare_blocks, grid.y);
+    // A spare block that pushed another out of the wave would cost more than it saves.
+    int32_t wave = p.device->properties.multiProcessorCount * blocks_per_processor;
+    int32_t room = std::max(wave - (int32_t)(grid.x * grid.y), 0);
+    a.deltas.spare_blocks = std::min(a.deltas.spare_blocks, room) / grid.y;
     grid.x += a.deltas.spare_blocks;
     p.launch(chosen->kernels[adapted], grid, linear_threads, sums + stages * stage, a, stages);
 }

@@ -49,6 +49,8 @@ struct delta_progress {
 struct adapted_rows {
     int32_t *first_tiles; // for each window, and then the number of tiles
     delta_tile *tiles;
+    const frk_delta **adapters; // [window][delta_window]: each of the window's once, and then null
+    uint8_t *adapter_of_row;    // for whole windows: its index among those, or no_row
     int32_t *bases; // a shadow row's twin, and -1 for other rows; only in a shadowed step
 };
 

@@ -68,6 +68,32 @@ __device__ inline float4 load_four(const void *row, fr_dtype type, int32_t first
     return values;
 }
 
+// Several quads of float32 in one trip to memory. A null start leaves its quad as it is.
+template <int n>
+__device__ void load_together(const float *const (&starts)[n], int32_t count, float4 (&quads)[n]) {
+    bool whole = count >= 4;
+#pragma unroll
+    for (int i = 0; i < n; i++) {
+        whole = whole && is_aligned(starts[i], 16);
+    }
+    if (whole) {
+#pragma unroll
+        for (int i = 0; i < n; i++) {
+            quads[i] = starts[i] ? *reinterpret_cast<const float4 *>(starts[i]) : quads[i];
+        }
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < n; i++) {
+        auto element = [&](int e) { return e < count ? starts[i][e] : 0; };
+        quads[i] = starts[i] ? float4{element(0), element(1), element(2), element(3)} : quads[i];
+    }
+}
+
+__device__ inline const float *offset_or_null(const float *vector, int32_t offset) {
+    return vector ? vector + offset : nullptr;
+}
+
 __device__ inline void store_four(void *row, fr_dtype type, int32_t first, int32_t count,
                                   float4 values) {
     char *start = static_cast<char *>(row) + first * frk_type_size(type);
@@ -194,6 +220,11 @@ __device__ inline uint32_t shared_address(const void *pointer) {
 __device__ inline void copy_async(uint32_t to, const void *from, bool exists) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(exists ? 16 : 0)
+                 : "memory");
+}
+
+__device__ inline void copy_eight_async(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(to)), "l"(from)
                  : "memory");
 }
 

@@ -41,8 +41,9 @@ __global__ void state_kernel(const float *const *states, const int32_t *gather, 
 __global__ void heads_kernel(view in, head_steps steps, view out) {
     start_after_earlier_kernels();
     const char *from = in.row(blockIdx.x);
+    row_place place = steps.place_of(blockIdx.x);
     for (int32_t head = threadIdx.x / 32; head < in.width / steps.head_size; head += warps) {
-        finish_head(steps, out, blockIdx.x, head,
+        finish_head(steps, out, blockIdx.x, place, head,
                     [&](int i) { return frk_load(from, in.type, head * steps.head_size + i); });
     }
 }

@@ -60,6 +60,21 @@ delta_tile *write_window(const frk_row *rows, int32_t first, int32_t count, delt
     return end;
 }
 
+void write_adapters(const frk_row *rows, int32_t first, int32_t count, const adapted_rows &to) {
+    const frk_delta **begin = to.adapters + first;
+    const frk_delta **end = begin;
+    std::fill_n(begin, delta_window, nullptr);
+    std::fill_n(to.adapter_of_row + first, delta_window, no_row);
+    for (int32_t i = first; i < first + count; i++) {
+        if (rows[i].deltas) {
+            const frk_delta **found = std::find(begin, end, rows[i].deltas);
+            *found = rows[i].deltas;
+            end += found == end;
+            to.adapter_of_row[i] = (uint8_t)(found - begin);
+        }
+    }
+}
+
 void write_adapted_rows(const frk_step &step, frk_row_set set, const step_data &to) {
     const adapted_rows &adapted = to.adapted[set];
     const frk_row *rows = step.rows[set];
@@ -67,7 +82,9 @@ void write_adapted_rows(const frk_step &step, frk_row_set set, const step_data &
     delta_tile *end = adapted.tiles;
     adapted.first_tiles[0] = 0;
     for (int32_t first = 0; first < to.rows[set]; first += delta_window) {
-        end = write_window(rows, first, std::min(delta_window, count - first), end);
+        int32_t in_window = std::min(delta_window, count - first);
+        end = write_window(rows, first, in_window, end);
+        write_adapters(rows, first, in_window, adapted);
         adapted.first_tiles[first / delta_window + 1] = (int32_t)(end - adapted.tiles);
     }
     for (int32_t i = 0; to.kind == shadowed_step && i < to.rows[set]; i++) {
@@ -94,6 +111,9 @@ void carve_adaptation(carver &block, const frk_program &program, step_data &step
         int32_t rows = step.rows[set];
         step.adapted[set].first_tiles = block.take<int32_t>(divide_up(rows, delta_window) + 1);
         step.adapted[set].tiles = block.take<delta_tile>(rows);
+        step.adapted[set].adapters =
+            block.take<const frk_delta *>(frk_round_up(rows, delta_window));
+        step.adapted[set].adapter_of_row = block.take<uint8_t>(frk_round_up(rows, delta_window));
         if (step.kind == shadowed_step) {
             step.adapted[set].bases = block.take<int32_t>(rows);
             step.cache_positions[set] = block.take<int32_t>(rows);
