@@ -14,18 +14,22 @@ struct cross_arguments {
 };
 
 constexpr int turns_together = 5;
+constexpr int shared_floats = 10 << 10; // the sums, or a job's scratch and operands
+static_assert(shared_floats >= sum_capacity);
 constexpr int sum_stride = tile_features + sum_padding;
 
 __global__ __launch_bounds__(linear_threads,
                              2) void cross_kernel(const __grid_constant__ cross_arguments a) {
-    __shared__ __align__(16) float sums[sum_capacity];
+    __shared__ __align__(16) float sums[shared_floats];
     __shared__ int32_t bases[delta_window];
     __shared__ delta_plan plan;
     let_next_kernel_start();
     const delta_arguments &d = a.deltas;
     int32_t tile = (int32_t)blockIdx.x - d.spare_blocks;
     if (tile < 0) {
-        return run_spare_block<float, turns_together>(d, plan.job, sums);
+        idle_memory room = {reinterpret_cast<char *>(sums + down_scratch_floats),
+                            (shared_floats - down_scratch_floats) * sizeof(float)};
+        return run_spare_block<float, turns_together>(d, plan.job, sums, room);
     }
 
     int32_t first_row = (a.first_window + blockIdx.y) * delta_window;

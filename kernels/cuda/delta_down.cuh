@@ -10,7 +10,7 @@ constexpr int ranks_together = 8;
 struct down_job {
     const char *inputs[delta_tile_rows]; // null past the tile's end
     size_t results[delta_tile_rows];     // where each starts in `lowered`
-    const void *down;
+    const char *down;                    // its row `begin`
     fr_dtype type;
     float scale;
     int32_t begin, end;
@@ -55,7 +55,8 @@ __device__ inline void describe_job(const delta_arguments &d, int32_t index, boo
         job.results[threadIdx.x] = d.lowered_start(row, segment);
     }
     if (threadIdx.x == 0) {
-        job.down = delta.down;
+        job.down = static_cast<const char *>(delta.down) +
+                   (size_t)begin * d.in.width * frk_type_size(delta.down_type);
         job.type = delta.down_type;
         job.scale = delta.scale;
         job.begin = begin;
@@ -95,8 +96,8 @@ __device__ void lower_on_tensor_cores(const delta_arguments &d, const down_job &
     int t = threadIdx.x % 4;
     const Input *low = reinterpret_cast<const Input *>(job.inputs[g]);
     const Input *high = halves > 1 ? reinterpret_cast<const Input *>(job.inputs[g + 8]) : nullptr;
-    const uint16_t *weights =
-        static_cast<const uint16_t *>(job.down) + (size_t)min(first + g, job.end - 1) * d.in.width;
+    const uint16_t *weights = reinterpret_cast<const uint16_t *>(job.down) +
+                              (size_t)(min(first + g, job.end - 1) - job.begin) * d.in.width;
     float c[4] = {};
 #pragma unroll 1
     for (int32_t start = warp * 32; start < d.in.width; start += together * turn) {
@@ -136,7 +137,7 @@ __device__ inline void lower_in_float32(const delta_arguments &d, const down_job
     static_assert(delta_warps == ranks_together);
     int32_t rank = first + threadIdx.x / 32;
     const char *weights =
-        static_cast<const char *>(job.down) + (size_t)rank * d.in.width * frk_type_size(job.type);
+        job.down + (size_t)(rank - job.begin) * d.in.width * frk_type_size(job.type);
 #pragma unroll 1
     for (int r = 0; rank < job.end && r < delta_tile_rows && job.inputs[r]; r++) {
         float sum = 0;
@@ -157,12 +158,57 @@ __device__ inline void lower_in_float32(const delta_arguments &d, const down_job
 
 constexpr int down_scratch_floats = delta_warps * delta_tile_rows * ranks_together;
 
+// Shared memory that a block has no other use for.
+struct idle_memory {
+    char *data;
+    int32_t bytes;
+};
+
+// Registers would take a long job's operands in several trips, each behind a product's weights. If
+// they fit, this brings them in one, and points the job at the copies.
+template <typename Input>
+__device__ void copy_operands(const delta_arguments &d, down_job &job, idle_memory room) {
+    int32_t rows = __syncthreads_count(threadIdx.x < delta_tile_rows && job.inputs[threadIdx.x]);
+    size_t down_row = d.in.width * sizeof(uint16_t);
+    size_t input_row = d.in.width * sizeof(Input);
+    size_t down_bytes = (job.end - job.begin) * down_row;
+    if (rows == 0 || down_bytes + rows * input_row > (size_t)room.bytes) {
+        return;
+    }
+#pragma unroll 1
+    for (int32_t r = -1; r < rows; r++) {
+        uint32_t to = shared_address(room.data + (r < 0 ? 0 : down_bytes + r * input_row));
+        const char *from = r < 0 ? job.down : job.inputs[r];
+        int32_t bytes = r < 0 ? down_bytes : input_row;
+#pragma unroll 4
+        for (int32_t at = threadIdx.x * 16; at < bytes; at += delta_threads * 16) {
+            copy_async(to + at, from + at, true);
+        }
+    }
+    commit_copies();
+    __syncthreads();
+    if (threadIdx.x < rows) {
+        job.inputs[threadIdx.x] = room.data + down_bytes + threadIdx.x * input_row;
+    }
+    if (threadIdx.x == 0) {
+        job.down = room.data;
+    }
+    await_copies<0>();
+    __syncthreads();
+}
+
 // Does the job that claim_job gave, and then others, until all are claimed.
 template <typename Input, int together, int together_if_short = together>
-__device__ void run_jobs(const delta_arguments &d, down_job &job, float *scratch) {
+__device__ void run_jobs(const delta_arguments &d, down_job &job, float *scratch,
+                         idle_memory room = {}) {
     while (job.exists) {
+        bool on_tensor_cores =
+            d.on_tensor_cores && job.type == FR_BFLOAT16 && is_aligned(job.down, 16);
+        if (on_tensor_cores && room.bytes > 0 && d.is_long()) {
+            copy_operands<Input>(d, job, room);
+        }
         for (int32_t first = job.begin; first < job.end; first += ranks_together) {
-            if (!d.on_tensor_cores || job.type != FR_BFLOAT16 || !is_aligned(job.down, 16)) {
+            if (!on_tensor_cores) {
                 lower_in_float32(d, job, first);
             } else if (together_if_short > together && !job.inputs[delta_tile_rows / 2]) {
                 lower_on_tensor_cores<Input, together_if_short, 1>(d, job, first, scratch);
@@ -180,11 +226,12 @@ __device__ void run_jobs(const delta_arguments &d, down_job &job, float *scratch
 
 // The whole life of a spare block. Without a job it ends at once, to make room.
 template <typename Input, int together>
-__device__ void run_spare_block(const delta_arguments &d, down_job &job, float *scratch) {
+__device__ void run_spare_block(const delta_arguments &d, down_job &job, float *scratch,
+                                idle_memory room) {
     claim_job(d, job);
     if (job.exists) {
         wait_for_earlier_kernels();
-        run_jobs<Input, together>(d, job, scratch);
+        run_jobs<Input, together>(d, job, scratch, room);
     }
 }
 

@@ -1,8 +1,8 @@
 // The second half of a delta in the tensor-core product, where it goes into the warps' own sums.
 //
-// The blocks that share a tile of features share out the adapters too, so that no one of them has to
-// read all the `up` matrices at the end. In exact mode one takes them all: a row's delta must then
-// join the same partial sum in every batch.
+// The blocks that share a tile of features share out the adapters too, so that no one of them has
+// to read all the `up` matrices at the end. In exact mode one takes them all: a row's delta must
+// then join the same partial sum in every batch.
 #ifndef FERRULE_CUDA_DELTA_FRAGMENTS_CUH
 #define FERRULE_CUDA_DELTA_FRAGMENTS_CUH
 
@@ -24,16 +24,26 @@ struct window_adapters {
     int32_t job_count;
 };
 
-// Makes one trip to the step's data. The entries then travel with the thread's next group of copies.
-__device__ inline void request_adapters(const delta_arguments &d, int32_t first_row,
-                                        window_adapters &window) {
+struct requested_adapter {
+    const frk_delta *deltas;
+    uint8_t of_row;
+};
+
+__device__ inline requested_adapter adapter_to_request(const delta_arguments &d,
+                                                       int32_t first_row) {
+    int32_t index = first_row + threadIdx.x % delta_window;
+    return {d.adapters[index], d.adapter_of_row[index]};
+}
+
+// The entries travel with the thread's next group of copies.
+__device__ inline void request_adapters(const delta_arguments &d, requested_adapter mine,
+                                        int32_t jobs, window_adapters &window) {
     int32_t index = threadIdx.x % delta_window;
     int32_t segment = threadIdx.x / delta_window;
-    const frk_delta *deltas = d.adapters[first_row + index];
+    const frk_delta *deltas = mine.deltas;
     if (segment == FRK_MAX_SEGMENTS) {
-        window.of_row[index] = d.adapter_of_row[first_row + index];
+        window.of_row[index] = mine.of_row;
     }
-    int32_t jobs = d.job_count();
     if (deltas && segment < d.segment_count && d.sites[segment] == 0) {
         window.ups[index][segment].rank = 0;
     } else if (deltas && segment < d.segment_count) {
@@ -59,7 +69,8 @@ struct chunk_source {
     int32_t count;
 };
 
-// Chunks of bfloat16, filled up with zeroes. Unless they are `whole`, any type and alignment will do.
+// Chunks of bfloat16, filled up with zeroes. Unless they are `whole`, any type and alignment will
+// do.
 template <int n, typename Locate>
 __device__ void load_chunks(uint4 (&chunks)[n], const void *data, fr_dtype type, bool whole,
                             Locate locate) {
@@ -67,7 +78,8 @@ __device__ void load_chunks(uint4 (&chunks)[n], const void *data, fr_dtype type,
 #pragma unroll
         for (int i = 0; i < n; i++) {
             chunk_source from = locate(i);
-            chunks[i] = load_chunk(static_cast<const uint16_t *>(data) + from.first, from.count > 0);
+            chunks[i] =
+                load_chunk(static_cast<const uint16_t *>(data) + from.first, from.count > 0);
         }
         return;
     }
@@ -118,8 +130,8 @@ struct up_fragments {
                               int32_t column, bool awaited) const {
         int g = threadIdx.x % 32 / 4;
         int t = threadIdx.x % 4;
-        bool in_chunks = up.type == FR_BFLOAT16 && (up.rank | up.stride) % 8 == 0 &&
-                         is_aligned(up.data, 16);
+        bool in_chunks =
+            up.type == FR_BFLOAT16 && (up.rank | up.stride) % 8 == 0 && is_aligned(up.data, 16);
         uint4 weights[4] = {};
         load_chunks(weights, up.data, up.type, in_chunks, [&](int i) {
             int32_t feature = place.feature + 8 * i + g;
@@ -142,7 +154,8 @@ struct up_fragments {
             for (int i = 0; i < 2 * together; i++) {
                 int group = first + i / 2;
                 float products[4] = {};
-                multiply_chunks(products, weights[i % 2 * 2], weights[i % 2 * 2 + 1], lowered[i / 2]);
+                multiply_chunks(products, weights[i % 2 * 2], weights[i % 2 * 2 + 1],
+                                lowered[i / 2]);
                 // Not even a NaN among the weights may reach another adapter's rows.
 #pragma unroll
                 for (int j = 0; j < 4; j++) {

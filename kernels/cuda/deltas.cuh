@@ -43,6 +43,8 @@ struct delta_arguments {
         return ((size_t)row * segment_count + segment) * FRK_MAX_RANK;
     }
 
+    __host__ __device__ bool is_long() const { return in.width * frk_type_size(in.type) > 8192; }
+
     __device__ int32_t job_count() const { return *tile_count * segment_count * rank_parts; }
 
     __device__ void await_jobs(int32_t jobs) const {
@@ -68,7 +70,7 @@ inline delta_arguments deltas_of(const pass &p, int32_t op_index, view in, int32
                          p.device->first_adapted_rows[p.set]};
     d.in = in;
     d.exact = p.device->settings.exact;
-    d.rank_parts = in.width > 4096 ? 8 : 4; // a job's time is that of one multiprocessor's reading
+    d.rank_parts = d.is_long() ? 8 : 4;
     d.spare_blocks = std::min((p.rows() - d.first_row) * segment_count * d.rank_parts,
                               p.device->properties.multiProcessorCount);
     d.lowered = p.device->workspace.lowered;

@@ -142,21 +142,25 @@ class head_quads {
         return size >= 8 && size <= 256 && (size & (size - 1)) == 0 && steps.rope.pairs % 4 == 0;
     }
 
-    // Consecutive lanes share a head, each with its `index` in it. The bias is the head's own.
-    __device__ head_quads(const head_steps &steps, int index, const float *bias)
-        : steps(steps), turns(4 * index < steps.rope.pairs),
+    // Consecutive lanes share a head, each with its `index` in it.
+    __device__ head_quads(const head_steps &steps, int index)
+        : steps(steps), index(index), turns(4 * index < steps.rope.pairs),
           halves(turns && !steps.rope.interleaved), first(halves ? 4 * index : 8 * index),
-          second(first + (halves ? steps.rope.pairs : 4)) {
+          second(first + (halves ? steps.rope.pairs : 4)) {}
+
+    // Where this thread's five quads start: two of the head's bias, two of gain, and frequencies.
+    __device__ void find_vectors(const float *bias, const float **starts) const {
         const float *gain = steps.norm.size ? steps.norm.gain : nullptr;
-        load_together({offset_or_null(bias, first), offset_or_null(bias, second),
-                       offset_or_null(gain, first), offset_or_null(gain, second),
-                       turns ? steps.rope.frequencies + 4 * index : nullptr},
-                      4, vectors);
+        starts[0] = offset_or_null(bias, first);
+        starts[1] = offset_or_null(bias, second);
+        starts[2] = offset_or_null(gain, first);
+        starts[3] = offset_or_null(gain, second);
+        starts[4] = turns ? steps.rope.frequencies + 4 * index : nullptr;
     }
 
     // By whole warps. The head is sums * scale + bias, and a null `to` drops it.
-    __device__ void finish(const float *sums, float scale, int32_t position, char *to,
-                           fr_dtype type) const {
+    __device__ void finish(const float4 *vectors, const float *sums, float scale, int32_t position,
+                           char *to, fr_dtype type) const {
         float4 a = *reinterpret_cast<const float4 *>(sums + first) * scale + vectors[0];
         float4 b = *reinterpret_cast<const float4 *>(sums + second) * scale + vectors[1];
         if (steps.norm.size) {
@@ -187,9 +191,9 @@ class head_quads {
 
   private:
     const head_steps &steps;
+    int index;
     bool turns, halves;
     int first, second;
-    float4 vectors[5] = {{}, {}, {1, 1, 1, 1}, {1, 1, 1, 1}, {}}; // biases, gains, frequencies
 };
 
 #endif

@@ -50,11 +50,13 @@ __global__ __launch_bounds__(linear_threads,
         claim_job(a.deltas, plan.job);
     }
     wait_for_earlier_kernels();
+    compute_row_scales(a, unit, facts);
     if (has_deltas) {
         run_jobs<uint16_t, 3>(a.deltas, plan.job, sums);
+        finish_unit<4, 1>(a, unit, sums, facts, false, nullptr, &plan);
+    } else {
+        finish_unit<4, 1>(a, unit, sums, facts, false, nullptr, nullptr);
     }
-    compute_row_scales(a, unit, facts);
-    finish_unit<4, 1>(a, unit, sums, facts, false, has_deltas ? &plan : nullptr);
 }
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {

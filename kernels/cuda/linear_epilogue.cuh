@@ -175,21 +175,79 @@ __device__ inline void finish_any_heads(const linear_arguments &a, const work_un
     }
 }
 
+// One thread's part in a unit of heads that suit head_quads.
+struct head_share {
+    int32_t threads_per_row;
+    int32_t offset; // of its head in the unit
+    int32_t feature;
+    bool exists;
+    head_quads quads;
+
+    __device__ head_share(const linear_arguments &a, const work_unit &unit)
+        : threads_per_row(a.unit_features / 8),
+          offset(element() & -a.segments[unit.segment].heads.head_size),
+          feature(unit.first_feature + offset),
+          exists(feature < a.segments[unit.segment].weight.rows),
+          quads(a.segments[unit.segment].heads, (element() - offset) / 8) {}
+
+    __device__ int32_t element() const { return (threadIdx.x & (threads_per_row - 1)) * 8; }
+};
+
+// Likewise for the other epilogues: four features of every rows_at_once-th row. Without a gate, a
+// warp takes a row.
+struct feature_share {
+    int32_t quads, rows_at_once, first_row, offset, feature;
+
+    __device__ feature_share(const linear_arguments &a, const work_unit &unit)
+        : quads(a.epilogue == FRK_GATED ? tile_features / 8 : tile_features / 4),
+          rows_at_once(linear_threads / quads), first_row(threadIdx.x / quads),
+          offset(threadIdx.x % quads * 4), feature(unit.first_feature + offset) {}
+};
+
+// All that a thread reads from memory, besides the sums, to finish its first `together` rows of a
+// unit. It makes one trip, which can begin before the sums exist.
+template <int together>
+struct epilogue_inputs {
+    enum { bias, up_bias, next_gain, residuals = 4 }; // or as head_quads has them
+    float4 quads[residuals + together] = {{}, {}, {1, 1, 1, 1}, {1, 1, 1, 1}};
+
+    __device__ void load(const linear_arguments &a, const work_unit &unit) {
+        const segment_arguments &segment = a.segments[unit.segment];
+        const float *starts[residuals + together] = {};
+        int32_t count = 4;
+        if (a.epilogue != FRK_HEADS) {
+            feature_share share(a, unit);
+            count = segment.weight.rows - share.feature;
+            starts[bias] = offset_or_null(segment.bias, share.feature);
+            starts[up_bias] = offset_or_null(a.segments[1].bias, share.feature);
+            starts[next_gain] = offset_or_null(a.next.gain, share.feature);
+#pragma unroll
+            for (int k = 0; k < together; k++) {
+                int32_t r = share.first_row + k * share.rows_at_once;
+                if (a.epilogue == FRK_RESIDUAL && r < unit.row_count) {
+                    const char *row = a.residual.row(a.first_row + unit.first_row + r);
+                    starts[residuals + k] = reinterpret_cast<const float *>(row) + share.feature;
+                }
+            }
+        } else if (head_quads::suit(segment.heads)) {
+            head_share share(a, unit);
+            share.quads.find_vectors(
+                share.exists ? offset_or_null(segment.bias, share.feature) : nullptr, starts);
+        }
+        load_together(starts, count, quads);
+    }
+};
+
 __device__ inline void finish_heads(const linear_arguments &a, const work_unit &unit,
-                                    const float *sums, const row_facts *facts) {
+                                    const float *sums, const row_facts *facts,
+                                    const float4 *vectors) {
     const segment_arguments &segment = a.segments[unit.segment];
     const head_steps &steps = segment.heads;
     if (!head_quads::suit(steps)) {
         return finish_any_heads(a, unit, sums, facts);
     }
-    int32_t threads_per_row = a.unit_features / 8;
-    int32_t element = threadIdx.x % threads_per_row * 8;
-    int32_t offset = element & -steps.head_size;
-    int32_t feature = unit.first_feature + offset;
-    bool exists = feature < segment.weight.rows;
+    auto [threads_per_row, offset, feature, exists, quads] = head_share(a, unit);
     int32_t head = feature / steps.head_size;
-    head_quads quads(steps, (element - offset) / 8,
-                     exists ? offset_or_null(segment.bias, feature) : nullptr);
     int32_t rows_at_once = linear_threads / threads_per_row;
     int32_t first_of_warp = threadIdx.x / 32 * 32 / threads_per_row;
     int32_t in_warp = threadIdx.x % 32 / threads_per_row;
@@ -201,7 +259,7 @@ __device__ inline void finish_heads(const linear_arguments &a, const work_unit &
         char *to =
             kept ? steps.destination(segment.out, a.first_row + unit.first_row + r, place, head)
                  : nullptr;
-        quads.finish(sums + r * (a.unit_features + sum_padding) + offset, facts[r].scale,
+        quads.finish(vectors, sums + r * (a.unit_features + sum_padding) + offset, facts[r].scale,
                      place.position, to, steps.stored_type(segment.out));
     }
 }
@@ -218,71 +276,53 @@ __device__ inline void hand_over_quad(const handover &next, int32_t row, int32_t
     }
 }
 
-// Every epilogue but FRK_HEADS. A thread takes four features; without a gate, a warp takes a row.
+// Every epilogue but FRK_HEADS, for as many rows as the inputs cover.
 template <int together>
 __device__ void finish_features(const linear_arguments &a, const work_unit &unit, const float *sums,
-                                const row_facts *facts) {
+                                const row_facts *facts, epilogue_inputs<together> in) {
     const segment_arguments &first = a.segments[0];
-    bool gated = a.epilogue == FRK_GATED;
-    int32_t quads = (gated ? tile_features / 2 : tile_features) / 4;
-    int32_t rows_at_once = linear_threads / quads;
-    int32_t offset = threadIdx.x % quads * 4;
-    int32_t feature = unit.first_feature + offset;
-    int32_t count = first.weight.rows - feature;
-    int32_t first_row = a.first_row + unit.first_row;
+    auto [quads, rows_at_once, first_row, offset, feature] = feature_share(a, unit);
 #pragma unroll 1
-    for (int32_t start = threadIdx.x / quads; start < unit.row_count;
-         start += together * rows_at_once) {
-        enum { bias, up_bias, next_gain, residuals };
-        const float *starts[residuals + together] = {
-            offset_or_null(first.bias, feature),
-            offset_or_null(gated ? a.segments[1].bias : nullptr, feature),
-            offset_or_null(a.next.gain, feature)};
-#pragma unroll
-        for (int k = 0; k < together; k++) {
-            int32_t r = start + k * rows_at_once;
-            if (a.epilogue == FRK_RESIDUAL && r < unit.row_count) {
-                starts[residuals + k] =
-                    reinterpret_cast<const float *>(a.residual.row(first_row + r)) + feature;
-            }
+    for (int32_t r = first_row; r < unit.row_count; r += rows_at_once) {
+        int32_t row = a.first_row + unit.first_row + r;
+        const float4 *from =
+            reinterpret_cast<const float4 *>(sums + r * (tile_features + sum_padding) + offset);
+        float4 y = from[0] * facts[r].scale + in.quads[in.bias];
+        y = a.epilogue == FRK_RESIDUAL ? in.quads[in.residuals] + y * a.scale
+                                       : activate(a.activation, y);
+        if (a.epilogue == FRK_GATED) {
+            y = y * (from[quads] * facts[r].scale + in.quads[in.up_bias]);
         }
-        float4 loaded[residuals + together] = {{}, {}, {1, 1, 1, 1}};
-        load_together(starts, count, loaded);
-#pragma unroll 1
-        for (int32_t k = 0, r = start; k < together && r < unit.row_count; k++, r += rows_at_once) {
-            const float4 *from =
-                reinterpret_cast<const float4 *>(sums + r * (tile_features + sum_padding) + offset);
-            float4 y = from[0] * facts[r].scale + loaded[bias];
-            y = a.epilogue == FRK_RESIDUAL ? loaded[residuals] + y * a.scale
-                                           : activate(a.activation, y);
-            if (gated) {
-                y = y * (from[quads] * facts[r].scale + loaded[up_bias]);
-            }
-            store_four(first.out.row(first_row + r), first.out.type, feature, count, y);
-            if (a.next.input) {
-                hand_over_quad(a.next, first_row + r, first.weight.rows, feature, y,
-                               loaded[next_gain]);
-            }
-            // An index that varies would move the array out of the registers.
+        store_four(first.out.row(row), first.out.type, feature, first.weight.rows - feature, y);
+        if (a.next.input) {
+            hand_over_quad(a.next, row, first.weight.rows, feature, y, in.quads[in.next_gain]);
+        }
+        // An index that varies would move the array out of the registers.
 #pragma unroll
-            for (int i = residuals; i + 1 < residuals + together; i++) {
-                loaded[i] = loaded[i + 1];
-            }
+        for (int i = in.residuals; i + 1 < in.residuals + together; i++) {
+            in.quads[i] = in.quads[i + 1];
         }
     }
 }
 
-// With `gathered`, the sums are already in shared memory, and the unit is one tile. With a plan, it
-// adds that plan's deltas.
-template <int rows_together, int splits_together>
+// With `gathered`, the sums are already in shared memory, and the unit is one tile. `loaded` may
+// bring the inputs of a unit of few rows, and `plan` its deltas.
+template <int together, int splits_together>
 __device__ void finish_unit(const linear_arguments &a, work_unit unit, float *sums,
                             const row_facts *facts, bool gathered,
-                            const delta_plan *plan = nullptr) {
-    for (int32_t left = unit.row_count; left > 0; left -= a.sum_rows) {
-        unit.row_count = min(left, a.sum_rows);
+                            const epilogue_inputs<together> *loaded, const delta_plan *plan) {
+    int32_t rows_at_once = min(a.sum_rows, together * linear_threads / 32);
+    for (int32_t left = unit.row_count; left > 0; left -= rows_at_once) {
+        unit.row_count = min(left, rows_at_once);
         if (!gathered) {
             __syncthreads();
-            gather_partials<rows_together, splits_together>(a, unit, sums);
+            gather_partials<together, splits_together>(a, unit, sums);
+        }
+        epilogue_inputs<together> inputs;
+        if (loaded) {
+            inputs = *loaded;
+        } else if (!plan) {
+            inputs.load(a, unit);
         }
         if (plan) {
             await_jobs(a.deltas, *plan);
@@ -293,14 +333,16 @@ __device__ void finish_unit(const linear_arguments &a, work_unit unit, float *su
                                unit.row_count, a.unit_features};
             add_deltas<32>(a.deltas, *plan, block,
                            [&](int32_t offset) { return place_in_unit(a, unit, offset); });
+            inputs.load(a, unit);
         }
         if (a.epilogue == FRK_HEADS) {
-            finish_heads(a, unit, sums, facts);
+            finish_heads(a, unit, sums, facts, inputs.quads);
         } else {
-            finish_features<rows_together>(a, unit, sums, facts);
+            finish_features(a, unit, sums, facts, inputs);
         }
-        unit.first_row += a.sum_rows;
-        facts += a.sum_rows;
+        unit.first_row += rows_at_once;
+        facts += rows_at_once;
+        sums += gathered ? rows_at_once * (tile_features + sum_padding) : 0;
     }
 }
 

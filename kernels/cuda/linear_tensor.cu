@@ -228,33 +228,37 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
     int32_t block = blockIdx.x - (adapted ? a.deltas.spare_blocks : 0);
     int32_t step = max(block, 0) * a.steps_per_block;
     int32_t end = block < 0 ? 0 : min(step + a.steps_per_block, total_steps(a));
-    weight_fetcher weights(a, step, end - step);
-    step_cursor inputs(a, step, end - step);
     work_unit rows = find_tile(a, 0).unit;
-    for (int i = 0; i < stages - 1; i++) {
-        weights.fetch(a, ring, stage_bytes(input_rows), stages);
-    }
-    prefetch_vectors(a);
-    find_row_places(a, rows, facts);
     int32_t first_row = a.first_row + rows.first_row;
-    bool takes_jobs = false;
-    if constexpr (adapted) {
-        takes_jobs = blockIdx.y == 0 && (int32_t)blockIdx.x < a.deltas.job_count();
-        if (block >= 0) {
-            request_adapters(a.deltas, first_row, window);
-        }
-    }
+
+    // A load waits behind those that the multiprocessor has made before it, so these come first.
+    auto adapter = adapted ? adapter_to_request(a.deltas, first_row) : requested_adapter{};
+    int32_t jobs = adapted ? a.deltas.job_count() : 0;
+    bool takes_jobs = blockIdx.y == 0 && (int32_t)blockIdx.x < jobs;
     if (takes_jobs) {
         claim_job(a.deltas, job);
     } else if (block < 0) {
         return;
     }
+    if (adapted && block >= 0) {
+        request_adapters(a.deltas, adapter, jobs, window);
+    }
+    find_row_places(a, rows, facts);
+
+    weight_fetcher weights(a, step, end - step);
+    step_cursor inputs(a, step, end - step);
+    for (int i = 0; i < stages - 1; i++) {
+        weights.fetch(a, ring, stage_bytes(input_rows), stages);
+    }
+    prefetch_vectors(a);
     wait_for_earlier_kernels();
     for (int i = 0; i < stages - 1; i++) {
         fetch_inputs<input_rows>(a, rows, inputs, ring, stages);
     }
     if (takes_jobs) {
-        run_jobs<uint16_t, turns_together, short_turns_together>(a.deltas, job, sums);
+        run_jobs<uint16_t, turns_together, short_turns_together>(
+            a.deltas, job, sums,
+            {shared + sum_bytes(a, input_rows), block < 0 ? stages * stage_bytes(input_rows) : 0});
     }
     if (block < 0) {
         return;
@@ -291,9 +295,15 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
             publish_tile(a, place, split, sums);
         }
         uint32_t *counter = a.counters + place.unit_index * gridDim.y + blockIdx.y;
+        constexpr bool few_rows = row_groups < 4; // which leaves registers to load ahead into
+        constexpr int together = few_rows ? row_groups : 4;
+        epilogue_inputs<together> ahead;
+        if (few_rows) {
+            ahead.load(a, place.unit);
+        }
         if (alone || arrives_last(counter, steps, steps_in_unit)) {
-            finish_unit<(row_groups < 4 ? row_groups : 4), (row_groups < 4 ? 8 : 4)>(
-                a, place.unit, sums, facts, alone);
+            finish_unit<together, few_rows ? 8 : 4>(a, place.unit, sums, facts, alone,
+                                                    few_rows ? &ahead : nullptr, nullptr);
         }
     }
 }
