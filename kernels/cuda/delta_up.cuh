@@ -26,9 +26,6 @@ struct delta_plan {
 __device__ inline bool plan_deltas(const delta_arguments &d, int32_t row, delta_plan &plan) {
     static_assert(delta_threads == 4 * delta_window && FRK_MAX_SEGMENTS == 3);
     int32_t window = row / delta_window;
-    if (window < d.first_row / delta_window) {
-        return false;
-    }
     int32_t first = d.first_tiles[window];
     int32_t count = d.first_tiles[window + 1] - first;
     int32_t index = threadIdx.x / 4;

@@ -70,7 +70,7 @@ inline delta_arguments deltas_of(const pass &p, int32_t op_index, view in, int32
                          p.device->first_adapted_rows[p.set]};
     d.in = in;
     d.exact = p.device->settings.exact;
-    d.rank_parts = d.is_long() ? 8 : 4;
+    d.rank_parts = d.is_long() && p.rows() - d.first_row <= delta_window ? 8 : 4;
     d.spare_blocks = std::min((p.rows() - d.first_row) * segment_count * d.rank_parts,
                               p.device->properties.multiProcessorCount);
     d.lowered = p.device->workspace.lowered;

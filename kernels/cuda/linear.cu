@@ -34,29 +34,29 @@ __global__ __launch_bounds__(staging_threads) void stage_input_kernel(view in, c
     }
 }
 
-// The last rows go first: a long step's few adapted rows are there, and they take the longest.
+// With `beside_last`, the kernel before it is no source of its sums, and it need not wait for that.
 template <bool adapted>
-__global__ __launch_bounds__(linear_threads,
-                             4) void finish_kernel(const __grid_constant__ linear_arguments a) {
+__global__ __launch_bounds__(linear_threads, adapted ? 3 : 4) void finish_kernel(
+    const __grid_constant__ linear_arguments a, int32_t first_row, bool beside_last) {
     __shared__ __align__(16) float sums[sum_capacity];
     __shared__ row_facts facts[tile_rows];
     __shared__ delta_plan plan;
     let_next_kernel_start();
-    int32_t first_row = (gridDim.y - 1 - blockIdx.y) * finishing_rows;
+    first_row += blockIdx.y * finishing_rows;
     work_unit unit = find_unit(a, blockIdx.x, first_row, finishing_rows);
     find_row_places(a, unit, facts);
     bool has_deltas = adapted && plan_deltas(a.deltas, a.first_row + first_row, plan);
     if (has_deltas) {
         claim_job(a.deltas, plan.job);
     }
-    wait_for_earlier_kernels();
-    compute_row_scales(a, unit, facts);
+    if (!beside_last || (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1)) {
+        wait_for_earlier_kernels();
+    }
     if (has_deltas) {
         run_jobs<uint16_t, 3>(a.deltas, plan.job, sums);
-        finish_unit<4, 1>(a, unit, sums, facts, false, nullptr, &plan);
-    } else {
-        finish_unit<4, 1>(a, unit, sums, facts, false, nullptr, nullptr);
     }
+    compute_row_scales(a, unit, facts);
+    finish_unit<4, 1>(a, unit, sums, facts, false, nullptr, has_deltas ? &plan : nullptr);
 }
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
@@ -252,9 +252,19 @@ fr_status for_each_launch(const pass &p, linear_arguments a, Run run) {
     return FR_OK;
 }
 
+// A long step may have a few adapted rows at its end. They take the longest, so they go first.
 void launch_finish(pass &p, const linear_arguments &a) {
-    p.launch(a.deltas.progress ? finish_kernel<true> : finish_kernel<false>,
-             dim3(a.units, divide_up(a.row_count, finishing_rows)), linear_threads, 0, a);
+    int32_t blocks = divide_up(a.row_count, finishing_rows);
+    int32_t plain_rows = std::max(a.deltas.first_row - a.first_row, 0);
+    int32_t plain = a.deltas.progress ? std::min(plain_rows / finishing_rows, blocks) : blocks;
+    bool beside_last = plain < blocks && !p.follows_kernel;
+    if (plain < blocks) {
+        p.launch(finish_kernel<true>, dim3(a.units, blocks - plain), linear_threads, 0, a,
+                 plain * finishing_rows, false);
+    }
+    if (plain > 0) {
+        p.launch(finish_kernel<false>, dim3(a.units, plain), linear_threads, 0, a, 0, beside_last);
+    }
 }
 
 fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int rows_per_sweep = linear_threads / chunks;
 constexpr int max_stages = 6;
-constexpr int turns_together = 5; // in a delta's job
+constexpr int early_delta_steps = 16; // by when the jobs are done
+constexpr int turns_together = 5;     // in a delta's job
 constexpr int short_turns_together = 10;
 
 __host__ __device__ constexpr int stage_bytes(int input_rows) {
@@ -39,6 +40,18 @@ __device__ void await_all_copies_but(int pending) {
         }
     }
     await_copies<most>();
+}
+
+// A block starts while the kernel before it runs its epilogue, perhaps on the same multiprocessor.
+// A burst of fetches would hold up all that kernel's loads and stores, so the first ones are spaced
+// at about the rate at which memory answers them.
+__device__ void pause_between_fetches() {
+#if __CUDA_ARCH__ >= 900
+    constexpr int cycles = 1100;
+    for (long long start = clock64(); clock64() - start < cycles;) {
+        __nanosleep(20);
+    }
+#endif
 }
 
 struct tile_place {
@@ -247,7 +260,10 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
 
     weight_fetcher weights(a, step, end - step);
     step_cursor inputs(a, step, end - step);
-    for (int i = 0; i < stages - 1; i++) {
+    for (int i = 0; i < min(stages - 1, end - step); i++) {
+        if (i > 0) {
+            pause_between_fetches();
+        }
         weights.fetch(a, ring, stage_bytes(input_rows), stages);
     }
     prefetch_vectors(a);
@@ -269,6 +285,8 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         int32_t tile = step / a.steps_per_tile;
         int32_t steps = min(end, (tile + 1) * a.steps_per_tile) - step;
         warp_products<row_groups> products;
+        // In a long stretch, the deltas' trips to memory overlap those of the last steps.
+        int32_t deltas_after = steps > early_delta_steps ? steps - 4 : steps - 1;
         for (int32_t i = 0; i < steps; i++) {
             await_all_copies_but(stages - 2);
             __syncthreads();
@@ -276,23 +294,24 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
             fetch_inputs<input_rows>(a, rows, inputs, ring, stages);
             products.add_step(ring + stage * stage_bytes(input_rows));
             stage = stage + 1 == stages ? 0 : stage + 1;
+            if (adapted && i == deltas_after) {
+                tile_place place = find_tile(a, tile);
+                int32_t split = block - first_block_of(a, tile);
+                int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
+                up_fragments<row_groups> ups = {a.deltas, window, first_row,
+                                                place_in_unit(a, place.unit, offset)};
+                int32_t splits = splits_of(a, tile);
+                ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
+            }
         }
         step += steps;
-        tile_place place = find_tile(a, tile);
-        int32_t split = block - first_block_of(a, tile);
-        if constexpr (adapted) {
-            int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
-            up_fragments<row_groups> ups = {a.deltas, window, first_row,
-                                            place_in_unit(a, place.unit, offset)};
-            int32_t splits = splits_of(a, tile);
-            ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
-        }
         products.store(sums);
 
+        tile_place place = find_tile(a, tile);
         int32_t steps_in_unit = a.unit_features / tile_features * a.steps_per_tile;
         bool alone = steps == steps_in_unit && a.unit_features == tile_features;
         if (!alone) {
-            publish_tile(a, place, split, sums);
+            publish_tile(a, place, block - first_block_of(a, tile), sums);
         }
         uint32_t *counter = a.counters + place.unit_index * gridDim.y + blockIdx.y;
         constexpr bool few_rows = row_groups < 4; // which leaves registers to load ahead into
