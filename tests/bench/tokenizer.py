@@ -20,11 +20,9 @@ from pathlib import Path
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "parity"))
 
-import tokenizers
-
-import ferrule
 import tokenizer_files
 from random_text import WORDS, random_texts
+from tokenizer_pair import Pair
 
 # The tokenizers package panics on ten million spaces, at its regex library's retry limit.
 ORACLE_MAX_BYTES = 1_000_000
@@ -67,17 +65,26 @@ def best_time(encode, text):
     return min(times), ids
 
 
-def compare(path, unit, size_list):
-    ours, oracle = ferrule.Tokenizer(path), tokenizers.Tokenizer.from_file(str(path))
+def compare(pair, unit, size_list):
     for size in size_list:
         text = text_of(unit, size)
-        seconds, ids = best_time(ours.encode, text)
+        seconds, ids = best_time(pair.ours.encode, text)
         theirs = "-"
         if size <= ORACLE_MAX_BYTES:
-            oracle_seconds, [expected] = best_time(oracle.encode_batch_fast, [text])
+            oracle_seconds, [expected] = best_time(pair.oracle.encode_batch_fast, [text])
             assert ids == expected.ids
             theirs = f"{oracle_seconds / size * 1e9:.0f}"
         yield f"{seconds / size * 1e9:.0f} ({theirs})"
+
+
+def compare_short_texts(pair):
+    """One call for each text here, and one for the whole batch in the tokenizers package."""
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(WORDS[:35], k=12)).capitalize() + "." for _ in range(2000)]
+    ours, _ = best_time(lambda batch: [*map(pair.ours.encode, batch)], texts)
+    theirs, _ = best_time(pair.oracle.encode_batch_fast, texts)
+    size = sum(map(len, texts))
+    return f"{ours / size * 1e9:.0f} ({theirs / size * 1e9:.0f})"
 
 
 def write_large_file(folder):
@@ -121,8 +128,10 @@ def main():
             path = tokenizer_files.tokenizer_file(name, folder)
             report_load(name, path)
             print_row("ns per byte (tokenizers)", [f"{size:,} B" for size in arguments.sizes])
+            pair = Pair(path)
             for label, unit in UNITS.items():
-                print_row(label, compare(path, unit, arguments.sizes))
+                print_row(label, compare(pair, unit, arguments.sizes))
+            print_row("texts of 12 words", [compare_short_texts(pair)])
         report_load("262,144 tokens and 535,000 merges", write_large_file(folder))
 
 

@@ -14,6 +14,10 @@ PUBLISHED = {
     "gpt2": "openai-community/gpt2",
     "granite": "ibm-granite/granite-4.0-350m",
     "roberta": "FacebookAI/roberta-base",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "multilingual-minilm": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "e5": "intfloat/e5-small-v2",
 }
 
 

@@ -1,7 +1,10 @@
 /* The contract of host/text.h. tests/parity compares the ids with the tokenizers package's. */
 #include "support/array.h"
+#include "text/tokenizer.h"
 #include "tokenizer_file.h"
 #include "unit.h"
+
+#include <stdlib.h>
 
 #define E_ACUTE "\xC3\xA9"
 #define REPLACED "\xEF\xBF\xBD"
@@ -170,8 +173,13 @@ static void check_refused_text(const char *json, const char *text, fr_status sta
 
 static void test_texts_that_a_file_cannot_encode(void **state) {
     (void)state;
-    check_refused_text("{" SMALL_MODEL ", 'truncation': {'max_length': 1}}", "aab", FR_UNSUPPORTED,
-                       "has 2 tokens, and tokenizer.json asks for truncation to 1");
+    check_refused_text(
+        "{'model': {'vocab': {'ab': 5}, 'unk_token': '?', 'max_input_chars_per_word': 9,"
+        " 'continuing_subword_prefix': '##'}}",
+        "abc", FR_BAD_FILE, "unk_token");
+    check_refused_text(
+        "{'model': {'vocab': [['0', 0], ['1', 0], ['2', 0], ['a', 0], ['b', 0], ['ab', 1]]}}",
+        "abc", FR_BAD_FILE, "no unk_id");
     check_refused_text("{'model': {'vocab': {'a': 3, 'b': 4, 'ab': 5}, 'merges': ['a b'],"
                        " 'unk_token': '?'}}",
                        "abc", FR_BAD_FILE, "unk_token");
@@ -179,6 +187,35 @@ static void test_texts_that_a_file_cannot_encode(void **state) {
                        " 'pattern': {'Regex': '(a|aa)+$'}}}",
                        "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaab",
                        FR_UNSUPPORTED, "regex (a|aa)+$ failed on this text: match limit");
+}
+
+static void test_a_files_truncation_and_padding_are_not_applied(void **state) {
+    (void)state;
+    fr_tokenizer *tokenizer = open_json("{" SMALL_MODEL ", 'truncation': {'max_length': 1},"
+                                        " 'padding': {'strategy': {'Fixed': 8}}}");
+    check_encode(tokenizer, TEXT("aab"), 0, IDS(A, AB));
+    fr_tokenizer_close(tokenizer);
+}
+
+static void test_a_failure_leaves_the_packed_ids(void **state) {
+    (void)state;
+    fr_tokenizer *tokenizer =
+        open_json("{'model': {'vocab': [['a', 0]]}, 'pre_tokenizer': {'type': 'Whitespace'},"
+                  " 'post_processor': {'type': 'BertProcessing', 'cls': ['', 7], 'sep': ['', 8]}}");
+    encode_settings settings = {.max_ids = 4};
+    id_list ids = {0};
+    bool cut;
+    assert_ok(tokenizer_encode(tokenizer, SPAN("aaa"), &settings, &ids, &cut, &error));
+    assert_fails(tokenizer_encode(tokenizer, SPAN("a b"), &settings, &ids, &cut, &error),
+                 FR_BAD_FILE, "no unk_id");
+    settings.max_ids = 1;
+    assert_fails(tokenizer_encode(tokenizer, SPAN("a"), &settings, &ids, &cut, &error),
+                 FR_INVALID_ARGUMENT, "no room for the 2");
+    const int32_t expected[] = {7, 0, 0, 8};
+    assert_int_equal(ids.count, COUNT_OF(expected));
+    assert_memory_equal(ids.items, expected, sizeof expected);
+    free(ids.items);
+    fr_tokenizer_close(tokenizer);
 }
 
 int main(void) {
@@ -192,6 +229,8 @@ int main(void) {
         cmocka_unit_test(test_stream_completes_the_contexts_last_character),
         cmocka_unit_test(test_byte_level_stream_gives_each_character_at_once),
         cmocka_unit_test(test_texts_that_a_file_cannot_encode),
+        cmocka_unit_test(test_a_files_truncation_and_padding_are_not_applied),
+        cmocka_unit_test(test_a_failure_leaves_the_packed_ids),
     };
     return cmocka_run_group_tests(tests, open_small, close_small);
 }

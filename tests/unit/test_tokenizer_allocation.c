@@ -87,10 +87,33 @@ static void test_byte_level_pipeline(void **state) {
                          " \xC3\xA9\xC3\xA9\xC3\xA9\xC3\xA9\xC3\xA9 \xC3\xA9");
 }
 
+static void test_wordpiece_pipeline(void **state) {
+    (void)state;
+    fail_each_allocation("{'model': {'vocab': {'a': 0, '##\\u00df': 1, '.': 2}, 'unk_token': '?',"
+                         "  'continuing_subword_prefix': '##', 'max_input_chars_per_word': 99},"
+                         " 'normalizer': {'type': 'BertNormalizer', 'clean_text': true,"
+                         "  'handle_chinese_chars': true, 'lowercase': true},"
+                         " 'pre_tokenizer': {'type': 'BertPreTokenizer'},"
+                         " 'decoder': {'type': 'WordPiece', 'prefix': '##', 'cleanup': true}}",
+                         "a\xC3\x9F\xC3\x9F a. a\xC3\x9F.");
+}
+
+static void test_unigram_pipeline(void **state) {
+    (void)state;
+    fail_each_allocation(
+        "{'model': {'vocab': [['_', -1.5], ['a', -2], ['_aa', -3]]},"
+        " 'normalizer': {'type': 'Precompiled', 'precompiled_charsmap': 'AAAAAA=='},"
+        " 'pre_tokenizer': {'type': 'Metaspace', 'replacement': '_'},"
+        " 'decoder': {'type': 'Metaspace', 'replacement': '_'}}",
+        "a aaa aaaaaaaaaaaaaaaaaaaaaaaa");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_byte_fallback_pipeline),
         cmocka_unit_test(test_byte_level_pipeline),
+        cmocka_unit_test(test_wordpiece_pipeline),
+        cmocka_unit_test(test_unigram_pipeline),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

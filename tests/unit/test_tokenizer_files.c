@@ -19,6 +19,9 @@ typedef struct refusal {
     WITH("'post_processor': {'type': 'TemplateProcessing', 'single': [" items "],"                 \
          "'special_tokens': {'bad': {'ids': [-4]}}}")
 #define DECODERS(list) WITH("'decoder': {'type': 'Sequence', 'decoders': [" list "]}")
+#define SCORED(list) "{'model': {'type': 'Unigram', 'unk_id': 0, 'vocab': [" list "]}}"
+#define CHARSMAP(base64)                                                                           \
+    WITH("'normalizer': {'type': 'Precompiled', 'precompiled_charsmap': '" base64 "'}")
 #define CLS_AND_SEP "{'type': 'BertProcessing', 'cls': ['a', 3], 'sep': ['b', 4]}"
 
 static void check_refusal(const char *json, fr_status status, const char *words) {
@@ -82,7 +85,22 @@ static void test_damaged_files(void **state) {
         {TEMPLATE("{'SpecialToken': {'id': 'lost'}}"), "no ids for \"lost\""},
         {TEMPLATE("{'SpecialToken': {'id': 'bad'}}"), "-4 is not a token id"},
         {WITH("'post_processor': {'type': 'RobertaProcessing'}"), "cls is missing"},
-        {WITH("'truncation': {}"), "truncation: max_length is missing"},
+        {WITH("'truncation': 7"), "truncation has type int"},
+        {"{'model': {'type': 'WordPiece', 'vocab': {}}}", "model WordPiece: unk_token is missing"},
+        {"{'model': {'type': 'Unigram', 'vocab': {'a': 0}}}", "vocab has type object"},
+        {SCORED(""), "unk_id 0 is not in the vocabulary"},
+        {SCORED("['a', 0], 'b'"), "entry 1 is not a token and its score"},
+        {SCORED("['a']"), "entry 0 is not a token and its score"},
+        {SCORED("[0, 'a']"), "entry 0 is not a token and its score"},
+        {SCORED("['a', 0, 0]"), "entry 0 is not a token and its score"},
+        {SCORED("['a', -1e999]"), "-1e999 is too large"},
+        {WITH("'normalizer': {'type': 'BertNormalizer'}"), "clean_text is missing"},
+        {WITH("'normalizer': {'type': 'Precompiled'}"), "precompiled_charsmap is missing"},
+        {CHARSMAP("AA?A"), "precompiled_charsmap: not base64 at byte 2"},
+        {CHARSMAP(""), "precompiled_charsmap: truncated"},
+        {CHARSMAP("CAAAAAAAAAA="), "precompiled_charsmap: truncated"},
+        {CHARSMAP("BAAAAGEBAAA="), "a rule has no replacement"},
+        {CHARSMAP("BAAAAAAAAAD/"), "no replacement in UTF-8"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         check_refusal(cases[i].json, FR_BAD_FILE, cases[i].words);
@@ -95,18 +113,16 @@ static void test_unsupported_files(void **state) {
         {WITH("'version': '2.0'"), "version \"2.0\""},
         {WITH("'novelty': 1"), "\"novelty\""},
         {WITH("'decoder\\u0000x': 1"), "holds NUL"},
-        {"{'model': {'type': 'WordPiece', 'vocab': {'a': 0}}}", "model WordPiece"},
-        {"{'model': {'vocab': {'a': 0}, 'max_input_chars_per_word': 9}}", "model WordPiece"},
-        {"{'model': {'vocab': [['a', -1.5]], 'unk_id': 0}}", "model Unigram"},
+        {"{'model': {'vocab': {'a': 0}}}", "model WordLevel"},
+        {"{'model': {'vocab': [['a', -1.5]], 'alpha': 0.1}}", "model Unigram: the field \"alpha\""},
         {EMPTY_MODEL("'dropout': 0.1"), "dropout"},
         {EMPTY_MODEL("'continuing_subword_prefix': '##'"), "continuing_subword_prefix"},
         {EMPTY_MODEL("'end_of_word_suffix': '</w>'"), "end_of_word_suffix"},
         {EMPTY_MODEL("'novelty': true"), "model BPE: the field \"novelty\""},
         {WITH("'added_tokens': [{'id': 3, 'content': 'a', 'novelty': 1}]"), "\"novelty\""},
-        {WITH("'normalizer': {'type': 'Precompiled'}"), "normalizer Precompiled"},
-        {WITH("'normalizer': {'type': 'Strip'}"), "normalizer Strip"},
+        {WITH("'normalizer': {'type': 'ByteLevel'}"), "normalizer ByteLevel"},
         {WITH("'normalizer': {'type': 'NFC', 'novelty': 1}"), "NFC: the field \"novelty\""},
-        {WITH("'pre_tokenizer': {'type': 'Whitespace'}"), "pre_tokenizer Whitespace"},
+        {WITH("'pre_tokenizer': {'type': 'UnicodeScripts'}"), "pre_tokenizer UnicodeScripts"},
         {WITH("'pre_tokenizer': {'type': 'Split', 'pattern': {'Regex': 'a'}, 'behavior': 'Odd'}"),
          "behavior \"Odd\""},
         {WITH("'post_processor': {'type': 'Novelty'}"), "post_processor Novelty"},
@@ -120,8 +136,8 @@ static void test_unsupported_files(void **state) {
         {DECODERS("{'type': 'ByteLevel'},"
                   "{'type': 'Replace', 'pattern': {'String': 'ab'}, 'content': ''}"),
          "decoder Replace: this step is not supported after ByteLevel"},
-        {WITH("'padding': {'strategy': {'Fixed': 8}}"), "padding"},
-        {WITH("'padding': {'strategy': 'BatchLongest', 'pad_to_multiple_of': 8}"), "padding"},
+        {DECODERS("{'type': 'Fuse'}, {'type': 'WordPiece', 'prefix': '##', 'cleanup': true}"),
+         "after Fuse"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         check_refusal(cases[i].json, FR_UNSUPPORTED, cases[i].words);

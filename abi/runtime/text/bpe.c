@@ -31,15 +31,9 @@ static void index_characters(bpe *self, bool byte_fallback) {
         span text = i < 0x80 ? (span){one, sizeof one} : (span){two, sizeof two};
         self->character_ids[i] = vocabulary_id(self->tokens, text);
     }
-    for (unsigned byte = 0; byte < 256; byte++) {
-        char name[8];
-        span text = {name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)};
-        self->byte_ids[byte] = byte_fallback ? vocabulary_id(self->tokens, text) : NO_TOKEN;
-    }
+    find_byte_tokens(self->tokens, byte_fallback, self->byte_ids);
 }
 
-/* Files name an unk_token that they lack and never need, so that is a fault only when it is used.
- */
 static void read_unknown(fields *in, bpe *self) {
     json_object *name = fields_optional(in, "unk_token", json_type_string);
     span text = json_span(name);
@@ -68,9 +62,9 @@ static void refuse_variants(fields *in) {
     }
 }
 
-static fr_status read_model(fields *in, vocabulary *tokens, const text_list *merges, void *model) {
+static fr_status read_model(fields *in, const model_tables *tables, void *model) {
     bpe *self = model;
-    self->tokens = tokens;
+    self->tokens = tables->tokens;
     fields_required(in, "vocab", json_type_object);
     fields_required(in, "merges", json_type_array);
     refuse_variants(in);
@@ -78,7 +72,7 @@ static fr_status read_model(fields *in, vocabulary *tokens, const text_list *mer
     index_characters(self, fields_bool(in, "byte_fallback", false));
     self->ignore_merges = fields_bool(in, "ignore_merges", false);
     FR_TRY(fields_finish(in));
-    return merge_table_build(&self->merges, merges, tokens, in->error);
+    return merge_table_build(&self->merges, tables->merges, self->tokens, in->error);
 }
 
 static void release_model(void *model) { merge_table_release(&((bpe *)model)->merges); }
@@ -105,7 +99,7 @@ static inline fr_status add_symbol(word_encoder *word, symbol next) {
         FR_TRY(end_run(word));
     }
     word->last_character = next.last;
-    return ARRAY_PUSH(&word->out->ids, next.id) ? FR_OK : FR_FAIL_MEMORY(word->out->error);
+    return word_output_add(word->out, next.id);
 }
 
 static fr_status add_waiting_unknown(word_encoder *word) {
@@ -113,26 +107,16 @@ static fr_status add_waiting_unknown(word_encoder *word) {
         return FR_OK;
     }
     if (word->self->unknown.id == NO_TOKEN) {
-        return FR_FAIL(word->out->error, FR_BAD_FILE,
-                       "the text needs the tokenizer's unk_token, which is not in its vocabulary");
+        return fail_without_unknown(word->out->error);
     }
     word->unknown_waits = false;
     return add_symbol(word, word->self->unknown);
 }
 
-static bool has_byte_tokens(const bpe *self, span character) {
-    for (size_t i = 0; i < character.size; i++) {
-        if (self->byte_ids[(uint8_t)character.data[i]] == NO_TOKEN) {
-            return false;
-        }
-    }
-    return true;
-}
-
 /* Byte tokens overtake a waiting unknown one, as they do in the tokenizers package. */
 static fr_status add_missing_character(word_encoder *word, span character) {
     const bpe *self = word->self;
-    if (has_byte_tokens(self, character)) {
+    if (has_byte_tokens(self->byte_ids, character)) {
         for (size_t i = 0; i < character.size; i++) {
             FR_TRY(
                 add_symbol(word, (symbol){self->byte_ids[(uint8_t)character.data[i]], '<', '>'}));
@@ -150,7 +134,7 @@ static fr_status encode_word(const void *model, span text, word_output *out) {
     const bpe *self = model;
     int32_t whole = self->ignore_merges ? vocabulary_id(self->tokens, text) : NO_TOKEN;
     if (whole != NO_TOKEN) {
-        return ARRAY_PUSH(&out->ids, whole) ? FR_OK : FR_FAIL_MEMORY(out->error);
+        return word_output_add(out, whole);
     }
     word_encoder word = {self, out, out->ids.count};
     for (size_t start = 0, end = 0; start < text.size; start = end) {

@@ -1,6 +1,7 @@
 #include "text/document.h"
 
 #include "text/json_events.h"
+#include "text/json_number.h"
 #include "text/utf8.h"
 
 #include <limits.h>
@@ -36,11 +37,12 @@ struct reader {
     int depth;
     text_buffer key; /* the latest one, with a NUL after it */
     size_t merge_count;
+    size_t scored_count;
     fr_status status;
     fr_error *error;
 };
 
-static event_handler handle_tree, handle_merge;
+static event_handler handle_tree, handle_merge, handle_scored_tokens;
 
 static fr_status handle_vocabulary(reader *in, const event *next) {
     if (next->kind == CLOSE) {
@@ -53,6 +55,34 @@ static fr_status handle_vocabulary(reader *in, const event *next) {
                        QUOTED(text));
     }
     return vocabulary_add(&in->document->tokens, text, next->integer, in->error);
+}
+
+static fr_status reject_scored_token(reader *in) {
+    return FR_FAIL(in->error, FR_BAD_FILE, "model.vocab: entry %zu is not a token and its score",
+                   in->scored_count);
+}
+
+static fr_status handle_scored_token(reader *in, const event *next) {
+    tokenizer_document *document = in->document;
+    bool has_text = document->tokens.ids.count > in->scored_count;
+    bool has_score = document->scores.count > in->scored_count;
+    if (next->kind == STRING && !has_text) {
+        return vocabulary_append(&document->tokens, next->text, in->error);
+    }
+    if ((next->kind == REAL || next->kind == INTEGER) && has_text && !has_score) {
+        return ARRAY_PUSH(&document->scores, next->real) ? FR_OK : FR_FAIL_MEMORY(in->error);
+    }
+    if (next->kind != CLOSE || !has_score) {
+        return reject_scored_token(in);
+    }
+    in->scored_count++;
+    in->handle = handle_scored_tokens;
+    return FR_OK;
+}
+
+static fr_status handle_scored_tokens(reader *in, const event *next) {
+    in->handle = next->kind == CLOSE ? handle_tree : handle_scored_token;
+    return next->kind == CLOSE || next->kind == OPEN_LIST ? FR_OK : reject_scored_token(in);
 }
 
 static fr_status reject_merge(reader *in) {
@@ -149,8 +179,8 @@ static bool is_model_key(const reader *in, span key) {
 }
 
 static fr_status descend(reader *in, json_object *container, event_kind kind) {
-    if (kind == OPEN_OBJECT && is_model_key(in, SPAN("vocab"))) {
-        in->handle = handle_vocabulary;
+    if (is_model_key(in, SPAN("vocab"))) {
+        in->handle = kind == OPEN_OBJECT ? handle_vocabulary : handle_scored_tokens;
     } else if (kind == OPEN_LIST && is_model_key(in, SPAN("merges"))) {
         in->handle = handle_merge;
     } else if (in->depth < MAX_DEPTH) {
@@ -216,11 +246,15 @@ static int on_string(void *in, const unsigned char *text, size_t size) {
     return deliver(in, (event){STRING, .text = {(const char *)text, size}});
 }
 
-static int on_integer(void *in, long long value) {
-    return deliver(in, (event){INTEGER, .integer = value});
+static int on_number(void *context, const char *text, size_t size) {
+    reader *in = context;
+    json_number number;
+    in->status = json_number_read((span){text, size}, &number, in->error);
+    return in->status == FR_OK &&
+           deliver(in, (event){number.is_integer ? INTEGER : REAL, .integer = number.integer,
+                               .real = number.real});
 }
 
-static int on_real(void *in, double value) { return deliver(in, (event){REAL, .real = value}); }
 static int on_bool(void *in, int value) { return deliver(in, (event){BOOL, .integer = value}); }
 static int on_null(void *in) { return deliver(in, (event){NIL}); }
 static int on_object(void *in) { return deliver(in, (event){OPEN_OBJECT}); }
@@ -231,8 +265,7 @@ fr_status document_parse(const mapped_file *file, tokenizer_document *document, 
     static const yajl_callbacks callbacks = {
         .yajl_null = on_null,
         .yajl_boolean = on_bool,
-        .yajl_integer = on_integer,
-        .yajl_double = on_real,
+        .yajl_number = on_number,
         .yajl_string = on_string,
         .yajl_start_map = on_object,
         .yajl_map_key = on_key,
@@ -250,5 +283,6 @@ fr_status document_parse(const mapped_file *file, tokenizer_document *document, 
 void document_release(tokenizer_document *document) {
     json_object_put(document->root);
     vocabulary_release(&document->tokens);
+    free(document->scores.items);
     text_list_release(&document->merges);
 }

@@ -1,4 +1,4 @@
-/* A tokenizer.json file in memory. The two tables that make up nearly all of it are packed as they
+/* A tokenizer.json file in memory. The tables that make up nearly all of it are packed as they
  * stream past; only the small remainder becomes a tree. */
 #ifndef FERRULE_TEXT_DOCUMENT_H
 #define FERRULE_TEXT_DOCUMENT_H
@@ -8,8 +8,9 @@
 #include "text/vocabulary.h"
 
 typedef struct tokenizer_document {
-    json_object *root; /* in which the next two are left empty */
-    vocabulary tokens; /* model.vocab, where that is an object */
+    json_object *root; /* in which the tables below are left empty */
+    vocabulary tokens; /* model.vocab */
+    score_list scores; /* by id, where model.vocab is a list of [text, score] */
     text_list merges;  /* model.merges: left, right, left, right... */
 } tokenizer_document;
 

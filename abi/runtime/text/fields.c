@@ -87,6 +87,10 @@ bool fields_bool(fields *in, const char *key, bool fallback) {
     return value ? json_object_get_boolean(value) != 0 : fallback;
 }
 
+bool fields_required_bool(fields *in, const char *key) {
+    return json_object_get_boolean(fields_required(in, key, json_type_boolean)) != 0;
+}
+
 size_t fields_count(fields *in, const char *key) {
     int64_t count = json_object_get_int64(fields_required(in, key, json_type_int));
     if (count < 0) {

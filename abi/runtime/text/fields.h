@@ -32,6 +32,7 @@ span fields_text(fields *in, const char *key);
 span fields_character(fields *in, const char *key);
 
 bool fields_bool(fields *in, const char *key, bool fallback);
+bool fields_required_bool(fields *in, const char *key);
 size_t fields_count(fields *in, const char *key);
 
 /* The index of the field's word among the choices, which end with NULL. */

@@ -84,35 +84,13 @@ static fr_status read_processor(json_object *description, framing *frame, fr_err
     return fields_finish(&in);
 }
 
-/* Padding to the longest of a batch leaves a single text alone. */
-static fr_status check_padding(json_object *padding, fr_error *error) {
-    json_object *multiple = json_find(padding, "pad_to_multiple_of");
-    if (!span_equals(json_span(json_find(padding, "strategy")), SPAN("BatchLongest")) ||
-        json_object_get_int64(multiple) > 1) {
-        return FR_FAIL(error, FR_UNSUPPORTED,
-                       "padding to a fixed length or a multiple is not supported; set it to null");
-    }
-    return FR_OK;
-}
-
 fr_status framing_read(fields *file, framing *frame) {
+    /* These hold the arguments of the last call before the file was saved. transformers sets both
+     * anew for each call, so they say nothing about the model. */
+    fields_optional(file, "padding", json_type_object);
+    fields_optional(file, "truncation", json_type_object);
     json_object *processor = fields_any(file, "post_processor");
-    json_object *padding = fields_any(file, "padding");
-    json_object *truncation = fields_any(file, "truncation");
-    if (processor) {
-        FR_TRY(read_processor(processor, frame, file->error));
-    }
-    if (padding) {
-        FR_TRY(check_padding(padding, file->error));
-    }
-    frame->max_length = SIZE_MAX;
-    if (truncation) {
-        /* Its other fields say how to cut, and no text is ever cut. */
-        fields in = fields_start(truncation, "truncation", file->error);
-        frame->max_length = fields_count(&in, "max_length");
-        return in.status;
-    }
-    return FR_OK;
+    return processor ? read_processor(processor, frame, file->error) : file->status;
 }
 
 void framing_release(framing *frame) {

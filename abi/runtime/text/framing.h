@@ -1,4 +1,4 @@
-/* What happens to the ids of a whole text: post_processor, truncation and padding. */
+/* The ids that the post_processor puts around those of a text. */
 #ifndef FERRULE_TEXT_FRAMING_H
 #define FERRULE_TEXT_FRAMING_H
 
@@ -8,10 +8,9 @@
 typedef struct framing {
     id_list before;
     id_list after;
-    size_t max_length; /* past which the file asks for ids to be dropped, or SIZE_MAX */
 } framing;
 
-/* Reads those three fields of the file. Release the result even after a failure. */
+/* Reads that field of the file. Release the result even after a failure. */
 fr_status framing_read(fields *file, framing *frame);
 void framing_release(framing *frame);
 

@@ -1,6 +1,7 @@
 /* The NFC, NFD, NFKC and NFKD normalizers. utf8proc decomposes and composes, but the marks are put
  * in order here, because its own sort takes quadratic time over a long run of them. */
-#include "text/pipeline.h"
+#include "text/normal_form.h"
+
 #include "text/utf8.h"
 
 #include <stdlib.h>
@@ -162,6 +163,11 @@ static fr_status normalize(const void *settings, piece in, piece_buffer *out, ma
     fr_status status = write_piece(&job, in, out);
     free(job.characters.items);
     return status;
+}
+
+fr_status decompose_piece(piece in, piece_buffer *out, fr_error *error) {
+    utf8proc_option_t form = UTF8PROC_STABLE | UTF8PROC_DECOMPOSE;
+    return normalize(&form, in, out, NULL, error);
 }
 
 /* The step's name says it all: K for compatibility, and C for composed. */

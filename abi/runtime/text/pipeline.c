@@ -5,9 +5,31 @@
 #include <stdlib.h>
 
 static const text_step_type *const step_types[] = {
-    &byte_fallback_step, &byte_level_step, &digits_step, &fuse_step, &metaspace_step,
-    &nfc_step,           &nfd_step,        &nfkc_step,   &nfkd_step, &prepend_step,
-    &replace_step,       &split_step,      &strip_step,
+    &bert_normalizer_step,
+    &bert_pre_tokenizer_step,
+    &byte_fallback_step,
+    &byte_level_step,
+    &delimiter_step,
+    &digits_step,
+    &fuse_step,
+    &lowercase_step,
+    &metaspace_step,
+    &nfc_step,
+    &nfd_step,
+    &nfkc_step,
+    &nfkd_step,
+    &nmt_step,
+    &precompiled_step,
+    &prepend_step,
+    &punctuation_step,
+    &replace_step,
+    &split_step,
+    &strip_step,
+    &trim_step,
+    &strip_accents_step,
+    &whitespace_step,
+    &whitespace_split_step,
+    &wordpiece_step,
 };
 
 /* Pre-tokenizers and decoders call the next step, so a pipeline's length is a depth of stack. */

@@ -132,8 +132,10 @@ void pipeline_release(pipeline *steps);
 /* Runs normalizers over a piece. The result lives until the work is next used. */
 fr_status pipeline_normalize(const pipeline *steps, piece in, step_work *work, piece *out);
 
-extern const text_step_type byte_fallback_step, byte_level_step, digits_step, fuse_step,
-    metaspace_step, nfc_step, nfd_step, nfkc_step, nfkd_step, prepend_step, replace_step,
-    space_join_step, split_step, strip_step;
+extern const text_step_type bert_normalizer_step, bert_pre_tokenizer_step, byte_fallback_step,
+    byte_level_step, delimiter_step, digits_step, fuse_step, lowercase_step, metaspace_step,
+    nfc_step, nfd_step, nfkc_step, nfkd_step, nmt_step, precompiled_step, prepend_step,
+    punctuation_step, replace_step, space_join_step, split_step, strip_accents_step, strip_step,
+    trim_step, whitespace_split_step, whitespace_step, wordpiece_step;
 
 #endif

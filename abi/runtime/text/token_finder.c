@@ -1,9 +1,9 @@
 #include "text/token_finder.h"
 
+#include "text/characters.h"
 #include "text/utf8.h"
 
 #include <stdlib.h>
-#include <utf8proc.h>
 
 static int compare_tokens(const void *one, const void *other) {
     span left = ((const added_token *)one)->text;
@@ -61,25 +61,6 @@ static const added_token *longest_prefix(const token_finder *finder, span text) 
         high = lower_bound(tokens, low, high, depth, byte + 1);
     }
     return longest;
-}
-
-static bool is_space(int32_t character) {
-    utf8proc_category_t category = utf8proc_category(character);
-    return (character >= '\t' && character <= '\r') || character == 0x85 ||
-           (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
-}
-
-/* \w as Unicode's TS #18 defines it. The others are the two joiners, and the enclosed letters,
- * which are alphabetic although their category is a symbol's. */
-static bool is_word_character(int32_t character) {
-    static const character_range others[] = {{0x200C, 0x200D},
-                                             {0x24B6, 0x24E9},
-                                             {0x1F130, 0x1F149},
-                                             {0x1F150, 0x1F169},
-                                             {0x1F170, 0x1F189}};
-    utf8proc_category_t category = utf8proc_category(character);
-    return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
-           category == UTF8PROC_CATEGORY_PC || ranges_hold(others, COUNT_OF(others), character);
 }
 
 static bool stands_alone(span text, size_t start, size_t end) {

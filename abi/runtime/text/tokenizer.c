@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-static const word_model_type *const model_types[] = {&bpe_model};
+static const word_model_type *const model_types[] = {&bpe_model, &unigram_model, &wordpiece_model};
 
 /* Early files have no "type", and are told apart by their fields. */
 static const char *infer_model_type(json_object *model) {
@@ -19,7 +19,7 @@ static const char *infer_model_type(json_object *model) {
     return json_find(model, "max_input_chars_per_word") ? "WordPiece" : "WordLevel";
 }
 
-static fr_status read_model(json_object *description, const text_list *merges,
+static fr_status read_model(json_object *description, const model_tables *tables,
                             fr_tokenizer *tokenizer, fr_error *error) {
     fields in = fields_start(description, "model", error);
     in.type = json_find(description, "type") ? fields_type(&in) : infer_model_type(description);
@@ -30,7 +30,7 @@ static fr_status read_model(json_object *description, const text_list *merges,
         if (strcmp(type->name, in.type) == 0) {
             tokenizer->model_type = type;
             tokenizer->model = calloc(1, type->model_size);
-            return tokenizer->model ? type->read(&in, &tokenizer->tokens, merges, tokenizer->model)
+            return tokenizer->model ? type->read(&in, tables, tokenizer->model)
                                     : FR_FAIL_MEMORY(error);
         }
         name_list_add(&known, type->name);
@@ -48,7 +48,8 @@ static fr_status build(tokenizer_document *document, fr_tokenizer *tokenizer, fr
     json_object *model = fields_required(&in, "model", json_type_object);
     json_object *added = fields_optional(&in, "added_tokens", json_type_array);
     FR_TRY(in.status);
-    FR_TRY(read_model(model, &document->merges, tokenizer, error));
+    model_tables tables = {&tokenizer->tokens, &document->scores, &document->merges};
+    FR_TRY(read_model(model, &tables, tokenizer, error));
     FR_TRY(pipeline_read(fields_any(&in, "normalizer"), ROLE_NORMALIZER, &tokenizer->normalizers,
                          error));
     FR_TRY(pipeline_read(fields_any(&in, "pre_tokenizer"), ROLE_PRE_TOKENIZER,

@@ -19,4 +19,20 @@ struct fr_tokenizer {
     pipeline decoders;
 };
 
+typedef struct encode_settings {
+    size_t
+        max_ids; /* with the post-processor's tokens, which are never cut; SIZE_MAX for no limit */
+    bool cut_left;  /* drop the start of a long text instead of its end */
+    bool bare;      /* as FR_ENCODE_BARE */
+    bool lowercase; /* as if the normalizers began with Lowercase */
+} encode_settings;
+
+/* Appends the text's ids, so that a batch can be packed into one list, and says whether any were
+ * dropped. A failure leaves the list's contents as they were.
+ * Errors: as fr_tokenizer_encode; FR_INVALID_ARGUMENT if the post-processor's tokens exceed
+ * max_ids. */
+fr_status tokenizer_encode(const fr_tokenizer *tokenizer, span text,
+                           const encode_settings *settings, id_list *ids, bool *was_cut,
+                           fr_error *error);
+
 #endif

@@ -31,9 +31,11 @@ utf8_form utf8_scan(span text, size_t *size) {
 
 size_t utf8_valid_size(span text) {
     size_t valid = 0;
-    size_t size;
-    while (valid < text.size && utf8_scan(span_from(text, valid), &size) == UTF8_WHOLE) {
-        valid += size;
+    for (size_t size = 1; valid < text.size; valid += size, size = 1) {
+        bool is_ascii = (uint8_t)text.data[valid] < 0x80;
+        if (!is_ascii && utf8_scan(span_from(text, valid), &size) != UTF8_WHOLE) {
+            break;
+        }
     }
     return valid;
 }
@@ -44,6 +46,14 @@ int32_t utf8_previous(span text, size_t *offset) {
     } while ((text.data[*offset] & 0xC0) == 0x80);
     size_t start = *offset;
     return utf8_next(text, &start);
+}
+
+size_t utf8_count(span text) {
+    size_t count = 0;
+    for (size_t i = 0; i < text.size; i++) {
+        count += (text.data[i] & 0xC0) != 0x80;
+    }
+    return count;
 }
 
 bool utf8_is_one_character(span text) {

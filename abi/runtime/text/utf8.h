@@ -1,4 +1,5 @@
-/* Reading UTF-8. Only utf8_scan and utf8_valid_size accept text that may be malformed. */
+/* Reading and writing UTF-8. Only utf8_scan and utf8_valid_size accept text that may be malformed.
+ */
 #ifndef FERRULE_TEXT_UTF8_H
 #define FERRULE_TEXT_UTF8_H
 
@@ -33,9 +34,24 @@ static inline int32_t utf8_next(span text, size_t *offset) {
     return character;
 }
 
+/* Writes the character, and returns the end of it. */
+static inline char *utf8_write(int32_t character, char *to) {
+    if (character < 0x80) {
+        *to = (char)character;
+        return to + 1;
+    }
+    int following = 1 + (character >= 0x800) + (character >= 0x10000);
+    *to++ = (char)(0xFF80 >> following | character >> 6 * following);
+    while (following-- > 0) {
+        *to++ = (char)(0x80 | (character >> 6 * following & 0x3F));
+    }
+    return to;
+}
+
 /* Returns the character that ends at *offset, and moves to its start. */
 int32_t utf8_previous(span text, size_t *offset);
 
+size_t utf8_count(span text);
 bool utf8_is_one_character(span text);
 
 typedef struct character_range {

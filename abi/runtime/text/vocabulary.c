@@ -62,7 +62,7 @@ static bool reserve_id(vocabulary *tokens, size_t id) {
     return true;
 }
 
-fr_status vocabulary_add(vocabulary *tokens, span text, int64_t id, fr_error *error) {
+static fr_status add(vocabulary *tokens, span text, int64_t id, bool may_repeat, fr_error *error) {
     if (id < 0 || id >= TOKEN_ID_LIMIT) {
         return FR_FAIL(error, FR_BAD_FILE,
                        "the token \"%.*s\" has id %" PRId64 "; ids run from 0 to %d", QUOTED(text),
@@ -72,7 +72,7 @@ fr_status vocabulary_add(vocabulary *tokens, span text, int64_t id, fr_error *er
         return FR_FAIL_MEMORY(error);
     }
     uint32_t *slot = find_slot(tokens, text);
-    if (*slot != 0) {
+    if (*slot != 0 && !may_repeat) {
         return FR_FAIL(error, FR_BAD_FILE, "the token \"%.*s\" is listed twice", QUOTED(text));
     }
     span other;
@@ -86,6 +86,14 @@ fr_status vocabulary_add(vocabulary *tokens, span text, int64_t id, fr_error *er
     }
     *slot = tokens->by_id.items[id] = (uint32_t)tokens->ids.count;
     return FR_OK;
+}
+
+fr_status vocabulary_add(vocabulary *tokens, span text, int64_t id, fr_error *error) {
+    return add(tokens, text, id, false, error);
+}
+
+fr_status vocabulary_append(vocabulary *tokens, span text, fr_error *error) {
+    return add(tokens, text, (int64_t)tokens->ids.count, true, error);
 }
 
 int32_t vocabulary_id(const vocabulary *tokens, span text) {

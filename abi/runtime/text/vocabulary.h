@@ -1,4 +1,4 @@
-/* A one-to-one map between texts and token ids. */
+/* A map between texts and token ids. */
 #ifndef FERRULE_TEXT_VOCABULARY_H
 #define FERRULE_TEXT_VOCABULARY_H
 
@@ -7,6 +7,7 @@
 enum { NO_TOKEN = -1, TOKEN_ID_LIMIT = 1 << 24 };
 
 typedef ARRAY(int32_t) id_list;
+typedef ARRAY(double) score_list;
 
 /* Many short texts in one allocation. All zeroes is empty. */
 typedef struct text_list {
@@ -30,6 +31,10 @@ typedef struct vocabulary {
 /* FR_BAD_FILE if the text or the id is taken, or the id is out of range. After a failure the
  * vocabulary can only be released. */
 fr_status vocabulary_add(vocabulary *tokens, span text, int64_t id, fr_error *error);
+
+/* For a vocabulary that is a list: the id is the position. A text may come again, and then stands
+ * for its last id. */
+fr_status vocabulary_append(vocabulary *tokens, span text, fr_error *error);
 
 /* NO_TOKEN if the text is absent. */
 int32_t vocabulary_id(const vocabulary *tokens, span text);
