@@ -6,17 +6,46 @@
 #include <stdlib.h>
 #include <string.h>
 
-static fr_status read_shard(const char *folder, const char *name, checkpoint *into,
-                            fr_error *error) {
+typedef struct weight_format {
+    const char *single_file;
+    const char *index_file;
+    format_reader *read;
+} weight_format;
+
+/* The first that a folder has is used. */
+static const weight_format formats[] = {
+    {"model.safetensors", "model.safetensors.index.json", safetensors_read},
+    {"pytorch_model.bin", "pytorch_model.bin.index.json", torch_file_read},
+};
+
+static fr_status read_file(const char *path, format_reader *read, checkpoint *into,
+                           fr_error *error) {
+    if (!ARRAY_RESERVE(&into->files, 1)) {
+        return FR_FAIL_MEMORY(error);
+    }
+    mapped_file file;
+    FR_TRY(file_map(path, &file, error));
+    into->files.items[into->files.count++] = file;
+
+    static const char lfs_pointer[] = "version https://git-lfs";
+    if (file.size >= sizeof lfs_pointer && !memcmp(file.data, lfs_pointer, strlen(lfs_pointer))) {
+        return FR_FAIL(error, FR_BAD_FILE, "%s is a Git LFS pointer; run `git lfs pull`", path);
+    }
+    return read(path, file, into, error);
+}
+
+static fr_status read_shard(const char *folder, const char *name, format_reader *read,
+                            checkpoint *into, fr_error *error) {
     char *path = path_join(folder, name);
-    fr_status status = path ? safetensors_read(path, into, error) : FR_FAIL_MEMORY(error);
+    fr_status status = path ? read_file(path, read, into, error) : FR_FAIL_MEMORY(error);
     free(path);
     return status;
 }
 
 /* `seen` is the set of the shards that have been read. */
 static fr_status read_listed_shards(const char *folder, const char *index_path, json_object *index,
-                                    json_object *seen, checkpoint *into, fr_error *error) {
+                                    json_object *seen, format_reader *read, checkpoint *into,
+                                    fr_error *error) {
     json_object *weight_map = json_find(index, "weight_map");
     if (!json_object_is_type(weight_map, json_type_object) ||
         json_object_object_length(weight_map) == 0) {
@@ -33,18 +62,18 @@ static fr_status read_listed_shards(const char *folder, const char *index_path, 
             if (json_object_object_add(seen, shard, NULL) != 0) {
                 return FR_FAIL_MEMORY(error);
             }
-            FR_TRY(read_shard(folder, shard, into, error));
+            FR_TRY(read_shard(folder, shard, read, into, error));
         }
     }
     return FR_OK;
 }
 
-static fr_status read_sharded(const char *folder, const char *index_path, checkpoint *into,
-                              fr_error *error) {
+static fr_status read_sharded(const char *folder, const char *index_path, format_reader *read,
+                              checkpoint *into, fr_error *error) {
     json_object *index;
     FR_TRY(json_read_object(index_path, &index, error));
     json_object *seen = json_object_new_object();
-    fr_status status = seen ? read_listed_shards(folder, index_path, index, seen, into, error)
+    fr_status status = seen ? read_listed_shards(folder, index_path, index, seen, read, into, error)
                             : FR_FAIL_MEMORY(error);
     json_object_put(seen);
     json_object_put(index);
@@ -68,20 +97,29 @@ static fr_status sort_tensors(checkpoint *opened, fr_error *error) {
     return FR_OK;
 }
 
-static fr_status read_folder(const char *folder, checkpoint *opened, fr_error *error) {
-    char *single = path_join(folder, "model.safetensors");
-    char *index = path_join(folder, "model.safetensors.index.json");
+static fr_status read_if_present(const char *folder, const weight_format *format,
+                                 checkpoint *opened, fr_error *error) {
+    char *single = path_join(folder, format->single_file);
+    char *index = path_join(folder, format->index_file);
     fr_status status = FR_OK;
     if (!single || !index) {
         status = FR_FAIL_MEMORY(error);
     } else if (file_exists(single)) {
-        status = safetensors_read(single, opened, error);
+        status = read_file(single, format->read, opened, error);
     } else if (file_exists(index)) {
-        status = read_sharded(folder, index, opened, error);
+        status = read_sharded(folder, index, format->read, opened, error);
     }
     free(single);
     free(index);
     return status;
+}
+
+static fr_status read_folder(const char *folder, checkpoint *opened, fr_error *error) {
+    size_t earlier_files = opened->files.count;
+    for (size_t i = 0; i < COUNT_OF(formats) && opened->files.count == earlier_files; i++) {
+        FR_TRY(read_if_present(folder, &formats[i], opened, error));
+    }
+    return FR_OK;
 }
 
 fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error) {
@@ -92,7 +130,7 @@ fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *erro
 
 fr_status checkpoint_open_file(const char *path, checkpoint *opened, fr_error *error) {
     *opened = (checkpoint){0};
-    FR_TRY(safetensors_read(path, opened, error));
+    FR_TRY(read_file(path, safetensors_read, opened, error));
     return sort_tensors(opened, error);
 }
 
@@ -103,7 +141,7 @@ fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *pr
     if (into->tensors.count == first) {
         return FR_FAIL(error, FR_NOT_FOUND,
                        "%s has no weights: neither model.safetensors nor "
-                       "model.safetensors.index.json is there",
+                       "pytorch_model.bin is there, whole or in shards",
                        folder);
     }
     for (size_t i = first; i < into->tensors.count; i++) {

@@ -9,22 +9,24 @@ enum { MAX_TENSOR_RANK = 8 };
 
 typedef struct stored_tensor {
     char *name;
-    const char *type_name; /* as the format spells it */
+    const char *type_name; /* as safetensors spells it */
     fr_dtype type;         /* FR_DTYPE_DEFAULT for one that cannot be loaded */
     bool is_integer;       /* I64 or I32 */
     int32_t rank;
     int64_t shape[MAX_TENSOR_RANK];
-    const char *data; /* in the mapped file; may be unaligned */
+    const char *
+        data; /* row-major, in one of the files; may be unaligned, and shared with another tensor */
     size_t bytes;
 } stored_tensor;
 
 typedef struct checkpoint {
-    ARRAY(mapped_file) files;
+    ARRAY(mapped_file)
+    files; /* and copies of the tensors that were not stored in row-major order */
     ARRAY(stored_tensor) tensors; /* sorted by name */
 } checkpoint;
 
-/* Maps the files and reads their headers. A folder without weights gives an empty checkpoint.
- * Close it whether or not this succeeds. */
+/* Maps the files and reads their headers: safetensors, or if there are none pytorch_model.bin. A
+ * folder without weights gives an empty checkpoint. Close it whether or not this succeeds. */
 fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error);
 /* Likewise, for one safetensors file. */
 fr_status checkpoint_open_file(const char *path, checkpoint *opened, fr_error *error);
@@ -35,7 +37,9 @@ void checkpoint_close(checkpoint *opened);
 
 const stored_tensor *checkpoint_find(const checkpoint *opened, const char *name);
 
-/* Appends one file and its tensors. */
-fr_status safetensors_read(const char *path, checkpoint *into, fr_error *error);
+/* Appends the tensors of a file that the checkpoint already holds. */
+typedef fr_status format_reader(const char *path, mapped_file file, checkpoint *into,
+                                fr_error *error);
+format_reader safetensors_read, torch_file_read;
 
 #endif

@@ -1,35 +1,12 @@
 /* The safetensors format: a little-endian length, a JSON header of that length, then the data. */
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/element_type.h"
 #include "support/json.h"
 
 #include <ferrule/kit/error.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-static const struct element_type {
-    const char *name;
-    fr_dtype type;
-    uint16_t size;
-    bool is_integer;
-} element_types[] = {
-    {"F32", FR_FLOAT32, 4}, {"F16", FR_FLOAT16, 2},   {"BF16", FR_BFLOAT16, 2},
-    {"F64", .size = 8},     {"I64", .size = 8, true}, {"I32", .size = 4, true},
-    {"I16", .size = 2},     {"I8", .size = 1},        {"U8", .size = 1},
-    {"BOOL", .size = 1},    {"F8_E4M3", .size = 1},   {"F8_E5M2", .size = 1},
-};
-
-/* An unknown type is a fault only if the model uses the tensor. */
-static const struct element_type unknown_type = {"an unknown type"};
-
-static const struct element_type *find_type(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(element_types); i++) {
-        if (strcmp(name, element_types[i].name) == 0) {
-            return &element_types[i];
-        }
-    }
-    return &unknown_type;
-}
 
 /* Reads a list of at most `most` non-negative integers, and returns its length or -1. */
 static int32_t read_counts(json_object *list, int64_t *counts, size_t most) {
@@ -72,7 +49,7 @@ static fr_status read_entry(const char *path, const char *name, json_object *ent
                        " bytes into the data, but there are %zu",
                        path, name, span[1], data.size);
     }
-    const struct element_type *type = find_type(json_object_get_string(type_name));
+    const element_type *type = element_type_named(json_object_get_string(type_name));
     tensor.type_name = type->name;
     tensor.type = type->type;
     tensor.is_integer = type->is_integer;
@@ -124,18 +101,7 @@ static fr_status read_entries(const char *path, json_object *header, mapped_file
     return count ? check_disjoint(path, into->tensors.items + first, count, error) : FR_OK;
 }
 
-fr_status safetensors_read(const char *path, checkpoint *into, fr_error *error) {
-    if (!ARRAY_RESERVE(&into->files, 1)) {
-        return FR_FAIL_MEMORY(error);
-    }
-    mapped_file file;
-    FR_TRY(file_map(path, &file, error));
-    into->files.items[into->files.count++] = file;
-
-    static const char lfs_pointer[] = "version https://git-lfs";
-    if (file.size >= sizeof lfs_pointer && !memcmp(file.data, lfs_pointer, strlen(lfs_pointer))) {
-        return FR_FAIL(error, FR_BAD_FILE, "%s is a Git LFS pointer; run `git lfs pull`", path);
-    }
+fr_status safetensors_read(const char *path, mapped_file file, checkpoint *into, fr_error *error) {
     uint64_t header_size = UINT64_MAX;
     if (file.size >= sizeof header_size) {
         memcpy(&header_size, file.data, sizeof header_size);
