@@ -144,6 +144,30 @@ def test_shards(cli, hub):
     assert sorted(hub.downloads()) == sorted(["config.json", "tokenizer.json", INDEX, *names[:2]])
 
 
+def test_pickled_weights_are_fetched_only_without_safetensors(cli, hub):
+    def weights_at(commit):
+        hub.commit = commit * 40
+        return set(contents(download(cli, NAME))) - {"config.json", "tokenizer.json"}
+
+    single, index = "pytorch_model.bin", "pytorch_model.bin.index.json"
+    hub.files |= {single: b"one", index: b'{"weight_map": {"w": "1.bin"}}', "1.bin": b"two"}
+    assert weights_at("a") == {WEIGHTS}
+    shard(hub, ["1.safetensors"])
+    hub.files["1.safetensors"] = b"three"
+    assert weights_at("b") == {INDEX, "1.safetensors"}
+    del hub.files[INDEX]
+    assert weights_at("c") == {single}
+    del hub.files[single]
+    assert weights_at("d") == {index, "1.bin"}
+
+
+def test_a_failed_download_of_safetensors_does_not_turn_to_a_pickle(cli, hub):
+    hub.files["pytorch_model.bin"] = b"pickle"
+    hub.add_faults("storage", "GET", WEIGHTS, answer(403))
+    assert "HTTP 403" in cli.failure("download", NAME)
+    assert "pytorch_model.bin" not in hub.downloads()
+
+
 def test_revisions_and_former_names(cli, hub, cache):
     assert download(cli, f"{NAME}@refs/pr/1").name == hub.commit
     assert (cache / "models--owner--model/refs/refs/pr/1").read_text() == hub.commit

@@ -8,8 +8,14 @@
 #include <ferrule/kit/error.h>
 #include <string.h>
 
-static const char single_file[] = "model.safetensors";
-static const char index_file[] = "model.safetensors.index.json";
+/* Only the first that a repository has is fetched. */
+static const struct {
+    const char *single_file;
+    const char *index_file;
+} formats[] = {
+    {"model.safetensors", "model.safetensors.index.json"},
+    {"pytorch_model.bin", "pytorch_model.bin.index.json"},
+};
 
 static fr_status fail_missing(const repository *source, const char *what, fr_error *error) {
     return FR_FAIL(error, FR_NOT_FOUND, "%s has no %s",
@@ -22,7 +28,8 @@ static fr_status fetch_required(const repository *source, const char *file, fr_e
     return found ? FR_OK : fail_missing(source, file, error);
 }
 
-static fr_status fetch_listed(const repository *source, json_object *weight_map, fr_error *error) {
+static fr_status fetch_listed(const repository *source, const char *index_file,
+                              json_object *weight_map, fr_error *error) {
     if (!json_object_is_type(weight_map, json_type_object)) {
         return FR_FAIL(error, FR_BAD_FILE, "%s holds no weight_map", index_file);
     }
@@ -33,22 +40,29 @@ static fr_status fetch_listed(const repository *source, json_object *weight_map,
     return FR_OK;
 }
 
-static fr_status fetch_weights(const repository *source, fr_error *error) {
-    bool found;
-    FR_TRY(repository_fetch(source, single_file, &found, error));
-    if (found) {
-        return FR_OK;
-    }
-    FR_TRY(repository_fetch(source, index_file, &found, error));
-    if (!found) {
-        return fail_missing(source, "weights in model.safetensors or its shards", error);
-    }
+static fr_status fetch_shards(const repository *source, const char *index_file, fr_error *error) {
     char path[PATH_MAX];
     FR_TRY(repository_path(source, index_file, path, error));
     json_object *index = json_object_from_file(path);
-    fr_status status = fetch_listed(source, tree_get(index, "weight_map"), error);
+    fr_status status = fetch_listed(source, index_file, tree_get(index, "weight_map"), error);
     json_object_put(index);
     return status;
+}
+
+static fr_status fetch_weights(const repository *source, fr_error *error) {
+    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
+        bool found;
+        FR_TRY(repository_fetch(source, formats[i].single_file, &found, error));
+        if (found) {
+            return FR_OK;
+        }
+        FR_TRY(repository_fetch(source, formats[i].index_file, &found, error));
+        if (found) {
+            return fetch_shards(source, formats[i].index_file, error);
+        }
+    }
+    return fail_missing(source, "weights in model.safetensors, pytorch_model.bin or their shards",
+                        error);
 }
 
 static fr_status fetch_files(const repository *source, bool weights, fr_error *error) {
