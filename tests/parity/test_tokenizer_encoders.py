@@ -171,7 +171,9 @@ def test_truncation(tmp_path, encode_texts, name):
     pair = Pair(path)
     texts = ["", *pair.texts(16, 300)]
     for bare in ([], ["bare"]):
-        encode = functools.partial(pair.oracle.encode_batch_fast, texts, add_special_tokens=not bare)
+        encode = functools.partial(
+            pair.oracle.encode_batch_fast, texts, add_special_tokens=not bare
+        )
         pair.oracle.no_truncation()
         lengths = [len(whole) for whole in encode()]
         for side, limit in [("right", 2), ("left", 2), ("right", 17), ("left", 17)]:

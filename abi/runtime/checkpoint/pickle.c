@@ -201,7 +201,7 @@ static fr_status remember(machine *self, uint64_t key) {
 }
 
 static fr_status recall(machine *self, uint64_t key) {
-    if (key >= self->memo.count || self->memo.items[key] == 0) {
+    if (!self->memo.items || key >= self->memo.count || self->memo.items[key] == 0) {
         return fail_corrupt(self, "a memo key was never set");
     }
     return ARRAY_PUSH(&self->stack, self->memo.items[key] - 1) ? FR_OK
