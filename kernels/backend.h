@@ -15,10 +15,12 @@
 #define FRK_ALL_SLOTS (2 * FRK_SLOTS)
 
 #define FRK_MAX_HEAD_SIZE 512
+#define FRK_MAX_ROTARY_SIZE 64 /* by which a latent group's head may be larger */
+#define FRK_MAX_EXPANDED_SIZE 256
 #define FRK_MAX_HEADS_PER_TASK 8
 #define FRK_SPLIT_MULTIPLE 16
 
-/* Attention layers of one geometry, which share block ids. */
+/* Attention layers of one geometry, or recurrent layers, which share block ids. */
 typedef struct frk_cache_group {
     char *pages; /* block 0 */
     size_t page_bytes;
@@ -34,14 +36,23 @@ typedef struct frk_cache_group {
     int32_t split_tokens;
     int32_t heads_per_task;
     bool split_is_fixed; /* otherwise a backend that promises no equal bits may cut less often */
+    /* Not 0 in a latent group. That has one key head, and keeps no values: they are the first
+     * latent_size elements of the keys. */
+    int32_t latent_size;
+    int32_t state_floats; /* not 0 in a recurrent group, which has only pages besides */
 } frk_cache_group;
+
+FRK_INLINE int32_t frk_vectors_per_head(const frk_cache_group *group) {
+    return group->latent_size ? 1 : 2;
+}
 
 /* A page is [layer][keys, values][kv head][token in block][head_size]. Returns the offset in it,
  * in bytes, of one head's first token. */
 FRK_INLINE size_t frk_head_offset(const frk_cache_group *group, int32_t layer, bool values,
                                   int32_t kv_head) {
-    size_t head =
-        ((size_t)layer * 2 + (values ? 1 : 0)) * (size_t)group->kv_heads + (size_t)kv_head;
+    size_t head = ((size_t)layer * (size_t)frk_vectors_per_head(group) + (values ? 1 : 0)) *
+                      (size_t)group->kv_heads +
+                  (size_t)kv_head;
     return head * (size_t)group->block_size * (size_t)group->head_size * frk_type_size(group->type);
 }
 
@@ -129,6 +140,7 @@ typedef struct frk_row {
     int32_t twin;   /* 1 + the twin's index in this set, or 0 */
     bool shadow;
     const frk_delta *deltas; /* on the device; NULL for a row without an adapter */
+    int32_t snapshot; /* among all rows, from 1 in its sequence, if the state after it is kept */
 } frk_row;
 
 /* Whether row `next` goes on with the run of the row before it. */
@@ -152,12 +164,46 @@ typedef struct frk_step {
     int32_t sequence_count;
     /* Position p of sequence s in group g is in block
      * blocks[table_starts[g * sequence_count + s] + p / block_size]. Only the blocks that the step
-     * needs are listed, so a start can be negative. The other pass's groups have no entries. */
+     * needs are listed, so a start can be negative. The other pass's groups have no entries. In
+     * a recurrent group, a sequence has its source, or 0 for none, and then its snapshots. */
     const int32_t *table_starts;
     const int32_t *blocks;
     size_t block_count;
     bool may_capture; /* every layer allows this batch to replay a captured graph */
 } frk_step;
+
+/* Writes a run for each sequence and a target for each of all rows, for a recurrent group. A
+ * program with such a group has no shadow rows. */
+FRK_INLINE void frk_list_runs(const frk_program *program, const frk_step *step, int32_t group,
+                              fr_run *runs, float **targets) {
+    const frk_cache_group *shape = &program->groups[group];
+    const frk_row *rows = step->rows[FRK_ALL_ROWS];
+    for (int32_t i = 0; i < step->row_counts[FRK_ALL_ROWS]; i++) {
+        int32_t sequence = rows[i].sequence;
+        const int32_t *blocks =
+            step->blocks + step->table_starts[group * step->sequence_count + sequence];
+        if (i == 0 || sequence != rows[i - 1].sequence) {
+            const char *source = shape->pages + (size_t)blocks[0] * shape->page_bytes;
+            fr_run started = {i, 0, blocks[0] ? (const float *)source : NULL};
+            runs[sequence] = started;
+        }
+        runs[sequence].row_count++;
+        char *target = shape->pages + (size_t)blocks[rows[i].snapshot] * shape->page_bytes;
+        targets[i] = rows[i].snapshot ? (float *)target : NULL;
+    }
+}
+
+FRK_INLINE int32_t frk_mamba2_width(const frk_mamba2 *op) { return op->heads * op->head_size; }
+
+FRK_INLINE int32_t frk_mamba2_channels(const frk_mamba2 *op) {
+    return frk_mamba2_width(op) + 2 * op->groups * op->state_size;
+}
+
+/* A NaN passes the limits. */
+FRK_INLINE float frk_mamba2_step(const frk_mamba2 *op, int32_t head, float given) {
+    float step = frk_apply_unary(FR_SOFTPLUS, given + op->step_bias[head], 0);
+    return step < op->least_step ? op->least_step : step > op->most_step ? op->most_step : step;
+}
 
 /* Changes one logit x: x += bias; x = x > 0 ? x / repetition : x * repetition; x -= penalty. */
 typedef struct frk_adjustment {
@@ -225,7 +271,8 @@ typedef struct frk_backend {
      * type. Otherwise, when computing in bfloat16, matrices are converted to it. */
     bool uses_host_memory;
     /* When computing in bfloat16, it takes bfloat16 views: as the output of a linear other than
-     * FRK_RESIDUAL or of attention, and as the input of a linear without a norm or of attention. */
+     * FRK_RESIDUAL, as the input of a linear without a norm, and as the queries, input or output of
+     * attention of either kind and of Mamba-2. */
     bool narrows_activations;
 
     fr_status (*open)(const frk_settings *settings, frk_device **device, fr_error *error);

@@ -7,6 +7,7 @@
 
 #include <ferrule/base.h>
 #include <ferrule/plugin/functions.h>
+#include <ferrule/plugin/layer.h>
 #include <stdbool.h>
 
 /* An operation runs on one set of a step's rows. */
@@ -144,6 +145,58 @@ typedef struct frk_attention {
     frk_view out;
 } frk_attention;
 
+/* Puts [norm(latent) | rope(rotary key)] in a latent group's cache, in that order. */
+typedef struct frk_latent_store {
+    frk_view in;
+    frk_norm norm; /* over the latent; not centred, and no bias */
+    frk_rope rope; /* has a pair for each two elements of the rotary key */
+    frk_cache_layer cache;
+} frk_latent_store;
+
+/* As fr_latent_attention_desc says, over a cache that already holds this step's entries. */
+typedef struct frk_latent_attention {
+    frk_view queries; /* not yet turned */
+    frk_rope rope;
+    frk_matrix expansion;
+    int32_t key_size;
+    int32_t value_size;
+    frk_cache_layer cache;
+    float scale;
+    frk_view out;
+} frk_latent_attention;
+
+/* One layer's share of each block of a recurrent group. */
+typedef struct frk_state_layer {
+    int32_t group;
+    int32_t offset; /* in floats */
+    int32_t floats; /* 0 for a layer without state */
+} frk_state_layer;
+
+#define FRK_MAX_STATE_HEAD 128
+#define FRK_MAX_STATE_SIZE 256
+#define FRK_MAX_TAPS 4
+
+/* As fr_mamba2_desc says, on all rows. Its state is S as [heads][head_size][state_size], and then
+ * the convolution's last inputs, oldest first, as [taps - 1][channels]. */
+typedef struct frk_mamba2 {
+    frk_view in;
+    int32_t heads;
+    int32_t head_size;
+    int32_t state_size;
+    int32_t groups;
+    int32_t taps;
+    const float *convolution;
+    const float *convolution_bias; /* may be NULL */
+    const float *step_bias;
+    const float *log_decay;
+    const float *skip;
+    float least_step;
+    float most_step;
+    frk_norm norm; /* over whole groups; not centred, no bias, and a gain for the whole width */
+    frk_state_layer state;
+    frk_view out;
+} frk_mamba2;
+
 typedef struct frk_normalise {
     frk_view in;
     frk_norm norm;
@@ -183,6 +236,8 @@ typedef struct frk_add_norm {
 
 #define FRK_MAX_EXPERTS 1024
 #define FRK_MAX_CHOSEN_EXPERTS 32
+#define FRK_MAX_EXPERT_GROUPS 32
+#define FRK_LEAST_SIGMOID_TOTAL 1e-20F /* so that weights that are all zero stay so */
 
 /* Chooses a row's experts. A routing is an ordinary value of 2k elements: the ids of k experts,
  * then their weights. The ids are those of the highest scores, best first and the lowest id first
@@ -192,7 +247,12 @@ typedef struct frk_route {
     frk_view scores;            /* one for each expert */
     bool renormalise;           /* makes the chosen weights sum to 1 */
     const float *expert_scales; /* then multiplies each by its expert's entry; may be NULL */
-    frk_view out;               /* k is at most the number of experts */
+    frk_view out;               /* k is at most the number of experts in the kept groups */
+    float factor;               /* these five are as in fr_route_desc */
+    bool sigmoid;
+    const float *choice_bias;
+    int32_t groups; /* each has at least two experts */
+    int32_t kept_groups;
 } frk_route;
 
 /* One matrix for each expert. */
@@ -229,12 +289,20 @@ typedef struct frk_call_site {
     int32_t rows;             /* padding included */
     const int32_t *positions; /* on the device, one for each row; -1 for padding */
     void *stream;
+    int32_t task;
+    /* For a layer with state; on the device. */
+    const fr_run *runs;
+    int32_t run_count;
+    float *const *targets;
 } frk_call_site;
 
-/* A plugin's layer. Called on the submitting thread, in order with the other operations. */
+/* A plugin's layer. Called in order with the other operations: on the submitting thread, unless the
+ * CPU shares out its tasks. */
 typedef struct frk_call {
     fr_status (*function)(void *context, const frk_call_site *site, fr_error *error);
     void *context;
+    int32_t cpu_tasks;
+    frk_state_layer state;
 } frk_call;
 
 typedef enum frk_op_kind {
@@ -251,6 +319,9 @@ typedef enum frk_op_kind {
     FRK_OP_ROUTE,
     FRK_OP_EXPERTS,
     FRK_OP_CROSS,
+    FRK_OP_LATENT_STORE,
+    FRK_OP_LATENT_ATTENTION,
+    FRK_OP_MAMBA2,
     FRK_OP_CALL,
 } frk_op_kind;
 
@@ -271,6 +342,9 @@ typedef struct frk_op {
         frk_route route;
         frk_experts experts;
         frk_cross cross;
+        frk_latent_store latent_store;
+        frk_latent_attention latent_attention;
+        frk_mamba2 mamba2;
         frk_call call;
     };
 } frk_op;

@@ -8,7 +8,8 @@
 #include <string.h>
 
 static const char *const engine_keys[] = {
-    "cache_tokens", "block_size", "prefix_cache", "max_queue", "overlap", "warm_up", NULL,
+    "cache_tokens", "cache_states", "block_size", "prefix_cache",
+    "max_queue",    "overlap",      "warm_up",    NULL,
 };
 
 static bool is_engine_option(const char *key) {

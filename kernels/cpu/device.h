@@ -32,7 +32,9 @@ struct frk_device {
     int32_t *row_list; /* a number for each segment of each row, for the operation in progress */
     float *pieces;     /* attention's results before they are merged */
     float *reduced;    /* for each row and segment of a product, its delta's scale * down x */
-    char *expert_space;
+    char *op_space;    /* for the experts, latent attention or Mamba-2 in progress */
+    fr_run *runs;      /* these two are for the layer with state in progress */
+    float **targets;
     float *scratch; /* each worker's own, scratch_floats apart */
     size_t scratch_floats;
 };
@@ -113,6 +115,20 @@ size_t cpu_attention_scratch(const frk_program *program, const frk_cache_group *
 size_t cpu_attention_piece_floats(const frk_device *device);
 void cpu_attention(const cpu_run *run);
 
+/* latent.c */
+size_t cpu_latent_scratch(const frk_program *program, const frk_op *op);
+size_t cpu_latent_space_bytes(const frk_program *program, const frk_op *op);
+/* Both the store and the attention. */
+void cpu_latent(const cpu_run *run);
+
+/* mamba2.c */
+size_t cpu_mamba2_scratch(const frk_mamba2 *op);
+size_t cpu_mamba2_space_bytes(const frk_mamba2 *op, int32_t rows);
+void cpu_mamba2(const cpu_run *run);
+
+/* call.c */
+fr_status cpu_call(const cpu_run *run, fr_error *error);
+
 /* heads.c. A table is valid for the rest of the operation, and is NULL if nothing rotates. */
 const float *cpu_rope_table_for(const cpu_run *run, const frk_rope *rope);
 /* Takes one head of a row through the steps. It is overwritten on the way. */
@@ -126,6 +142,9 @@ float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsi
 void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain);
 /* Embedding, normalising, routing, and the elementwise and reducing operations. */
 void cpu_rowwise(const cpu_run *run);
+
+/* route.c */
+void cpu_route_row(const cpu_run *run, int32_t row);
 
 /* sample.c */
 size_t cpu_sample_scratch(const frk_program *program);

@@ -178,7 +178,7 @@ static void mix_rows(const void *context, cpu_share *share) {
 void cpu_experts(const cpu_run *run) {
     const frk_experts *op = &run->op->experts;
     experts_job job = {run, op, op->routing.width / 2};
-    job.space = lay_out(op, run->row_count, run->device->expert_space);
+    job.space = lay_out(op, run->row_count, run->device->op_space);
     for (; job.first_row < run->row_count; job.first_row += job.rows) {
         job.rows = cpu_min(run->row_count - job.first_row, MAX_PART_ROWS);
         size_t blocks = sort_by_expert(&job);

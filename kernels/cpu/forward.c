@@ -10,7 +10,8 @@ typedef struct workspace_plan {
     size_t rope_table;
     size_t pieces;
     size_t reduced;
-    size_t expert_space;
+    size_t op_space;
+    size_t runs; /* also for the targets */
     size_t scratch;
 } workspace_plan;
 
@@ -26,12 +27,33 @@ static size_t scratch_for(const frk_device *device, const frk_program *program, 
         return cpu_cross_scratch(&op->cross);
     case FRK_OP_HEADS:
         return cpu_whole_lines(op->heads.steps.head_size);
+    case FRK_OP_LATENT_STORE:
+    case FRK_OP_LATENT_ATTENTION:
+        return cpu_latent_scratch(program, op);
+    case FRK_OP_MAMBA2:
+        return cpu_mamba2_scratch(&op->mamba2);
+    default:
+        return 0;
+    }
+}
+
+static size_t space_bytes_for(const frk_program *program, const frk_op *op) {
+    switch (op->kind) {
+    case FRK_OP_EXPERTS:
+        return cpu_expert_space_bytes(&op->experts, program->max_rows[op->rows]);
+    case FRK_OP_LATENT_ATTENTION:
+        return cpu_latent_space_bytes(program, op);
+    case FRK_OP_MAMBA2:
+        return cpu_mamba2_space_bytes(&op->mamba2, program->max_rows[op->rows]);
     default:
         return 0;
     }
 }
 
 static int32_t rope_pairs_of(const frk_op *op) {
+    if (op->kind == FRK_OP_LATENT_STORE) {
+        return op->latent_store.rope.pairs; /* its attention has as many */
+    }
     int32_t pairs = op->kind == FRK_OP_HEADS ? op->heads.steps.rope.pairs : 0;
     if (op->kind == FRK_OP_LINEAR && op->linear.epilogue == FRK_HEADS) {
         for (int32_t i = 0; i < op->linear.segment_count; i++) {
@@ -47,6 +69,7 @@ static workspace_plan plan_workspace(const frk_device *device, const frk_program
         .row_list = cpu_whole_lines(rows * FRK_MAX_SEGMENTS) + CPU_LINE_FLOATS,
         .pieces = cpu_attention_piece_floats(device),
         .reduced = (size_t)rows * CPU_REDUCED_FLOATS,
+        .runs = cpu_whole_lines(rows) * sizeof(fr_run) / sizeof(float),
         .scratch = cpu_sample_scratch(program),
     };
     int32_t pairs = 0;
@@ -55,11 +78,9 @@ static workspace_plan plan_workspace(const frk_device *device, const frk_program
         size_t scratch = scratch_for(device, program, op);
         plan.scratch = scratch > plan.scratch ? scratch : plan.scratch;
         pairs = cpu_max(pairs, rope_pairs_of(op));
-        if (op->kind == FRK_OP_EXPERTS) {
-            size_t space =
-                cpu_expert_space_bytes(&op->experts, program->max_rows[op->rows]) / sizeof(float);
-            plan.expert_space = space > plan.expert_space ? space : plan.expert_space;
-        }
+        size_t space = frk_round_up(space_bytes_for(program, op), CPU_LINE_FLOATS * sizeof(float));
+        plan.op_space =
+            space / sizeof(float) > plan.op_space ? space / sizeof(float) : plan.op_space;
     }
     plan.rope_table = cpu_whole_lines(rows) * 2 * (size_t)pairs;
     return plan;
@@ -69,7 +90,7 @@ size_t cpu_workspace_bytes(frk_device *device, const frk_program *program) {
     workspace_plan plan = plan_workspace(device, program);
     return sizeof(float) *
            ((FRK_ALL_SLOTS + 1) * plan.row_list + CPU_ROPE_TABLES * plan.rope_table + plan.pieces +
-            plan.reduced + plan.expert_space + (size_t)device->threads * plan.scratch);
+            plan.reduced + plan.op_space + 2 * plan.runs + (size_t)device->threads * plan.scratch);
 }
 
 static void *take(char **next, size_t elements) {
@@ -96,7 +117,9 @@ fr_status cpu_prepare(frk_device *device, const frk_program *program, void *work
     }
     device->pieces = take(&next, plan.pieces);
     device->reduced = take(&next, plan.reduced);
-    device->expert_space = take(&next, plan.expert_space);
+    device->op_space = take(&next, plan.op_space);
+    device->runs = take(&next, plan.runs);
+    device->targets = (float **)take(&next, plan.runs);
     device->scratch = take(&next, (size_t)device->threads * plan.scratch);
     device->scratch_floats = plan.scratch;
     return FR_OK;
@@ -128,19 +151,10 @@ fr_status cpu_warm_up(frk_device *device, bool may_capture, fr_error *error) {
     return FR_OK;
 }
 
-static fr_status call_layer(const cpu_run *run, fr_error *error) {
-    int32_t *positions = run->device->row_list;
-    for (int32_t row = 0; row < run->row_count; row++) {
-        positions[row] = run->rows[row].position;
-    }
-    frk_call_site site = {.slot = run->step->slot, .rows = run->row_count, .positions = positions};
-    return run->op->call.function(run->op->call.context, &site, error);
-}
-
 static fr_status run_op(const cpu_run *run, fr_error *error) {
     switch (run->op->kind) {
     case FRK_OP_CALL:
-        return call_layer(run, error);
+        return cpu_call(run, error);
     case FRK_OP_LINEAR:
         cpu_linear(run);
         break;
@@ -155,6 +169,13 @@ static fr_status run_op(const cpu_run *run, fr_error *error) {
         break;
     case FRK_OP_CROSS:
         cpu_cross(run);
+        break;
+    case FRK_OP_LATENT_STORE:
+    case FRK_OP_LATENT_ATTENTION:
+        cpu_latent(run);
+        break;
+    case FRK_OP_MAMBA2:
+        cpu_mamba2(run);
         break;
     default:
         cpu_rowwise(run);

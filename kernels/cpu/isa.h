@@ -43,11 +43,27 @@ typedef struct cpu_blend {
     int32_t rows;
 } cpu_blend;
 
+/* One token's step of some rows of a recurrent state, each a multiple of 16 long:
+ * to[r] = decay * from[r] + inputs[r] * write, and outputs[r] = to[r] . read. A row's bits do not
+ * depend on the others. */
+typedef struct cpu_recurrence {
+    const float *from;
+    float *to;    /* may be from */
+    int32_t rows; /* a multiple of 4 */
+    int32_t width;
+    float decay;
+    const float *inputs;
+    const float *write;
+    const float *read;
+    float *outputs;
+} cpu_recurrence;
+
 typedef struct cpu_isa {
     const char *name;
     int32_t max_chunk;
     void (*multiply)(const cpu_product *product);
     void (*blend)(const cpu_blend *blend);
+    void (*recur)(const cpu_recurrence *step);
     /* -INFINITY for no values, and NaN if any is NaN. */
     float (*maximum)(const float *values, size_t count);
     /* out[i] = exp(in[i] - top), for in[i] <= top. Returns their sum. out may be in. */

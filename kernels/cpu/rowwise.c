@@ -104,36 +104,6 @@ static void add_norm_row(const cpu_run *run, int32_t row) {
     }
 }
 
-static void route_row(const cpu_run *run, int32_t row) {
-    const frk_route *op = &run->op->route;
-    const float *scores = cpu_view_row(run, &op->scores, row);
-    int32_t chosen = op->out.width / 2;
-    float *ids = cpu_view_row(run, &op->out, row);
-    float *weights = ids + chosen;
-    size_t count = (size_t)op->scores.width;
-    float shares[FRK_MAX_EXPERTS];
-    const cpu_isa *isa = run->device->isa;
-    float top = isa->maximum(scores, count);
-    float total = isa->exponentiate(shares, scores, count, top);
-    float chosen_total = 0.0F;
-    uint64_t previous = UINT64_MAX;
-    for (int32_t i = 0; i < chosen; i++) {
-        uint64_t best = 0;
-        for (int32_t expert = 0; expert < op->scores.width; expert++) {
-            uint64_t rank = frk_expert_rank(scores[expert], expert);
-            best = rank > best && (i == 0 || rank < previous) ? rank : best;
-        }
-        previous = best;
-        ids[i] = (float)~(uint32_t)best;
-        weights[i] = isfinite(top) ? shares[~(uint32_t)best] : NAN;
-        chosen_total += weights[i];
-    }
-    for (int32_t i = 0; i < chosen; i++) {
-        weights[i] /= op->renormalise ? chosen_total : total;
-        weights[i] *= op->expert_scales ? op->expert_scales[(size_t)ids[i]] : 1.0F;
-    }
-}
-
 static void unary_row(const cpu_run *run, int32_t row) {
     const frk_unary *op = &run->op->unary;
     run->device->isa->apply(cpu_view_row(run, &op->out, row), cpu_view_row(run, &op->in, row),
@@ -185,7 +155,7 @@ static rowwise_job job_for(const cpu_run *run) {
     case FRK_OP_ADD_NORM:
         return (rowwise_job){run, add_norm_row, op->add_norm.out.width};
     case FRK_OP_ROUTE:
-        return (rowwise_job){run, route_row, op->route.scores.width * op->route.out.width};
+        return (rowwise_job){run, cpu_route_row, op->route.scores.width * op->route.out.width};
     case FRK_OP_UNARY:
         return (rowwise_job){run, unary_row, op->unary.in.width};
     case FRK_OP_BINARY:

@@ -90,6 +90,7 @@ struct frk_device {
     workspace_parts workspace;
     attention_load *attention_loads;               // of the step being submitted
     int32_t first_adapted_rows[FRK_ROW_SET_COUNT]; // likewise; earlier rows are plain
+    int32_t run_count, longest_run;                // likewise, in a program with state
     char *staging[FRK_ALL_SLOTS]; // pinned; a step's data on its way to workspace.step_data
     captured_graph graphs[max_graphs];
     int graph_count;

@@ -15,6 +15,8 @@ cudaGraphExec_t capture(frk_device *device, int32_t slot, const step_shape &shap
     std::fill_n(device->attention_loads, device->program->group_count * FRK_ROW_SET_COUNT,
                 attention_load{any_decode_items, 0});
     std::fill_n(device->first_adapted_rows, FRK_ROW_SET_COUNT, 0);
+    device->run_count = device->program->max_sequences;
+    device->longest_run = max_decode_run;
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
     if (cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {

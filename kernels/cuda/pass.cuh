@@ -21,7 +21,13 @@ struct prefill_item {
     int32_t first_pair;
 };
 
-// What the rows of one set need of one cache group.
+// What a step needs of a recurrent group. There is room for a run and a target for each row.
+struct state_data {
+    fr_run *runs;
+    float **targets;
+};
+
+// What the rows of one set need of a group of attention layers.
 struct group_data {
     int32_t *table_starts; // by row
     int32_t *decode_count;
@@ -66,6 +72,8 @@ struct step_data {
     int32_t *cache_positions[FRK_ROW_SET_COUNT]; // -1 for shadow rows too
     adapted_rows adapted[FRK_ROW_SET_COUNT];     // these two are not in a plain step
     delta_progress *progress;                    // by operation
+    int32_t state_groups;                        // which come first
+    state_data recurrent;                        // of those, end to end
     char *groups;
     size_t group_bytes[FRK_ROW_SET_COUNT];
     int32_t *blocks;
@@ -73,6 +81,7 @@ struct step_data {
 };
 
 step_data lay_out_step(const frk_program &program, char *base, const step_shape &shape);
+state_data states_in_step(const step_data &step, int32_t group);
 group_data group_in_step(const frk_program &program, const step_data &step, int32_t group,
                          frk_row_set set);
 
@@ -96,6 +105,8 @@ struct pass {
 
     int32_t rows() const { return data.rows[set]; }
     const int32_t *positions() const { return data.positions[set]; }
+
+    int32_t runs() const { return std::min(device->run_count, rows()); }
 
     bool has_adapted_rows() const {
         return data.kind != plain_step && device->first_adapted_rows[set] < rows();

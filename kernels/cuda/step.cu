@@ -3,7 +3,9 @@
 #include "blas.cuh"
 #include "experts.cuh"
 #include "graphs.cuh"
+#include "latent.cuh"
 #include "linear.cuh"
+#include "mamba2.cuh"
 #include "step_data.cuh"
 
 #include <cstdlib>
@@ -16,6 +18,8 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
     add_linear_needs(device, program, needs);
     add_attention_needs(program, needs);
     add_expert_needs(device, program, needs);
+    add_latent_needs(device, program, needs);
+    add_mamba2_needs(device, program, needs);
     workspace_parts parts = {};
     parts.counters = block.take<uint32_t>(needs.counters);
     parts.sampled_tokens = block.take<int32_t>(FRK_ALL_SLOTS * program.max_rows[FRK_OUTPUT_ROWS]);
@@ -62,6 +66,8 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     CUDA_TRY(configure_cross_kernel());
     CUDA_TRY(configure_attention_kernels(device));
     CUDA_TRY(configure_expert_kernels());
+    CUDA_TRY(configure_latent_kernels(device));
+    CUDA_TRY(configure_mamba2_kernels());
     return FR_OK;
 }
 
@@ -114,6 +120,18 @@ fr_status warm_up(frk_device *device, bool may_capture, fr_error *) {
     return FR_OK;
 }
 
+fr_status enqueue_call(pass &p, const frk_call &call, fr_error *error) {
+    frk_call_site site = {p.slot, p.rows(), p.positions(), p.device->stream};
+    if (call.state.floats) {
+        state_data states = states_in_step(p.data, call.state.group);
+        site.runs = states.runs;
+        site.run_count = p.runs();
+        site.targets = states.targets;
+    }
+    p.follows_kernel = false;
+    return call.function(call.context, &site, error);
+}
+
 fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
     const frk_op &op = p.device->program->ops[index];
     p.set = op.rows;
@@ -133,10 +151,14 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
         enqueue_route(p, op.route);
     } else if (op.kind == FRK_OP_EXPERTS) {
         enqueue_experts(p, op.experts);
+    } else if (op.kind == FRK_OP_LATENT_STORE) {
+        enqueue_latent_store(p, op.latent_store);
+    } else if (op.kind == FRK_OP_LATENT_ATTENTION) {
+        FR_TRY(enqueue_latent_attention(p, op.latent_attention, error));
+    } else if (op.kind == FRK_OP_MAMBA2) {
+        enqueue_mamba2(p, op.mamba2);
     } else if (op.kind == FRK_OP_CALL) {
-        frk_call_site site = {p.slot, p.rows(), p.positions(), p.device->stream};
-        p.follows_kernel = false;
-        FR_TRY(op.call.function(op.call.context, &site, error));
+        FR_TRY(enqueue_call(p, op.call, error));
     } else {
         enqueue_rowwise(p, op);
     }

@@ -8,7 +8,7 @@ group_data carve_group(carver &block, const frk_program &program, int32_t rows) 
     int32_t most_pairs = 0;
     for (int32_t g = 0; g < program.group_count; g++) {
         const frk_cache_group &group = program.groups[g];
-        most_pairs = std::max(most_pairs, group.heads / group.kv_heads);
+        most_pairs = std::max(most_pairs, group.state_floats ? 0 : group.heads / group.kv_heads);
     }
     // A run that goes to the prefill kernel is longer than max_decode_run, and may end in a part
     // tile.
@@ -105,6 +105,19 @@ void write_adaptation(frk_device *device, const frk_step &step, const step_data 
     }
 }
 
+// Padding has empty runs and no targets, so it reads and writes no state.
+void write_states(frk_device *device, const frk_step &step, int32_t group, const step_data &to) {
+    state_data states = states_in_step(to, group);
+    std::fill_n(states.runs, to.rows[FRK_ALL_ROWS], fr_run{});
+    std::fill_n(states.targets, to.rows[FRK_ALL_ROWS], nullptr);
+    frk_list_runs(device->program, &step, group, states.runs, states.targets);
+    device->run_count = step.sequence_count;
+    device->longest_run = 0;
+    for (int32_t s = 0; s < step.sequence_count; s++) {
+        device->longest_run = std::max(device->longest_run, states.runs[s].row_count);
+    }
+}
+
 void carve_adaptation(carver &block, const frk_program &program, step_data &step) {
     step.progress = block.take<delta_progress>(program.op_count);
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
@@ -150,8 +163,15 @@ step_data lay_out_step(const frk_program &program, char *base, const step_shape 
     if (step.kind != plain_step) {
         carve_adaptation(block, program, step);
     }
-    step.groups = block.take<char>(
-        program.group_count * (step.group_bytes[FRK_ALL_ROWS] + step.group_bytes[FRK_OUTPUT_ROWS]));
+    while (step.state_groups < program.group_count &&
+           program.groups[step.state_groups].state_floats) {
+        step.state_groups++;
+    }
+    step.recurrent = {block.take<fr_run>((size_t)step.state_groups * rows[FRK_ALL_ROWS]),
+                      block.take<float *>((size_t)step.state_groups * rows[FRK_ALL_ROWS])};
+    step.groups =
+        block.take<char>((program.group_count - step.state_groups) *
+                         (step.group_bytes[FRK_ALL_ROWS] + step.group_bytes[FRK_OUTPUT_ROWS]));
     step.bytes_before_blocks = block.used;
     step.blocks = block.take<int32_t>(0);
     return step;
@@ -159,9 +179,16 @@ step_data lay_out_step(const frk_program &program, char *base, const step_shape 
 
 group_data group_in_step(const frk_program &program, const step_data &step, int32_t group,
                          frk_row_set set) {
-    size_t first_of_set = set == FRK_ALL_ROWS ? 0 : program.group_count * step.group_bytes[0];
-    carver block = {step.groups, first_of_set + group * step.group_bytes[set]};
+    size_t first_of_set =
+        set == FRK_ALL_ROWS ? 0 : (program.group_count - step.state_groups) * step.group_bytes[0];
+    carver block = {step.groups,
+                    first_of_set + (group - step.state_groups) * step.group_bytes[set]};
     return carve_group(block, program, step.rows[set]);
+}
+
+state_data states_in_step(const step_data &step, int32_t group) {
+    size_t first = (size_t)group * step.rows[FRK_ALL_ROWS];
+    return {step.recurrent.runs + first, step.recurrent.targets + first};
 }
 
 size_t most_step_bytes(const frk_program &program) {
@@ -179,6 +206,10 @@ size_t write_step(frk_device *device, const frk_step &step, const step_data &to)
     }
     frk_pass part = frk_pass_in(&program, step.slot);
     for (int32_t g = part.first_group; g < part.end_group; g++) {
+        if (g < to.state_groups) {
+            write_states(device, step, g, to);
+            continue;
+        }
         const int32_t *starts = step.table_starts + g * step.sequence_count;
         for (frk_row_set set : {FRK_ALL_ROWS, FRK_OUTPUT_ROWS}) {
             group_data group = group_in_step(program, to, g, set);

@@ -1,9 +1,11 @@
-/* Granite decoders, dense and with experts, and the decoder of Granite Switch. */
+/* Granite decoders, dense, with experts and with Mamba-2 layers, and the decoder of Granite Switch.
+ */
 #include "audio.h"
 #include "switch.h"
 
 #include <ferrule/ext/taps.h>
 #include <ferrule/kit/blocks.h>
+#include <ferrule/kit/mamba2.h>
 #include <ferrule/kit/rope.h>
 #include <ferrule/plugin.h>
 
@@ -109,13 +111,46 @@ static decoder read_decoder(fr_graph *g, family_kind kind) {
     return d;
 }
 
-static void check_layer_type(fr_graph *g, family_kind kind, int32_t layer) {
+static bool is_recurrent(fr_graph *g, family_kind kind, int32_t layer) {
     char key[32];
     (void)snprintf(key, sizeof key, "layer_types.%d", layer);
-    const char *type = fr_config_string_or(g, key, kind == HYBRID ? "mamba" : "attention");
+    const char *unlisted = kind == HYBRID ? "mamba" : "attention";
+    const char *type = fr_config_has(g, "layer_types") && kind == HYBRID
+                           ? fr_config_string(g, key)
+                           : fr_config_string_or(g, key, unlisted);
+    if (kind == HYBRID && (strcmp(type, "mamba") == 0 || strcmp(type, "linear_attention") == 0)) {
+        return true;
+    }
     if (strcmp(type, "attention") != 0 && strcmp(type, "full_attention") != 0) {
         fr_refuse(g, FR_UNSUPPORTED, "config.json: the layer type \"%s\" is not supported", type);
     }
+    return false;
+}
+
+static fr_kit_mamba2 read_mamba2(fr_graph *g, const decoder *d) {
+    int32_t heads = fr_config_size_or(g, "mamba_n_heads", 128);
+    int64_t width = (int64_t)fr_config_size_or(g, "mamba_expand", 2) * d->hidden;
+    int32_t head_size = fr_config_kind_of(g, "mamba_d_head") == FR_CONFIG_NUMBER
+                            ? fr_config_size(g, "mamba_d_head")
+                            : (int32_t)(width / heads % INT32_MAX);
+    if ((int64_t)heads * head_size != width) {
+        fr_refuse(g, FR_BAD_FILE,
+                  "config.json: mamba_n_heads times mamba_d_head is not mamba_expand times "
+                  "hidden_size");
+    }
+    if (d->mlp.activation != FR_SILU) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: Mamba-2 layers need the hidden_act silu");
+    }
+    fr_kit_mamba2 block = {.desc = {.heads = heads,
+                                    .head_size = head_size,
+                                    .state_size = fr_config_size_or(g, "mamba_d_state", 256),
+                                    .groups = fr_config_size_or(g, "mamba_n_groups", 1),
+                                    .epsilon = d->epsilon},
+                           .taps = fr_config_size_or(g, "mamba_d_conv", 4),
+                           .convolution_bias = fr_config_bool_or(g, "mamba_conv_bias", true),
+                           .projection_bias = fr_config_bool_or(g, "mamba_proj_bias", false)};
+    fr_kit_read_step_limits(g, "time_step_limit", &block.desc);
+    return block;
 }
 
 /* The slices have the names of a plain checkpoint's modules, by which adapters find them. */
@@ -177,11 +212,18 @@ static fr_value add_branch(fr_graph *g, fr_value x, fr_value branch, const decod
     return fr_add(g, x, fr_scale(g, branch, d->residual_factor));
 }
 
-static fr_value layer(fr_graph *g, fr_value x, const decoder *d) {
+static fr_value mix_tokens(fr_graph *g, fr_value x, const decoder *d, int32_t index) {
+    if (is_recurrent(g, d->kind, index)) {
+        fr_kit_mamba2 block = read_mamba2(g, d);
+        return fr_kit_mamba2_mixer(g, x, "mamba", &block);
+    }
+    return d->kind == SWITCH ? joined_attention(g, x, &d->attention)
+                             : fr_kit_self_attention(g, x, "self_attn", &d->attention);
+}
+
+static fr_value layer(fr_graph *g, fr_value x, const decoder *d, int32_t index) {
     fr_value h = fr_rms_norm(g, x, "input_layernorm", d->hidden, d->epsilon);
-    fr_value attended = d->kind == SWITCH ? joined_attention(g, h, &d->attention)
-                                          : fr_kit_self_attention(g, h, "self_attn", &d->attention);
-    x = add_branch(g, x, attended, d);
+    x = add_branch(g, x, mix_tokens(g, h, d, index), d);
     h = fr_rms_norm(g, x, "post_attention_layernorm", d->hidden, d->epsilon);
     if (d->experts.count) {
         x = add_branch(g, x, experts(g, h, d), d);
@@ -204,21 +246,14 @@ static void build(fr_graph *g, const void *data) {
     fr_value x = fr_embed(g, table, FR_BY_TOKEN);
     x = fr_scale(g, x, multiplier(g, "embedding_multiplier"));
     for (int32_t i = 0; i < layers && fr_ok(g); i++) {
-        check_layer_type(g, kind, i);
         fr_enter(g, "model.layers.%d", i);
-        x = layer(g, fr_name(g, x, "input"), &d);
+        x = layer(g, fr_name(g, x, "input"), &d, i);
         fr_leave(g);
     }
     x = fr_rms_norm(g, fr_name(g, x, "model.norm.input"), "model.norm", d.hidden, d.epsilon);
     x = fr_kit_head(g, x, table, vocabulary, false);
     fr_set_logits(g, fr_scale(g, x, 1 / multiplier(g, "logits_scaling")));
     fr_ignore(g, "*.rotary_emb.inv_freq");
-}
-
-static fr_value layer_input(fr_graph *g, int32_t index) {
-    fr_value input = fr_find(g, "model.layers.%d.input", index);
-    bool follows_last = !input.id && fr_find(g, "model.layers.%d.input", index - 1).id;
-    return follows_last ? fr_find(g, "model.norm.input") : input;
 }
 
 static void register_all(fr_registry *registry) {
@@ -228,7 +263,7 @@ static void register_all(fr_registry *registry) {
                                                         .build = build,
                                                         .data = &families[i]});
     }
-    static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = layer_input};
+    static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = fr_kit_layer_input};
     static const fr_routing_hook routing = {FR_SIZED(fr_routing_hook), .create = switch_router};
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
     fr_add_hook(registry, SWITCH_MODEL_TYPE, FR_ROUTING_HOOK, &routing, FR_REQUIRED);

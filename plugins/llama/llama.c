@@ -146,12 +146,6 @@ static void build(fr_graph *g, const void *data) {
     fr_ignore(g, "*.rotary_emb.inv_freq");
 }
 
-static fr_value layer_input(fr_graph *g, int32_t layer) {
-    return layer == fr_config_size(g, "num_hidden_layers")
-               ? fr_find(g, "model.norm.input")
-               : fr_find(g, "model.layers.%d.input", layer);
-}
-
 static void register_all(fr_registry *registry) {
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
         fr_add_architecture(registry, (fr_architecture){.model_type = families[i].model_type,
@@ -159,7 +153,7 @@ static void register_all(fr_registry *registry) {
                                                         .build = build,
                                                         .data = &families[i]});
     }
-    static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = layer_input};
+    static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = fr_kit_layer_input};
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
 }
 

@@ -28,7 +28,11 @@ def reference_logits(folder, prompts, dtype, device="cpu"):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     with torch.no_grad():
         return [
-            model(torch.tensor([ids], device=device)).logits[0].float().cpu().numpy()
+            model(torch.tensor([ids], device=device), use_cache=False)
+            .logits[0]
+            .float()
+            .cpu()
+            .numpy()
             for ids in prompts
         ]
 

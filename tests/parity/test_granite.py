@@ -51,7 +51,7 @@ def test_both_spellings_of_the_experts(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layer_types": ["attention", "mamba", "attention"]}, 'layer type "mamba"'),
+        ({"layer_types": ["attention", "rwkv", "attention"]}, 'layer type "rwkv"'),
         ({"logits_scaling": 0}, "logits_scaling must be positive"),
         ({"num_local_experts": 0, "shared_intermediate_size": 0}, "neither experts nor an MLP"),
     ],

@@ -23,15 +23,16 @@ static block_tables make_tables(int32_t cache_tokens, int32_t block_size, int32_
 }
 
 static int32_t compute(block_tables *tables, const int32_t *tokens, int32_t count, uint64_t step) {
-    int32_t row = block_tables_open(tables);
+    int32_t row = block_tables_open(tables, (prefix_salt){0});
     assert_true(block_tables_reserve(tables, row, 0, count));
     block_tables_publish(tables, row, tokens, count, count, step);
     return row;
 }
 
 static int32_t hit_length(block_tables *tables, const int32_t *tokens, int32_t count) {
-    int32_t row = block_tables_open(tables);
-    int32_t length = block_tables_reuse(tables, row, tokens, count);
+    int32_t row = block_tables_open(tables, (prefix_salt){0});
+    int32_t length = block_tables_match(tables, row, tokens, count);
+    block_tables_reuse(tables, row, length);
     block_tables_close(tables, row);
     return length;
 }
@@ -74,7 +75,8 @@ static void over_its_allowance_a_pool_evicts_before_it_grows(void **state) {
     assert_int_equal(hit_length(&tables, counting + 6, 8), 0);
     assert_int_equal(hit_length(&tables, counting + 7, 8), 8);
 
-    assert_true(block_tables_reserve(&tables, block_tables_open(&tables), 0, 400));
+    assert_true(
+        block_tables_reserve(&tables, block_tables_open(&tables, (prefix_salt){0}), 0, 400));
     assert_counts(&tables, 100, 0);
     block_tables_free(&tables);
 }
@@ -180,7 +182,7 @@ static void reserves_in_every_group_or_in_none(void **state) {
     (void)state;
     block_tables tables = make_tables(16, 2, 8);
     compute(&tables, counting, 1, 1);
-    int32_t row = block_tables_open(&tables);
+    int32_t row = block_tables_open(&tables, (prefix_salt){0});
     assert_false(block_tables_reserve(&tables, row, 0, 9));
     assert_counts(&tables, 2, 0);
     assert_true(block_tables_reserve(&tables, row, 0, 8));

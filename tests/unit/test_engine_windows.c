@@ -18,7 +18,7 @@ static block_tables make_tables(void) {
 
 /* A token at a time. Returns the most window blocks that it held. */
 static int32_t decode(block_tables *tables, const int32_t *tokens, int32_t count) {
-    int32_t row = block_tables_open(tables);
+    int32_t row = block_tables_open(tables, (prefix_salt){0});
     int32_t most = 0;
     for (int32_t position = 0; position < count; position++) {
         block_tables_slide(tables, row, position);
@@ -31,8 +31,9 @@ static int32_t decode(block_tables *tables, const int32_t *tokens, int32_t count
 }
 
 static int32_t hit_length(block_tables *tables, int32_t count) {
-    int32_t row = block_tables_open(tables);
-    int32_t length = block_tables_reuse(tables, row, rig_prompt(0), count);
+    int32_t row = block_tables_open(tables, (prefix_salt){0});
+    int32_t length = block_tables_match(tables, row, rig_prompt(0), count);
+    block_tables_reuse(tables, row, length);
     assert_int_equal(tables->groups[1].pool.held, length > 0 ? 3 : 0);
     block_tables_close(tables, row);
     return length;

@@ -15,12 +15,15 @@ bool batch_init(engine_batch *batch, const engine_settings *settings) {
         .carries = calloc(sequences, sizeof(uint64_t)),
         .adapters = calloc(sequences, sizeof(int32_t)),
         .adapter_starts = calloc(sequences, sizeof(int32_t)),
+        .snapshot_counts = calloc(sequences, sizeof(int32_t)),
+        .snapshot_ends = calloc(sequences, MAX_SNAPSHOTS * sizeof(int32_t)),
         .sample_rows = calloc((size_t)settings->max_outputs, sizeof(fr_sample_row)),
         .draft_rows = calloc(sequences, sizeof(fr_draft_row)),
     };
     return batch->entries && batch->tokens && batch->starts && batch->counts && batch->outputs &&
            batch->table_rows && batch->carries && batch->adapters && batch->adapter_starts &&
-           batch->sample_rows && batch->draft_rows;
+           batch->snapshot_counts && batch->snapshot_ends && batch->sample_rows &&
+           batch->draft_rows;
 }
 
 void batch_free(engine_batch *batch) {
@@ -33,6 +36,8 @@ void batch_free(engine_batch *batch) {
     free(batch->carries);
     free(batch->adapters);
     free(batch->adapter_starts);
+    free(batch->snapshot_counts);
+    free(batch->snapshot_ends);
     free(batch->sample_rows);
     free(batch->draft_rows);
 }
@@ -50,6 +55,8 @@ void batch_add(engine_batch *batch, batch_entry entry, const int32_t *tokens) {
     batch->carries[index] = request_carry(entry.request, entry.start);
     batch->adapters[index] = entry.request->adapter.adapter;
     batch->adapter_starts[index] = entry.request->adapter.start;
+    batch->snapshot_counts[index] = entry.snapshots;
+    batch->snapshot_count += entry.snapshots;
     batch->names_adapters |= batch->adapters[index] != 0;
     memcpy(batch->tokens + batch->token_count, tokens, (size_t)count * sizeof *tokens);
     batch->token_count += count;
@@ -64,7 +71,7 @@ void batch_clear(engine_batch *batch) {
     for (int32_t i = 0; i < batch->entry_count; i++) {
         request_release(batch->entries[i].request);
     }
-    batch->entry_count = batch->token_count = batch->output_count = 0;
+    batch->entry_count = batch->token_count = batch->output_count = batch->snapshot_count = 0;
     batch->names_adapters = false;
     batch->error.status = FR_OK;
 }
@@ -83,6 +90,8 @@ fr_batch batch_describe(const engine_batch *batch, const block_tables *tables) {
         .carries = batch->carries,
         .adapters = batch->names_adapters ? batch->adapters : NULL,
         .adapter_starts = batch->adapter_starts,
+        .snapshot_counts = batch->snapshot_counts,
+        .snapshot_ends = batch->snapshot_ends,
     };
 }
 

@@ -5,6 +5,7 @@
 
 #include "engine/block_tables.h"
 #include "engine/request.h"
+#include "engine/state_tables.h"
 
 #include <ferrule/host/step.h>
 
@@ -18,6 +19,7 @@ typedef struct batch_entry {
     int32_t drafts;    /* how many of its last tokens are guesses */
     int32_t verified;  /* the same once its results are taken, unless a stop cut them short */
     int32_t covered;   /* positions that have blocks, if it may draft */
+    int32_t snapshots; /* whose lengths are already next in the batch's snapshot_ends */
     int32_t first_row; /* among the step's output rows; batch_add sets it */
 } batch_entry;
 
@@ -31,11 +33,14 @@ typedef struct engine_batch {
     uint64_t *carries;
     int32_t *adapters;
     int32_t *adapter_starts;
+    int32_t *snapshot_counts;
+    int32_t *snapshot_ends;
     fr_sample_row *sample_rows;
     fr_draft_row *draft_rows;
     int32_t entry_count;
     int32_t token_count;
     int32_t output_count;
+    int32_t snapshot_count;
     bool names_adapters;
     uint64_t number; /* counts the engine's steps, from 1 */
     fr_step *step;   /* once the model has taken it */

@@ -78,7 +78,7 @@ static void leave_ring(block_pool *pool, int32_t block) {
     pool->cached--;
 }
 
-static void unpublish(block_pool *pool, int32_t block) {
+void block_pool_unpublish(block_pool *pool, int32_t block) {
     pool_block *record = &pool->blocks[block];
     int32_t *link = bucket_of(pool, record->key);
     while (*link != block) {
@@ -94,7 +94,7 @@ static void unpublish(block_pool *pool, int32_t block) {
 
 static void free_one_block(block_pool *pool) {
     if (pool->touched == pool->capacity || pool->cached > pool->max_cached) {
-        unpublish(pool, pool->blocks[NULL_BLOCK].newer);
+        block_pool_unpublish(pool, pool->blocks[NULL_BLOCK].newer);
         return;
     }
     push_block(pool, &pool->first_free, ++pool->touched);
@@ -140,7 +140,14 @@ block_content block_pool_content(const block_pool *pool, prefix_key parent, cons
     return (block_content){{key.low64, key.high64}, parent, tokens};
 }
 
-static bool same_key(prefix_key a, prefix_key b) { return a.low == b.low && a.high == b.high; }
+block_content block_pool_column(const block_pool *pool, prefix_salt salt, prefix_key parent,
+                                const int32_t *tokens, int32_t column) {
+    if (column == salt.start / pool->block_size) {
+        parent.low ^= salt.key.low;
+        parent.high ^= salt.key.high + (uint64_t)salt.start;
+    }
+    return block_pool_content(pool, parent, tokens + (size_t)column * (size_t)pool->block_size);
+}
 
 int32_t block_pool_find(const block_pool *pool, const block_content *content) {
     int32_t block = *bucket_of(pool, content->key);
@@ -156,6 +163,12 @@ int32_t block_pool_find(const block_pool *pool, const block_content *content) {
 
 prefix_key block_pool_key(const block_pool *pool, int32_t block) { return pool->blocks[block].key; }
 
+uint64_t block_pool_step(const block_pool *pool, int32_t block) { return pool->blocks[block].step; }
+
+int32_t block_pool_holders(const block_pool *pool, int32_t block) {
+    return pool->blocks[block].holders;
+}
+
 void block_pool_publish(block_pool *pool, int32_t block, const block_content *content,
                         uint64_t step) {
     int32_t twin = block_pool_find(pool, content);
@@ -165,7 +178,7 @@ void block_pool_publish(block_pool *pool, int32_t block, const block_content *co
         }
         /* An idle twin would be evicted before the blocks that follow this one, and cut them off.
          */
-        unpublish(pool, twin);
+        block_pool_unpublish(pool, twin);
     }
     pool_block *record = &pool->blocks[block];
     record->key = content->key;
@@ -178,7 +191,7 @@ void block_pool_publish(block_pool *pool, int32_t block, const block_content *co
 void block_pool_withdraw(block_pool *pool, uint64_t first_step) {
     for (int32_t block = pool->touched; block > 0; block--) {
         if (pool->blocks[block].step && pool->blocks[block].step >= first_step) {
-            unpublish(pool, block);
+            block_pool_unpublish(pool, block);
         }
     }
 }

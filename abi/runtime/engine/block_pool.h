@@ -17,6 +17,13 @@ typedef struct prefix_key {
     uint64_t high;
 } prefix_key;
 
+/* Sets a sequence's blocks, from the one that holds position `start` on, apart from those with
+ * another key or start. All zero is none. */
+typedef struct prefix_salt {
+    prefix_key key;
+    int32_t start;
+} prefix_salt;
+
 typedef struct block_content {
     prefix_key key;
     prefix_key parent;
@@ -55,11 +62,27 @@ void block_pool_release(block_pool *pool, int32_t block);
 /* Borrows the tokens, of which there are block_size. */
 block_content block_pool_content(const block_pool *pool, prefix_key parent, const int32_t *tokens);
 
+/* The same for one column of a whole sequence. */
+block_content block_pool_column(const block_pool *pool, prefix_salt salt, prefix_key parent,
+                                const int32_t *tokens, int32_t column);
+
 /* NULL_BLOCK if no published block has this content. */
 int32_t block_pool_find(const block_pool *pool, const block_content *content);
 
 /* The key of a published block. */
 prefix_key block_pool_key(const block_pool *pool, int32_t block);
+
+/* The step that completes a published block; 0 if the block is not published. */
+uint64_t block_pool_step(const block_pool *pool, int32_t block);
+
+int32_t block_pool_holders(const block_pool *pool, int32_t block);
+
+/* Withdraws one published block. If it is held, it stays so. */
+void block_pool_unpublish(block_pool *pool, int32_t block);
+
+static inline bool same_key(prefix_key a, prefix_key b) {
+    return a.low == b.low && a.high == b.high;
+}
 
 /* Lets a held block be found. `step` numbers the step that completes it, from 1. */
 void block_pool_publish(block_pool *pool, int32_t block, const block_content *content,

@@ -7,8 +7,7 @@ typedef struct table_row {
     int32_t end;
     int32_t published; /* the columns that `key` covers */
     prefix_key key;
-    int32_t salted_column;
-    prefix_key salt;
+    prefix_salt salt;
 } table_row;
 
 static bool init_group(block_tables *tables, int32_t index, const engine_settings *settings) {
@@ -19,8 +18,8 @@ static bool init_group(block_tables *tables, int32_t index, const engine_setting
     group->settings = settings->groups[index];
     group->table = calloc(rows, (size_t)width * sizeof *group->table);
     group->rows = calloc(rows, sizeof *group->rows);
-    tables->matrices[index] = group->table;
-    tables->widths[index] = width;
+    tables->matrices[settings->states.groups + index] = group->table;
+    tables->widths[settings->states.groups + index] = group->width = width;
     bool has_pool =
         block_pool_init(&group->pool, blocks_for(group->settings.tokens, block_size), block_size);
     if (settings->idle_tokens > 0) {
@@ -30,7 +29,7 @@ static bool init_group(block_tables *tables, int32_t index, const engine_setting
 }
 
 bool block_tables_init(block_tables *tables, const engine_settings *settings, prefix_key root) {
-    size_t groups = (size_t)settings->group_count + 1; /* a model may have none */
+    size_t groups = (size_t)settings->states.groups + (size_t)settings->group_count + 1;
     *tables = (block_tables){
         .groups = calloc(groups, sizeof *tables->groups),
         .matrices = calloc(groups, sizeof *tables->matrices),
@@ -65,23 +64,15 @@ void block_tables_free(block_tables *tables) {
 }
 
 static int32_t *ids_of(const block_tables *tables, int32_t group, int32_t row) {
-    return tables->groups[group].table + (size_t)row * (size_t)tables->widths[group];
+    return tables->groups[group].table + (size_t)row * (size_t)tables->groups[group].width;
 }
 
-int32_t block_tables_open(block_tables *tables) {
+int32_t block_tables_open(block_tables *tables, prefix_salt salt) {
     int32_t row = tables->free_rows[--tables->free_row_count];
     for (int32_t g = 0; g < tables->group_count; g++) {
-        tables->groups[g].rows[row] = (table_row){0};
+        tables->groups[g].rows[row] = (table_row){.salt = salt};
     }
     return row;
-}
-
-void block_tables_salt(block_tables *tables, int32_t row, prefix_key salt, int32_t start) {
-    for (int32_t g = 0; g < tables->group_count; g++) {
-        table_group *group = &tables->groups[g];
-        group->rows[row].salted_column = start / group->pool.block_size;
-        group->rows[row].salt = (prefix_key){salt.low, salt.high + (uint64_t)start};
-    }
 }
 
 void block_tables_close(block_tables *tables, int32_t row) {
@@ -107,12 +98,8 @@ static prefix_key root_of(const block_tables *tables, const table_group *group,
 
 static block_content content_at(const table_group *group, int32_t row, prefix_key parent,
                                 const int32_t *tokens, int32_t column) {
-    const table_row *state = &group->rows[row];
-    if (column == state->salted_column) {
-        parent = (prefix_key){parent.low ^ state->salt.low, parent.high ^ state->salt.high};
-    }
-    size_t first = (size_t)column * (size_t)group->pool.block_size;
-    return block_pool_content(&group->pool, parent, tokens + first + group->settings.lookahead);
+    return block_pool_column(&group->pool, group->rows[row].salt, parent,
+                             tokens + group->settings.lookahead, column);
 }
 
 /* The first column that a token at this position can see. */
@@ -147,7 +134,7 @@ static int32_t first_needed_column(const table_group *group, int32_t hit) {
 
 /* The longest hit that ends at a boundary of every group, since a shared block is never written
  * again, and that leaves no block missing from any group's window. */
-static int32_t longest_hit(const block_tables *tables, int32_t row, int32_t hit) {
+int32_t block_tables_shorten(const block_tables *tables, int32_t row, int32_t hit) {
     for (int32_t before = -1; before != hit;) {
         before = hit;
         for (int32_t g = 0; g < tables->group_count; g++) {
@@ -163,12 +150,23 @@ static int32_t longest_hit(const block_tables *tables, int32_t row, int32_t hit)
     return hit;
 }
 
-int32_t block_tables_reuse(block_tables *tables, int32_t row, const int32_t *tokens,
+int32_t block_tables_match(block_tables *tables, int32_t row, const int32_t *tokens,
                            int32_t count) {
     for (int32_t g = 0; g < tables->group_count; g++) {
         count = find_blocks(tables, g, row, tokens, count);
     }
-    int32_t hit = tables->group_count > 0 ? longest_hit(tables, row, count) : 0;
+    return block_tables_shorten(tables, row, count);
+}
+
+bool block_tables_awaits(const block_tables *tables, int32_t row, int32_t hit, uint64_t step) {
+    if (tables->group_count == 0 || hit == 0) {
+        return false;
+    }
+    const block_pool *pool = &tables->groups[0].pool;
+    return block_pool_step(pool, ids_of(tables, 0, row)[hit / pool->block_size - 1]) == step;
+}
+
+void block_tables_reuse(block_tables *tables, int32_t row, int32_t hit) {
     for (int32_t g = 0; g < tables->group_count; g++) {
         table_group *group = &tables->groups[g];
         table_row *state = &group->rows[row];
@@ -180,7 +178,6 @@ int32_t block_tables_reuse(block_tables *tables, int32_t row, const int32_t *tok
             state->key = block_pool_key(&group->pool, ids[column]);
         }
     }
-    return hit;
 }
 
 /* The positions that the row could cover, if it took every available block. */

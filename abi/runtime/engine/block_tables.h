@@ -1,5 +1,5 @@
-/* Each running sequence's blocks, in every cache group. A sequence keeps one row of the tables
- * while it runs, so a step writes only the ids that are new. */
+/* Each running sequence's blocks, in every group of attention layers. A sequence keeps one row of
+ * the tables while it runs, so a step writes only the ids that are new. */
 #ifndef FERRULE_ENGINE_BLOCK_TABLES_H
 #define FERRULE_ENGINE_BLOCK_TABLES_H
 
@@ -10,12 +10,13 @@ typedef struct table_group {
     group_settings settings;
     block_pool pool;
     int32_t *table;
+    int32_t width;
     struct table_row *rows;
 } table_group;
 
 typedef struct block_tables {
     table_group *groups;
-    const int32_t **matrices; /* with widths, as fr_batch takes them */
+    const int32_t **matrices; /* with widths, as fr_batch takes them: the recurrent groups first */
     int32_t *widths;
     int32_t *free_rows;
     int32_t free_row_count;
@@ -35,18 +36,23 @@ bool block_tables_init(block_tables *tables, const engine_settings *settings, pr
 void block_tables_free(block_tables *tables);
 
 /* Takes an empty row. One must be free. */
-int32_t block_tables_open(block_tables *tables);
-
-/* Sets an empty row's blocks, from the one that holds position `start` on, apart from those of rows
- * with another salt or start. */
-void block_tables_salt(block_tables *tables, int32_t row, prefix_key salt, int32_t start);
+int32_t block_tables_open(block_tables *tables, prefix_salt salt);
 
 /* Gives back the row and its blocks. The ids stay readable until the row is opened again. */
 void block_tables_close(block_tables *tables, int32_t row);
 
-/* Fills an empty row with the longest prefix, of at most `count` tokens, that every group can go on
- * from, and returns its length. The token after those `count` is read too. */
-int32_t block_tables_reuse(block_tables *tables, int32_t row, const int32_t *tokens, int32_t count);
+/* Looks up, for an empty row, the longest prefix of at most `count` tokens that every group can go
+ * on from, and returns its length. The token after those `count` is read too. */
+int32_t block_tables_match(block_tables *tables, int32_t row, const int32_t *tokens, int32_t count);
+
+/* The longest such prefix within `hit`, which is no more than what was matched. */
+int32_t block_tables_shorten(const block_tables *tables, int32_t row, int32_t hit);
+
+/* Whether that prefix ends in a block that only this step fills. */
+bool block_tables_awaits(const block_tables *tables, int32_t row, int32_t hit, uint64_t step);
+
+/* Fills the row with that prefix. */
+void block_tables_reuse(block_tables *tables, int32_t row, int32_t hit);
 
 /* Makes the row cover `length` positions; a window group, only enough to go on from `start`. False,
  * with nothing taken, if blocks are lacking. */

@@ -285,6 +285,7 @@ fr_status fr_engine_statistics(fr_engine *engine, fr_buffer *statistics, fr_erro
     pthread_mutex_lock(&engine->lock);
     scheduler_counts counts = engine->scheduler.counts;
     block_counts blocks = block_tables_count(&engine->scheduler.tables);
+    block_pool states = engine->scheduler.states.pool;
     pthread_mutex_unlock(&engine->lock);
 
     report out;
@@ -294,7 +295,11 @@ fr_status fr_engine_statistics(fr_engine *engine, fr_buffer *statistics, fr_erro
     report_integer(&out, "blocks_total", blocks.total);
     report_integer(&out, "blocks_used", blocks.held);
     report_integer(&out, "blocks_cached", blocks.cached);
-    report_integer(&out, "cache_bytes_used", blocks.held_bytes);
+    report_integer(&out, "states_total", states.capacity);
+    report_integer(&out, "states_used", states.held);
+    report_integer(&out, "states_cached", states.cached);
+    report_integer(&out, "cache_bytes_used",
+                   blocks.held_bytes + states.held * engine->settings.states.bytes);
     report_integer(&out, "cache_tokens", engine->settings.cache_tokens);
     report_integer(&out, "steps", counts.steps);
     report_integer(&out, "prompt_tokens", counts.prompt_tokens);

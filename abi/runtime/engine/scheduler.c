@@ -11,10 +11,26 @@ bool scheduler_init(engine_scheduler *scheduler, const engine_settings *settings
     TAILQ_INIT(&scheduler->waiting);
     /* The hash is not cryptographic; a secret root keeps clients from choosing collisions. */
     prefix_key root = {entropy_bits(), entropy_bits()};
-    return block_tables_init(&scheduler->tables, settings, root);
+    if (!block_tables_init(&scheduler->tables, settings, root) ||
+        !state_tables_init(&scheduler->states, settings, root)) {
+        return false;
+    }
+    for (int32_t g = 0; g < settings->states.groups; g++) {
+        scheduler->tables.matrices[g] = scheduler->states.table;
+        scheduler->tables.widths[g] = STATE_COLUMNS;
+    }
+    return true;
 }
 
-void scheduler_free(engine_scheduler *scheduler) { block_tables_free(&scheduler->tables); }
+void scheduler_free(engine_scheduler *scheduler) {
+    block_tables_free(&scheduler->tables);
+    state_tables_free(&scheduler->states);
+}
+
+static state_history history_of(const engine_scheduler *scheduler, const engine_request *request) {
+    return (state_history){request->progress.unshared ? NULL : request_keys(request),
+                           request_length(request), (uint64_t)scheduler->counts.steps};
+}
 
 void scheduler_add(engine_scheduler *scheduler, engine_request *request) {
     TAILQ_INSERT_TAIL(&scheduler->waiting, request, progress.link);
@@ -30,6 +46,8 @@ static void leave_running(engine_scheduler *scheduler, engine_request *request) 
     TAILQ_REMOVE(&scheduler->running, request, progress.link);
     scheduler->counts.running--;
     block_tables_close(&scheduler->tables, request->progress.table_row);
+    state_tables_close(&scheduler->states, request->progress.table_row, request->progress.scheduled,
+                       history_of(scheduler, request));
     request->progress.table_row = NO_TABLE_ROW;
 }
 
@@ -56,6 +74,7 @@ static engine_request *preempt_youngest(engine_scheduler *scheduler) {
 
 void scheduler_preempt_all(engine_scheduler *scheduler) {
     while (scheduler->counts.running > 0) {
+        TAILQ_LAST(&scheduler->running, request_queue)->progress.scheduled = 0;
         preempt_youngest(scheduler);
     }
 }
@@ -85,6 +104,7 @@ bool scheduler_uses_adapter(const engine_scheduler *scheduler, int32_t adapter) 
 
 void scheduler_withdraw(engine_scheduler *scheduler, uint64_t first_step) {
     block_tables_withdraw(&scheduler->tables, first_step);
+    block_pool_withdraw(&scheduler->states.pool, first_step);
 }
 
 void scheduler_reset_prefix_cache(engine_scheduler *scheduler) {
@@ -126,6 +146,7 @@ static int32_t others_to_come(const engine_scheduler *scheduler, const engine_ba
 static void add_drafts(engine_scheduler *scheduler, batch_entry *entry, int32_t spare_rows) {
     const engine_request *request = entry->request;
     int32_t drafts = smaller(request->progress.drafts, larger(spare_rows, 0));
+    drafts = state_tables_room(&scheduler->states, drafts);
     int32_t wanted =
         smaller(entry->end + drafts + scheduler->settings->max_drafts, request->max_length);
     entry->covered = block_tables_extend(&scheduler->tables, request->progress.table_row, wanted);
@@ -154,6 +175,8 @@ static void add_chunk(engine_scheduler *scheduler, engine_batch *batch, engine_r
         add_drafts(scheduler, &entry,
                    smaller(token_room, output_room) - 1 - others_to_come(scheduler, batch));
     }
+    entry.snapshots = state_tables_plan(&scheduler->states, progress->table_row, entry.end,
+                                        entry.drafts, batch->snapshot_ends + batch->snapshot_count);
     int32_t unknown = FR_PREVIOUS_TOKEN(progress->sampled_row);
     batch_add(batch, entry,
               start < request_length(request) ? request->tokens.items + start : &unknown);
@@ -165,7 +188,8 @@ static void add_chunk(engine_scheduler *scheduler, engine_batch *batch, engine_r
 /* False if the request was itself the youngest, and so was preempted. */
 static bool make_room(engine_scheduler *scheduler, engine_request *request, int32_t length) {
     while (!block_tables_reserve(&scheduler->tables, request->progress.table_row,
-                                 request->progress.scheduled, length)) {
+                                 request->progress.scheduled, length) ||
+           !state_tables_reserve(&scheduler->states, request->progress.table_row)) {
         if (preempt_youngest(scheduler) == request) {
             return false;
         }
@@ -191,21 +215,44 @@ static void plan_running(engine_scheduler *scheduler, engine_batch *batch) {
     }
 }
 
+/* The longest prefix within `hit` that has both its blocks and a state. */
+static int32_t match_state(engine_scheduler *scheduler, const engine_request *request, int32_t row,
+                           int32_t hit) {
+    for (int32_t with_state = -1; with_state != hit;) {
+        with_state = state_tables_match(&scheduler->states, row, request_keys(request), hit);
+        hit = block_tables_shorten(&scheduler->tables, row, with_state);
+    }
+    return hit;
+}
+
 /* Takes the blocks for all of its tokens, or for a whole window, at once, so that no prefill is
  * begun only to be preempted by its own next chunk. */
-static bool admit(engine_scheduler *scheduler, engine_request *request) {
+static bool admit(engine_scheduler *scheduler, const engine_batch *batch, engine_request *request) {
     request_progress *progress = &request->progress;
+    block_tables *tables = &scheduler->tables;
+    state_tables *states = &scheduler->states;
     int32_t length = request_length(request);
-    int32_t reusable = smaller(first_wanted(request, 0, length), length - 1);
-    int32_t row = block_tables_open(&scheduler->tables);
-    prefix_key salt = {request->adapter.cache_key[0], request->adapter.cache_key[1]};
-    if (salt.low || salt.high) {
-        block_tables_salt(&scheduler->tables, row, salt, request->adapter.start);
+    bool shares = !progress->unshared && (tables->group_count > 0 || states->in_use);
+    int32_t reusable = shares ? smaller(first_wanted(request, 0, length), length - 1) : 0;
+    prefix_salt salt = {{request->adapter.cache_key[0], request->adapter.cache_key[1]}};
+    salt.start = salt.key.low || salt.key.high ? request->adapter.start : 0;
+    int32_t row = block_tables_open(tables, salt);
+    state_tables_open(states, row, salt);
+    int32_t shared = block_tables_match(tables, row, request_keys(request), reusable);
+    int32_t reused = match_state(scheduler, request, row, shared);
+    /* Another request is computing this prefix now, and may have its state a step later. */
+    if (batch->entry_count > 0 && shared - reused >= scheduler->settings->states.spacing &&
+        states->in_use && block_tables_awaits(tables, row, shared, batch->number)) {
+        block_tables_close(tables, row);
+        return false;
     }
-    int32_t reused = block_tables_reuse(&scheduler->tables, row, request_keys(request),
-                                        progress->unshared ? 0 : reusable);
-    if (!block_tables_reserve(&scheduler->tables, row, reused, length)) {
-        block_tables_close(&scheduler->tables, row);
+    block_tables_reuse(tables, row, reused);
+    state_tables_reuse(states, row, shared, shares ? request->prompt_length : 0,
+                       shares ? length : 0);
+    if (!block_tables_reserve(tables, row, reused, length) || !state_tables_reserve(states, row)) {
+        block_tables_close(tables, row);
+        state_tables_close(states, row, 0, (state_history){0});
+        scheduler->cache_full = true;
         return false;
     }
     leave_waiting(scheduler, request);
@@ -227,28 +274,31 @@ static void plan_waiting(engine_scheduler *scheduler, engine_batch *batch) {
            scheduler->counts.running < scheduler->settings->max_sequences &&
            has_room(scheduler, batch)) {
         engine_request *request = TAILQ_FIRST(&scheduler->waiting);
-        if (admit(scheduler, request)) {
-            add_chunk(scheduler, batch, request, request_length(request));
-        } else {
-            scheduler->cache_full = true;
+        if (!admit(scheduler, batch, request)) {
+            return;
         }
+        add_chunk(scheduler, batch, request, request_length(request));
     }
 }
 
 /* Comes before any request takes a block, so that none is preempted for what another has passed. */
-static void slide_windows(engine_scheduler *scheduler) {
+static void release_passed(engine_scheduler *scheduler) {
+    int32_t held_states = scheduler->states.pool.held;
     engine_request *request;
     TAILQ_FOREACH(request, &scheduler->running, progress.link) {
+        state_tables_settle(&scheduler->states, request->progress.table_row,
+                            request->progress.scheduled, history_of(scheduler, request));
         int32_t published = smaller(request->progress.scheduled, request_length(request) - 1);
         if (block_tables_slide(&scheduler->tables, request->progress.table_row, published)) {
             scheduler->cache_full = false;
         }
     }
+    scheduler->cache_full &= scheduler->states.pool.held == held_states;
 }
 
 void scheduler_plan(engine_scheduler *scheduler, engine_batch *batch) {
     int64_t preemptions = scheduler->counts.preemptions;
-    slide_windows(scheduler);
+    release_passed(scheduler);
     plan_running(scheduler, batch);
     /* A request that was just preempted may have results outstanding, so it cannot return yet. */
     if (scheduler->counts.preemptions == preemptions) {

@@ -5,7 +5,8 @@
  * oldest always advances.
  *
  * Steps run in the order of planning. So a block can be reused as soon as it is released, and be
- * shared as soon as a step that fills it is planned, even by requests in that same step. */
+ * shared as soon as a step that fills it is planned, even by requests in that same step. A
+ * recurrent state can be shared from the step after. */
 #ifndef FERRULE_ENGINE_SCHEDULER_H
 #define FERRULE_ENGINE_SCHEDULER_H
 
@@ -26,6 +27,7 @@ typedef struct scheduler_counts {
 typedef struct engine_scheduler {
     const engine_settings *settings;
     block_tables tables;
+    state_tables states;
     request_queue running; /* oldest first, and all older than the waiting */
     request_queue waiting;
     bool cache_full; /* the first waiting request did not fit, and nothing has left since */
@@ -51,7 +53,7 @@ void scheduler_publish(engine_scheduler *scheduler, engine_request *request);
 /* Forgets the blocks of a failed step and of those planned after it. */
 void scheduler_withdraw(engine_scheduler *scheduler, uint64_t first_step);
 
-/* Sends every running request back to be computed again. */
+/* Sends every running request back to be computed again, and keeps nothing of its last step. */
 void scheduler_preempt_all(engine_scheduler *scheduler);
 
 void scheduler_reset_prefix_cache(engine_scheduler *scheduler);

@@ -1,18 +1,18 @@
 #include "engine/settings.h"
 
+#include "engine/cache_size.h"
 #include "support/msgpack_json.h"
 #include "support/options.h"
 
 #include <ferrule/kit/error.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_CACHE_TOKENS = 1 << 30, MAX_BLOCK_SIZE = 1 << 16 };
-enum { MIN_IDLE_BYTES = 96 * 1000 * 1000, IDLE_PERCENT_OF_WEIGHTS = 10 };
+enum { MAX_BLOCK_SIZE = 1 << 16, MAX_STATES = 1 << 20 };
 
 typedef struct engine_options {
     int32_t cache_tokens;     /* 0 if not given */
+    int32_t cache_states;     /* likewise */
     json_object *block_sizes; /* a number, a list of them, or NULL */
     int32_t max_queue;
     bool prefix_cache;
@@ -25,6 +25,7 @@ static fr_status read_options(const fr_buffer *msgpack, engine_options *options,
     options_reader reader;
     options_start(&reader, msgpack, error);
     options->cache_tokens = options_integer(&reader, "cache_tokens", 1, MAX_CACHE_TOKENS, 0);
+    options->cache_states = options_integer(&reader, "cache_states", 1, MAX_STATES, 0);
     if (json_object_is_type(json_find(reader.map, "block_size"), json_type_array)) {
         options_list(&reader, "block_size");
     } else {
@@ -81,6 +82,16 @@ static fr_status read_block_size(json_object *given, size_t index, size_t count,
     return FR_OK;
 }
 
+/* A snapshot is of use only where every group has a boundary. */
+static void space_snapshots(engine_settings *settings, int32_t block_size) {
+    int32_t step = settings->states.spacing ? settings->states.spacing : 1;
+    settings->states.spacing = step;
+    while (settings->states.spacing % block_size &&
+           settings->states.spacing < settings->max_context) {
+        settings->states.spacing += step;
+    }
+}
+
 static fr_status read_groups(engine_settings *settings, json_object *list, json_object *block_sizes,
                              fr_error *error) {
     size_t count = json_object_array_length(list);
@@ -90,113 +101,26 @@ static fr_status read_groups(engine_settings *settings, json_object *list, json_
     }
     for (size_t i = 0; i < count; i++) {
         json_object *group = json_object_array_get_idx(list, i);
-        settings->groups[i] = (group_settings){
-            .block_size = integer_at(group, "block_size"),
-            .window = integer_at(group, "window"),
-            .lookahead = integer_at(group, "drafter"),
-            .bytes_per_token = json_object_get_int64(json_find(group, "bytes_per_token")),
-        };
+        int32_t block_size = integer_at(group, "block_size");
         if (block_sizes) {
-            FR_TRY(read_block_size(block_sizes, i, count, &settings->groups[i].block_size, error));
+            FR_TRY(read_block_size(block_sizes, i, count, &block_size, error));
+        }
+        int64_t state_bytes = json_object_get_int64(json_find(group, "state_bytes"));
+        if (state_bytes || settings->states.groups) {
+            space_snapshots(settings, block_size);
+        }
+        settings->states.groups += state_bytes > 0;
+        settings->states.bytes += state_bytes;
+        if (!state_bytes) {
+            settings->groups[settings->group_count++] = (group_settings){
+                .block_size = block_size,
+                .window = integer_at(group, "window"),
+                .lookahead = integer_at(group, "drafter"),
+                .bytes_per_token = json_object_get_int64(json_find(group, "bytes_per_token")),
+            };
         }
     }
-    settings->group_count = (int32_t)count;
     return FR_OK;
-}
-
-/* What lets one request of any length advance. It may be a step ahead, and across a boundary. */
-static int64_t least_window_tokens(const group_settings *group) {
-    return ((int64_t)blocks_for(group->window + 1, group->block_size) + 1) * group->block_size;
-}
-
-typedef int32_t (*group_share)(const engine_settings *, const group_settings *, int32_t tokens);
-
-static int32_t equal_share(const engine_settings *settings, const group_settings *group,
-                           int32_t tokens) {
-    (void)settings;
-    (void)group;
-    return tokens;
-}
-
-/* A window needs little for the first full context, and as much as any group for short requests. */
-static int32_t share_by_need(const engine_settings *settings, const group_settings *group,
-                             int32_t tokens) {
-    int32_t beyond_context = tokens - settings->max_context;
-    int64_t need = least_window_tokens(group) + settings->max_batch_tokens +
-                   (beyond_context > tokens / 8 ? beyond_context : tokens / 8);
-    return group->window && need < tokens ? (int32_t)need : tokens;
-}
-
-static uint64_t cache_bytes(const engine_settings *settings, group_share share, int32_t tokens) {
-    uint64_t bytes = 0;
-    for (int32_t g = 0; g < settings->group_count; g++) {
-        const group_settings *group = &settings->groups[g];
-        int32_t blocks = blocks_for(share(settings, group, tokens), group->block_size);
-        uint64_t with_null = (uint64_t)blocks + 1;
-        bytes += with_null * (uint64_t)group->block_size * (uint64_t)group->bytes_per_token;
-    }
-    return bytes;
-}
-
-static int32_t tokens_within(const engine_settings *settings, group_share share, uint64_t budget) {
-    int32_t fits = 0;
-    int32_t too_many = MAX_CACHE_TOKENS + 1;
-    while (too_many - fits > 1) {
-        int32_t middle = fits + (too_many - fits) / 2;
-        if (cache_bytes(settings, share, middle) <= budget) {
-            fits = middle;
-        } else {
-            too_many = middle;
-        }
-    }
-    return fits;
-}
-
-static void divide_cache(engine_settings *settings, group_share share, int32_t tokens) {
-    for (int32_t g = 0; g < settings->group_count; g++) {
-        group_settings *group = &settings->groups[g];
-        group->tokens = share(settings, group, tokens);
-        bool slides = group->window && group->tokens >= least_window_tokens(group);
-        if (!slides && group->tokens < settings->max_length) {
-            settings->max_length = group->tokens;
-        }
-        if (group->tokens > settings->cache_tokens) {
-            settings->cache_tokens = group->tokens;
-        }
-    }
-}
-
-static fr_status size_cache(engine_settings *settings, fr_model *model, int32_t asked,
-                            bool fill_budget, fr_error *error) {
-    uint64_t budget;
-    FR_TRY(fr_model_cache_budget(model, &budget, error));
-    group_share share = asked ? equal_share : share_by_need;
-    int32_t most = tokens_within(settings, share, budget);
-    if (most == 0) {
-        return FR_FAIL(error, FR_OUT_OF_MEMORY,
-                       "the smallest cache takes %" PRIu64 " bytes, and only %" PRIu64
-                       " are left beside the model",
-                       cache_bytes(settings, share, 1), budget);
-    }
-    if (asked > most) {
-        return FR_FAIL(error, FR_OUT_OF_MEMORY,
-                       "cache_tokens is %d, but the %" PRIu64 " bytes left beside the model hold "
-                       "%d; lower it or raise memory_fraction",
-                       asked, budget, most);
-    }
-    int64_t usable = (int64_t)settings->max_sequences * settings->max_context;
-    int32_t chosen = fill_budget || most < usable ? most : (int32_t)usable;
-    divide_cache(settings, share, asked ? asked : chosen);
-    return FR_OK;
-}
-
-/* A CPU block takes memory from its first use, so unused prefixes would grow the process. */
-static int32_t idle_allowance(const engine_settings *settings, json_object *description) {
-    uint64_t weight_bytes = json_object_get_uint64(json_find(description, "weight_bytes"));
-    uint64_t share = weight_bytes / 100 * IDLE_PERCENT_OF_WEIGHTS;
-    int32_t tokens =
-        tokens_within(settings, equal_share, share > MIN_IDLE_BYTES ? share : MIN_IDLE_BYTES);
-    return tokens > 0 ? tokens : 1;
 }
 
 static fr_status resolve(engine_settings *settings, fr_model *model, json_object *description,
@@ -226,32 +150,30 @@ static fr_status resolve(engine_settings *settings, fr_model *model, json_object
     FR_TRY(read_end_tokens(settings, json_find(description, "end_tokens"), error));
     FR_TRY(
         read_groups(settings, json_find(description, "cache_groups"), options->block_sizes, error));
-    if (settings->group_count == 0) {
-        return FR_OK;
-    }
-    bool fill_budget = json_find(description, "limits.memory_fraction") != NULL;
-    if (on_cpu && !fill_budget && options->cache_tokens == 0) {
-        settings->idle_tokens = idle_allowance(settings, description);
-    }
-    return size_cache(settings, model, options->cache_tokens, fill_budget, error);
+    cache_request request = {options->cache_tokens, options->cache_states,
+                             json_find(description, "limits.memory_fraction") != NULL, on_cpu,
+                             json_object_get_uint64(json_find(description, "weight_bytes"))};
+    return size_cache(settings, model, request, error);
 }
 
 static fr_status allocate_cache(const engine_settings *settings, fr_model *model, fr_error *error) {
-    size_t count = (size_t)settings->group_count;
-    int32_t *block_counts = calloc(3 * count + 1, sizeof *block_counts);
+    int32_t count = settings->states.groups + settings->group_count;
+    int32_t *block_counts = calloc(3 * (size_t)count + 1, sizeof *block_counts);
     if (!block_counts) {
         return FR_FAIL_MEMORY(error);
     }
     int32_t *arenas = block_counts + count;
     int32_t *block_sizes = arenas + count;
-    for (int32_t g = 0; g < settings->group_count; g++) {
+    for (int32_t g = 0; g < count; g++) {
         arenas[g] = g;
-        block_sizes[g] = settings->groups[g].block_size;
-        block_counts[g] = blocks_for(settings->groups[g].tokens, block_sizes[g]) + 1;
+        block_counts[g] = settings->states.count + 1;
+        if (g >= settings->states.groups) {
+            const group_settings *group = &settings->groups[g - settings->states.groups];
+            block_sizes[g] = group->block_size;
+            block_counts[g] = blocks_for(group->tokens, group->block_size) + 1;
+        }
     }
-    fr_cache_layout layout = {FR_SIZED(fr_cache_layout), .arena_count = settings->group_count,
-                              .block_counts = block_counts, .arenas = arenas,
-                              .block_sizes = block_sizes};
+    fr_cache_layout layout = {FR_SIZED(fr_cache_layout), count, block_counts, arenas, block_sizes};
     fr_status status = fr_model_allocate_cache(model, &layout, error);
     free(block_counts);
     return status;

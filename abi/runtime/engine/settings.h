@@ -13,8 +13,18 @@ typedef struct group_settings {
     int64_t bytes_per_token;
 } group_settings;
 
+/* Of the recurrent groups together. All zero if there are none. */
+typedef struct state_settings {
+    int32_t groups;
+    int32_t count;     /* of states that the arenas hold */
+    int32_t spacing;   /* of snapshots, in tokens: a multiple of every block size */
+    int32_t most_idle; /* as idle_tokens */
+    int64_t bytes;     /* of one */
+} state_settings;
+
 typedef struct engine_settings {
-    group_settings *groups;
+    state_settings states;
+    group_settings *groups; /* the others */
     int32_t *end_tokens;
     int32_t group_count;
     int32_t end_token_count;

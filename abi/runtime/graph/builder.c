@@ -53,7 +53,7 @@ static const node *known_node(const graph *g, fr_value value) {
 
 int32_t builder_operand(graph *g, fr_value value, const char *layer) {
     const node *n = known_node(g, value);
-    if (!n || n->kind == NODE_STORE || n->kind == NODE_SCRATCH) {
+    if (!n || n->kind == NODE_STORE || n->kind == NODE_LATENT_STORE || n->kind == NODE_SCRATCH) {
         builder_fail(g, FR_PLUGIN_ERROR, "%s was given no value", layer);
     } else if (n->kind == NODE_TENSOR && graph_tensor(g, value.id)->rows) {
         builder_fail(g, FR_PLUGIN_ERROR, "%s was given the matrix %s as a value", layer,
@@ -70,6 +70,15 @@ tensor *builder_tensor(graph *g, fr_value value, bool matrix, const char *role) 
                      matrix ? "fr_matrix" : "fr_vector or fr_constant");
     }
     return builder_ok(g) ? graph_tensor(g, value.id) : NULL;
+}
+
+tensor *builder_vector(graph *g, fr_value value, int32_t size, const char *role) {
+    tensor *vector = builder_tensor(g, value, false, role);
+    if (vector && vector->columns != size) {
+        builder_fail(g, FR_PLUGIN_ERROR, "%s has %d elements, where %d are needed", role,
+                     vector->columns, size);
+    }
+    return builder_ok(g) ? vector : NULL;
 }
 
 tensor *builder_stack(graph *g, fr_value value, const char *role) {
@@ -242,6 +251,8 @@ fr_status builder_start(graph *g, fr_error *error) {
     add_weight_slots(&g->api);
     add_layer_slots(&g->api);
     add_expert_slots(&g->api);
+    add_latent_slots(&g->api);
+    add_state_slots(&g->api);
     add_token_slots(&g->api);
     add_adapter_slots(&g->api);
     g->handle.api = &g->api;

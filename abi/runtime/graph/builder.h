@@ -35,6 +35,11 @@ int32_t builder_operand(graph *g, fr_value value, const char *layer);
 /* A weight or constant, or NULL and a fault. */
 tensor *builder_tensor(graph *g, fr_value value, bool matrix, const char *role);
 
+/* A vector of this length, or NULL and a fault. */
+tensor *builder_vector(graph *g, fr_value value, int32_t size, const char *role);
+
+static inline bool is_non_negative(float value) { return value >= 0 && isfinite(value); }
+
 /* A weight from fr_stack, or NULL and a fault. */
 tensor *builder_stack(graph *g, fr_value value, const char *role);
 
@@ -70,6 +75,8 @@ void add_config_slots(fr_graph_api *api);
 void add_weight_slots(fr_graph_api *api);
 void add_layer_slots(fr_graph_api *api);
 void add_expert_slots(fr_graph_api *api);
+void add_latent_slots(fr_graph_api *api);
+void add_state_slots(fr_graph_api *api);
 void add_token_slots(fr_graph_api *api);
 void add_adapter_slots(fr_graph_api *api);
 

@@ -1,6 +1,20 @@
 /* The slots for mixtures of experts. */
 #include "graph/builder.h"
 
+static void check_groups(graph *g, fr_route_desc *desc, int32_t count) {
+    desc->groups = desc->groups ? desc->groups : 1;
+    desc->kept_groups = desc->kept_groups ? desc->kept_groups : 1;
+    int32_t size = desc->groups > 0 && count % desc->groups == 0 ? count / desc->groups : 0;
+    if (desc->groups > FRK_MAX_EXPERT_GROUPS || desc->kept_groups > desc->groups ||
+        (size < 2 && desc->groups != 1) || (int64_t)desc->kept_groups * size < desc->chosen) {
+        builder_fail(g, FR_BAD_FILE,
+                     "cannot choose %d of %d experts from %d of %d equal groups; there may be up "
+                     "to %d groups, each of two or more",
+                     desc->chosen, count, desc->kept_groups, desc->groups, FRK_MAX_EXPERT_GROUPS);
+    }
+    desc->groups = desc->kept_groups == desc->groups ? 0 : desc->groups;
+}
+
 static fr_value route(fr_graph *handle, fr_value scores, const fr_route_desc *theirs) {
     graph *g = graph_of(handle);
     fr_route_desc desc;
@@ -15,15 +29,22 @@ static fr_value route(fr_graph *handle, fr_value scores, const fr_route_desc *th
                             count, FRK_MAX_CHOSEN_EXPERTS, FRK_MAX_EXPERTS);
     }
     tensor *scales = desc.expert_scales.id
-                         ? builder_tensor(g, desc.expert_scales, false, "expert_scales")
+                         ? builder_vector(g, desc.expert_scales, count, "expert_scales")
                          : NULL;
-    if (scales && scales->columns != count) {
-        return builder_fail(g, FR_PLUGIN_ERROR, "there are %d scales for %d experts",
-                            scales->columns, count);
-    }
     if (scales) {
         scales->is_gain = true;
     }
+    if (desc.choice_bias.id) {
+        builder_vector(g, desc.choice_bias, count, "choice_bias");
+    }
+    if (!desc.sigmoid && (desc.choice_bias.id || desc.groups > 1)) {
+        builder_fail(g, FR_PLUGIN_ERROR, "a choice_bias or groups need routing by sigmoid");
+    }
+    if (!is_non_negative(desc.factor)) {
+        builder_fail(g, FR_BAD_FILE, "the experts' weights have the factor %g",
+                     (double)desc.factor);
+    }
+    check_groups(g, &desc, count);
     return builder_name_after_scope(
         g, builder_add(g, (node){NODE_ROUTE, 2 * desc.chosen, 1, {scores.id}, .route = desc}));
 }

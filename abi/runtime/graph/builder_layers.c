@@ -15,8 +15,6 @@ bool builder_import(graph *g, void *ours, size_t size, const void *theirs, const
     return builder_ok(g);
 }
 
-static bool is_non_negative(float value) { return value >= 0 && isfinite(value); }
-
 static fr_value embed(fr_graph *handle, fr_value table, fr_embed_index index) {
     graph *g = graph_of(handle);
     const tensor *rows = builder_tensor(g, table, true, "an embedding table");
@@ -311,8 +309,18 @@ static const char *shape_fault(const registered_layer *layer, fr_layer_shape *sh
     }
     const char *fault = layer->layer.shape(shape);
     if (!fault && (shape->output_width < 1 || shape->output_width > MAX_WIDTH ||
-                   shape->scratch_bytes_per_row < 0)) {
+                   shape->scratch_bytes_per_row < 0 || shape->state_floats < 0 ||
+                   shape->state_floats > MAX_STATE_FLOATS || shape->cpu_tasks < 0)) {
         return "its shape rule gave a size out of range";
+    }
+    if (!fault && shape->cpu_tasks > 1 && !takes(layer, FR_ARG_TASK)) {
+        return "it has several tasks, but its signature lacks FR_ARG_TASK";
+    }
+    for (int32_t code = FR_ARG_RUNS; !fault && code <= FR_ARG_STATE_OFFSET; code++) {
+        if (takes(layer, code) != (shape->state_floats > 0)) {
+            return "a layer with state, and no other, takes FR_ARG_RUNS, FR_ARG_RUN_COUNT, "
+                   "FR_ARG_TARGETS and FR_ARG_STATE_OFFSET";
+        }
     }
     return fault;
 }
@@ -347,6 +355,8 @@ static fr_value call(fr_graph *handle, const char *name, const fr_call *theirs) 
                             fault);
     }
     added.width = shape.output_width;
+    added.state.floats = shape.state_floats;
+    added.call.cpu_tasks = shape.cpu_tasks;
     int32_t scratch_floats = shape.scratch_bytes_per_row / (int32_t)sizeof(float) + 1;
     added.inputs[added.input_count++] = builder_add(g, (node){NODE_SCRATCH, scratch_floats}).id;
     return builder_add(g, added);

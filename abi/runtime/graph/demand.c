@@ -25,7 +25,7 @@ void graph_find_demand(graph *g) {
             continue;
         }
         n->uses += n->crossing != CROSSING_NONE; /* so that no fusion does without its value */
-        if (n->kind == NODE_STORE) {
+        if (n->kind == NODE_STORE || n->kind == NODE_LATENT_STORE || n->state.floats) {
             n->demand = DEMAND_ALL_ROWS; /* later tokens read what it writes */
         }
         for (int32_t i = 0; i < n->input_count; i++) {

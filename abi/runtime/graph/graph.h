@@ -12,7 +12,8 @@
 
 enum {
     MAX_BLOCK_SIZE = 65536,
-    MAX_CONTEXT = 1 << 24, /* past this, float32 cannot tell one position from the next */
+    MAX_STATE_FLOATS = 1 << 30, /* of one block */
+    MAX_CONTEXT = 1 << 24,      /* past this, float32 cannot tell one position from the next */
 };
 
 /* An index into the nodes. A node's inputs come before it, and 0 is none. */
@@ -37,7 +38,10 @@ typedef enum node_kind {
     NODE_DENSE, /* its input, contiguous and on this node's rows: a copy only if need be */
     NODE_CALL,
     NODE_ROUTE,
-    NODE_EXPERTS,  /* of a value and a routing */
+    NODE_EXPERTS, /* of a value and a routing */
+    NODE_LATENT_STORE,
+    NODE_LATENT_ATTENTION, /* of queries and a latent store */
+    NODE_MAMBA2,
     NODE_ADD_NORM, /* of a branch and a residual; only fusion makes these */
 } node_kind;
 
@@ -83,6 +87,11 @@ typedef struct node {
         fr_binary_function binary;
         fr_reduce_function reduce;
         int32_t slice_first;
+        struct {
+            fr_latent_attention_desc desc;
+            frk_cache_layer cache;
+        } latent; /* of both its kinds */
+        fr_mamba2_desc mamba2;
         fr_route_desc route;
         struct {
             node_id gate, up, down; /* stacks; the first two are one if they are joined */
@@ -97,9 +106,11 @@ typedef struct node {
             const registered_layer *layer;
             int32_t integers[FR_MAX_LAYER_SETTINGS];
             float reals[FR_MAX_LAYER_SETTINGS];
+            int32_t cpu_tasks;
         } call;
     };
 
+    frk_state_layer state; /* its place is set with the groups */
     crossing crossing;
     int32_t cross_site;
 
@@ -273,8 +284,15 @@ weight_traffic graph_traffic(const graph *g, bool of_drafter);
 
 void graph_find_demand(graph *g);
 
-/* Derives the cache groups, lets the plugin override them, and sets graph_capture. With
- * compute_is_named, the host asked for that type by name. */
+/* Puts the layers that have state into recurrent groups of at most this many; 0 is any number. */
+fr_status graph_assign_states(graph *g, int32_t layers_per_group, fr_error *error);
+
+static inline bool graph_has_state(const graph *g) {
+    return g->groups.count > 0 && g->groups.items[0].shape.state_floats;
+}
+
+/* Derives the groups of attention layers, lets the plugin override them, and sets graph_capture.
+ * With compute_is_named, the host asked for that type by name. */
 fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
                               bool compute_is_named, fr_error *error);
 
@@ -282,6 +300,7 @@ fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
 const char *graph_missing_layer(const graph *g, bool on_cuda);
 
 size_t cache_group_token_bytes(const cache_group *group);
+size_t cache_group_state_bytes(const cache_group *group);
 
 /* Gives every linear node a fusion; without `merge`, one that holds that node alone. */
 fr_status graph_fuse(graph *g, bool merge, fr_error *error);

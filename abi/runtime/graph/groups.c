@@ -6,36 +6,44 @@
 enum { DEFAULT_BLOCK_SIZE = 16, DEFAULT_SPLIT_TOKENS = 256 };
 
 static cache_group derive_group(const graph *g, const node *attention, fr_dtype compute) {
-    const fr_attention_desc *desc = &attention->attention;
-    frk_cache_group shape = {
-        .block_size = DEFAULT_BLOCK_SIZE,
-        .type = compute,
-        .heads = attention->width / desc->head_size,
-        .kv_heads = graph_node(g, attention->inputs[1])->width / desc->head_size,
-        .head_size = desc->head_size,
-        .window = desc->window < g->context ? desc->window : 0,
-        .split_tokens = DEFAULT_SPLIT_TOKENS,
-        .heads_per_task = FRK_MAX_HEADS_PER_TASK,
-    };
-    while (shape.heads / shape.kv_heads % shape.heads_per_task != 0) {
-        shape.heads_per_task--;
+    int32_t stored_width = graph_node(g, attention->inputs[1])->width;
+    cache_group group = {
+        "", 0, {.block_size = DEFAULT_BLOCK_SIZE, .type = compute}, FR_CAPTURE_ALWAYS};
+    frk_cache_group *shape = &group.shape;
+    if (attention->kind == NODE_LATENT_ATTENTION) {
+        shape->heads = attention->width / attention->latent.desc.value_size;
+        shape->head_size = stored_width;
+        shape->latent_size = graph_node(g, attention->latent.desc.gain.id)->width;
+    } else {
+        const fr_attention_desc *desc = &attention->attention;
+        group.label = desc->label;
+        shape->heads = attention->width / desc->head_size;
+        shape->head_size = desc->head_size;
+        shape->window = desc->window < g->context ? desc->window : 0;
     }
-    return (cache_group){desc->label, 0, shape, FR_CAPTURE_ALWAYS};
+    shape->kv_heads = stored_width / shape->head_size;
+    shape->split_tokens = DEFAULT_SPLIT_TOKENS;
+    shape->heads_per_task = FRK_MAX_HEADS_PER_TASK;
+    while (shape->heads / shape->kv_heads % shape->heads_per_task != 0) {
+        shape->heads_per_task--;
+    }
+    group.of_drafter = graph_is_drafting(g, attention->inputs[1]);
+    return group;
 }
 
 static bool is_same_group(const cache_group *a, const cache_group *b) {
     return a->shape.heads == b->shape.heads && a->shape.kv_heads == b->shape.kv_heads &&
            a->shape.head_size == b->shape.head_size && a->shape.window == b->shape.window &&
-           a->of_drafter == b->of_drafter && strcmp(a->label, b->label) == 0;
+           a->shape.latent_size == b->shape.latent_size && a->of_drafter == b->of_drafter &&
+           strcmp(a->label, b->label) == 0;
 }
 
-static fr_status add_layer(graph *g, const node *attention, fr_dtype compute, fr_error *error) {
+static fr_status add_layer(graph *g, node *attention, fr_dtype compute, fr_error *error) {
     node *keys = graph_node(g, attention->inputs[1]);
-    if (keys->store.placed) {
+    if (keys->kind == NODE_STORE && keys->store.placed) {
         return FR_OK;
     }
     cache_group derived = derive_group(g, attention, compute);
-    derived.of_drafter = graph_is_drafting(g, attention->inputs[1]);
     size_t index = 0;
     while (index < g->groups.count && !is_same_group(&g->groups.items[index], &derived)) {
         index++;
@@ -44,9 +52,12 @@ static fr_status add_layer(graph *g, const node *attention, fr_dtype compute, fr
         return FR_FAIL_MEMORY(error);
     }
     frk_cache_layer place = {(int32_t)index, g->groups.items[index].layer_count++};
-    keys->store.cache = place;
-    keys->store.placed = true;
-    graph_node(g, attention->inputs[2])->store.cache = place;
+    if (attention->kind == NODE_LATENT_ATTENTION) {
+        keys->latent.cache = attention->latent.cache = place;
+    } else {
+        keys->store.cache = graph_node(g, attention->inputs[2])->store.cache = place;
+        keys->store.placed = true;
+    }
     return FR_OK;
 }
 
@@ -117,15 +128,17 @@ static void restrict_capture(graph *g, fr_graph_capture allowed) {
 fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
                               bool compute_is_named, fr_error *error) {
     g->graph_capture = FR_CAPTURE_ALWAYS;
+    size_t recurrent_groups = g->groups.count;
     for (size_t id = 1; id < g->nodes.count; id++) {
-        const node *n = &g->nodes.items[id];
-        if (n->demand != DEMAND_NONE && n->kind == NODE_ATTENTION) {
+        node *n = &g->nodes.items[id];
+        if (n->demand != DEMAND_NONE &&
+            (n->kind == NODE_ATTENTION || n->kind == NODE_LATENT_ATTENTION)) {
             FR_TRY(add_layer(g, n, compute, error));
         } else if (n->demand != DEMAND_NONE && n->kind == NODE_CALL) {
             restrict_capture(g, n->call.layer->layer.graph_capture);
         }
     }
-    for (size_t i = 0;
+    for (size_t i = recurrent_groups;
          hooks->metadata.override_group && i < g->groups.count && !g->groups.items[i].of_drafter;
          i++) {
         FR_TRY(override_group(g, i, &hooks->metadata, compute_is_named && compute == FR_FLOAT32,
@@ -136,6 +149,7 @@ fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
 }
 
 size_t cache_group_token_bytes(const cache_group *group) {
-    return (size_t)group->layer_count * 2 * (size_t)group->shape.kv_heads *
-           (size_t)group->shape.head_size * frk_type_size(group->shape.type);
+    return (size_t)group->layer_count * (size_t)frk_vectors_per_head(&group->shape) *
+           (size_t)group->shape.kv_heads * (size_t)group->shape.head_size *
+           frk_type_size(group->shape.type);
 }

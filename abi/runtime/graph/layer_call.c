@@ -45,6 +45,16 @@ static argument argument_for(const layer_call *call, int32_t code, const frk_cal
         return rows_in(&call->inputs[call->node->input_count - 1], site);
     case FR_ARG_STREAM:
         return pointer(site->stream);
+    case FR_ARG_TASK:
+        return integer(site->task);
+    case FR_ARG_RUNS:
+        return pointer(site->runs);
+    case FR_ARG_RUN_COUNT:
+        return integer(site->run_count);
+    case FR_ARG_TARGETS:
+        return pointer((const void *)site->targets);
+    case FR_ARG_STATE_OFFSET:
+        return integer(call->node->state.offset);
     case FR_ARG_INPUT(0):
     case FR_ARG_WEIGHT(0):
         return rows_in(&call->inputs[index], site);

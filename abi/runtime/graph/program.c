@@ -148,6 +148,57 @@ static frk_experts experts_of(program *p, const node *n, frk_view in, frk_view o
                          .out = out};
 }
 
+static frk_route route_of(const program *p, const fr_route_desc *desc, frk_view in, frk_view out) {
+    return (frk_route){.scores = in,
+                       .renormalise = desc->renormalise != 0,
+                       .expert_scales = vector_data(p, desc->expert_scales.id, 0),
+                       .out = out,
+                       .factor = desc->factor,
+                       .sigmoid = desc->sigmoid != 0,
+                       .choice_bias = vector_data(p, desc->choice_bias.id, 0),
+                       .groups = desc->groups,
+                       .kept_groups = desc->kept_groups};
+}
+
+static frk_op latent_operation(const program *p, const node *n, frk_view in, frk_view out) {
+    const fr_latent_attention_desc *desc = &n->latent.desc;
+    const tensor *expansion = graph_tensor(p->graph, desc->expansion.id);
+    frk_rope rope = {node_at(p, desc->frequencies.id)->width, desc->interleaved != 0,
+                     desc->magnitude, vector_data(p, desc->frequencies.id, 0)};
+    if (n->kind == NODE_LATENT_STORE) {
+        frk_norm norm = {expansion->columns, desc->epsilon, false, expansion->columns,
+                         vector_data(p, desc->gain.id, 0)};
+        return (frk_op){FRK_OP_LATENT_STORE, rows_of(n),
+                        .latent_store = {in, norm, rope, n->latent.cache}};
+    }
+    frk_matrix matrix = matrix_rows(p, desc->expansion.id, 0, expansion->rows);
+    return (frk_op){FRK_OP_LATENT_ATTENTION, rows_of(n),
+                    .latent_attention = {in, rope, matrix, desc->key_size, desc->value_size,
+                                         n->latent.cache, desc->scale, out}};
+}
+
+static frk_mamba2 mamba2_of(const program *p, const node *n, frk_view in, frk_view out) {
+    const fr_mamba2_desc *desc = &n->mamba2;
+    frk_norm norm = {n->width / (desc->norm_per_group ? desc->groups : 1), desc->epsilon, false,
+                     n->width, vector_data(p, desc->gain.id, 0)};
+    return (frk_mamba2){.in = in,
+                        .heads = desc->heads,
+                        .head_size = desc->head_size,
+                        .state_size = desc->state_size,
+                        .groups = desc->groups,
+                        .taps = node_at(p, desc->convolution.id)->width,
+                        .convolution = vector_data(p, desc->convolution.id, 0),
+                        .convolution_bias = vector_data(p, desc->convolution_bias.id, 0),
+                        .step_bias = vector_data(p, desc->step_bias.id, 0),
+                        .log_decay = vector_data(p, desc->log_decay.id, 0),
+                        .skip = vector_data(p, desc->skip.id, 0),
+                        .least_step = desc->least_step,
+                        .most_step = desc->most_step,
+                        .norm = norm,
+                        .state = n->state,
+                        .out = out};
+}
+
 static fr_status push(program *p, node_id origin, frk_op op, fr_error *error) {
     return ARRAY_PUSH(&p->origins, origin) && ARRAY_PUSH(&p->ops, op) ? FR_OK
                                                                       : FR_FAIL_MEMORY(error);
@@ -160,7 +211,7 @@ static fr_status emit_call(program *p, node_id id, fr_error *error) {
         inputs[i] = view_of(p, n->inputs[i], rows_of(n), WIDE);
     }
     frk_view output = view_of(p, id, rows_of(n), WIDE);
-    frk_op op = {FRK_OP_CALL, rows_of(n)};
+    frk_op op = {FRK_OP_CALL, rows_of(n), .call = {NULL, NULL, n->call.cpu_tasks, n->state}};
     if (p->scratch) {
         if (!ARRAY_RESERVE(&p->calls, 1)) {
             return FR_FAIL_MEMORY(error);
@@ -168,7 +219,8 @@ static fr_status emit_call(program *p, node_id id, fr_error *error) {
         layer_call *call;
         FR_TRY(layer_call_create(n, p->on_cuda, inputs, output, &call, error));
         p->calls.items[p->calls.count++] = call;
-        op.call = (frk_call){layer_call_run, call};
+        op.call.function = layer_call_run;
+        op.call.context = call;
     }
     return push(p, id, op, error);
 }
@@ -191,9 +243,12 @@ static fr_status emit_copies(program *p, node_id id, fr_error *error) {
 static frk_op operation_of(program *p, node_id id) {
     const node *n = node_at(p, id);
     frk_row_set rows = rows_of(n);
-    precision allowed = n->kind == NODE_ATTENTION ? MAY_BE_NARROW : WIDE;
+    bool mixes_tokens =
+        n->kind == NODE_ATTENTION || n->kind == NODE_LATENT_ATTENTION || n->kind == NODE_MAMBA2;
+    bool stores = n->kind == NODE_STORE || n->kind == NODE_LATENT_STORE;
+    precision allowed = mixes_tokens ? MAY_BE_NARROW : WIDE;
     frk_view in = n->input_count ? view_of(p, n->inputs[0], rows, allowed) : (frk_view){0};
-    frk_view out = n->kind != NODE_STORE ? view_of(p, id, rows, allowed) : (frk_view){0};
+    frk_view out = stores ? (frk_view){0} : view_of(p, id, rows, allowed);
     switch (n->kind) {
     case NODE_EMBED: {
         int32_t table_rows = graph_tensor(p->graph, n->embed.table)->rows;
@@ -228,9 +283,12 @@ static frk_op operation_of(program *p, node_id id) {
                                      view_of(p, n->inputs[1], rows, WIDE),
                                      vector_data(p, n->add_norm.scalar, 0), out}};
     case NODE_ROUTE:
-        return (frk_op){FRK_OP_ROUTE, rows,
-                        .route = {in, n->route.renormalise != 0,
-                                  vector_data(p, n->route.expert_scales.id, 0), out}};
+        return (frk_op){FRK_OP_ROUTE, rows, .route = route_of(p, &n->route, in, out)};
+    case NODE_LATENT_STORE:
+    case NODE_LATENT_ATTENTION:
+        return latent_operation(p, n, in, out);
+    case NODE_MAMBA2:
+        return (frk_op){FRK_OP_MAMBA2, rows, .mamba2 = mamba2_of(p, n, in, out)};
     case NODE_EXPERTS:
         return (frk_op){FRK_OP_EXPERTS, rows, .experts = experts_of(p, n, in, out)};
     default:

@@ -37,6 +37,8 @@ weight_traffic graph_traffic(const graph *g, bool of_drafter) {
         }
         if (n->fusion) {
             traffic.shared += fusion_bytes(g, &g->fusions.items[n->fusion - 1]);
+        } else if (n->kind == NODE_LATENT_ATTENTION && n->demand != DEMAND_NONE) {
+            traffic.shared += matrix_bytes(g, n->latent.desc.expansion.id);
         } else if (n->kind == NODE_EXPERTS && n->demand != DEMAND_NONE) {
             size_t one = matrix_bytes(g, n->experts.up) + matrix_bytes(g, n->experts.down) +
                          (n->experts.joined ? 0 : matrix_bytes(g, n->experts.gate));

@@ -84,7 +84,7 @@ static bool is_parameter(int32_t code) {
     if (kind == FR_ARG_INTEGER(0) || kind == FR_ARG_REAL(0)) {
         return index < FR_MAX_LAYER_SETTINGS;
     }
-    return code >= FR_ARG_OUTPUT && code <= FR_ARG_STREAM;
+    return code >= FR_ARG_OUTPUT && code <= FR_ARG_STATE_OFFSET;
 }
 
 static const char *layer_fault(const fr_layer *layer) {

@@ -86,38 +86,49 @@ fr_status batch_check_tokens(const fr_model *model, const frk_step *laid_out, fr
     return FR_OK;
 }
 
-/* Lists the blocks that one sequence's new tokens write or can see in one group. */
-static fr_status list_blocks(fr_model *model, const fr_batch *batch, int32_t g, int32_t s,
-                             frk_step *out, fr_error *error) {
-    model_cache *cache = &model->cache;
-    const frk_cache_group *group = &cache->groups[g];
-    int32_t first = frk_first_visible(group->window, batch->starts[s]) / group->block_size;
-    int32_t last = (batch->starts[s] + batch->counts[s] - 1) / group->block_size;
-    int32_t row = batch->table_rows ? batch->table_rows[s] : s;
-    int32_t width = batch->table_widths[g];
-    if (!batch->block_tables[g] || row < 0 || last >= width) {
+fr_status batch_table_row(const fr_batch *batch, int32_t group, int32_t sequence, int32_t columns,
+                          const int32_t **row, fr_error *error) {
+    int32_t index = batch->table_rows ? batch->table_rows[sequence] : sequence;
+    int32_t width = batch->block_tables[group] ? batch->table_widths[group] : 0;
+    if (index < 0 || columns > width) {
         return FR_FAIL(
             error, FR_INVALID_ARGUMENT,
-            "sequence %d needs %d columns in row %d of group %d's block table, which has "
-            "%d",
-            s, last + 1, row, g, batch->block_tables[g] ? width : 0);
+            "sequence %d needs %d columns in row %d of group %d's block table, which has %d",
+            sequence, columns, index, group, width);
     }
-    if ((size_t)(last - first) >= cache->program.max_blocks - out->block_count) {
+    *row = batch->block_tables[group] + (size_t)index * (size_t)width;
+    return FR_OK;
+}
+
+fr_status batch_add_block(fr_model *model, int32_t group, int32_t sequence, const int32_t *row,
+                          int32_t column, frk_step *out, fr_error *error) {
+    model_cache *cache = &model->cache;
+    int32_t limit = cache->arenas[cache->group_arenas[group]].block_count;
+    if (row[column] < 1 || row[column] >= limit) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "sequence %d has block id %d in column %d of group %d; the range is 1 to %d",
+                       sequence, row[column], column, group, limit - 1);
+    }
+    if (out->block_count == cache->program.max_blocks) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT, "the batch uses more than %zu blocks",
                        cache->program.max_blocks);
     }
-    cache->table_starts[g * batch->sequence_count + s] = (int32_t)out->block_count - first;
-    const int32_t *table = batch->block_tables[g] + (size_t)row * (size_t)width;
-    int32_t limit = cache->arenas[cache->group_arenas[g]].block_count;
-    for (int32_t i = first; i <= last; i++) {
-        int32_t block = table[i];
-        if (block < 1 || block >= limit) {
-            return FR_FAIL(error, FR_INVALID_ARGUMENT,
-                           "sequence %d has block id %d in column %d of group %d; the range is 1 "
-                           "to %d",
-                           s, block, i, g, limit - 1);
-        }
-        cache->blocks[out->block_count++] = block;
+    cache->blocks[out->block_count++] = row[column];
+    return FR_OK;
+}
+
+/* Lists the blocks that one sequence's new tokens write or can see in a group of attention layers.
+ */
+static fr_status list_blocks(fr_model *model, const fr_batch *batch, int32_t g, int32_t s,
+                             frk_step *out, fr_error *error) {
+    const frk_cache_group *group = &model->cache.groups[g];
+    int32_t first = frk_first_visible(group->window, batch->starts[s]) / group->block_size;
+    int32_t last = (batch->starts[s] + batch->counts[s] - 1) / group->block_size;
+    const int32_t *row;
+    FR_TRY(batch_table_row(batch, g, s, last + 1, &row, error));
+    model->cache.table_starts[g * batch->sequence_count + s] = (int32_t)out->block_count - first;
+    for (int32_t column = first; column <= last; column++) {
+        FR_TRY(batch_add_block(model, g, s, row, column, out, error));
     }
     return FR_OK;
 }
@@ -151,8 +162,13 @@ fr_status batch_lay_out(fr_model *model, int32_t slot, frk_row *const rows[FRK_R
                            .table_starts = model->cache.table_starts,
                            .blocks = model->cache.blocks};
     FR_TRY(lay_out_rows(model, rows, batch, laid_out, error));
+    if (slot < FRK_SLOTS && graph_has_state(&model->graph)) {
+        FR_TRY(snapshots_mark(rows[FRK_ALL_ROWS], batch, error));
+        FR_TRY(snapshots_list(model, batch, laid_out, error));
+    }
     for (int32_t g = pass.first_group; g < pass.end_group; g++) {
-        for (int32_t s = 0; s < batch->sequence_count; s++) {
+        for (int32_t s = 0; !model->cache.groups[g].state_floats && s < batch->sequence_count;
+             s++) {
             FR_TRY(list_blocks(model, batch, g, s, laid_out, error));
         }
     }

@@ -11,6 +11,9 @@ static const double default_gpu_share = 0.9;
 static const double default_cpu_share = 0.5;
 
 static void free_layout(model_cache *cache) {
+    for (int32_t i = 0; cache->arenas && i < cache->arena_count; i++) {
+        free(cache->arenas[i].writers);
+    }
     free(cache->arenas);
     free(cache->group_arenas);
     free(cache->groups);
@@ -55,6 +58,10 @@ static fr_status describe_program(const fr_model *model, const int32_t *block_si
     for (size_t i = 0; i < g->groups.count; i++) {
         frk_cache_group *group = &cache->groups[i];
         *group = g->groups.items[i].shape;
+        if (group->state_floats) {
+            max_blocks += (size_t)model->max_sequences + (size_t)model->max_rows[FRK_ALL_ROWS];
+            continue;
+        }
         FR_TRY(choose_block_size(&g->groups.items[i], i, block_sizes, &group->block_size, error));
         max_blocks += (size_t)model->max_sequences * (size_t)(g->context / group->block_size + 1);
     }
@@ -136,8 +143,9 @@ static fr_status size_arenas(const fr_model *model, const fr_cache_layout *layou
                            "cache group %zu is in arena %d, but there are %d", i, index,
                            layout->arena_count);
         }
-        size_t block_bytes = cache_group_token_bytes(&model->graph.groups.items[i]) *
-                             (size_t)cache->groups[i].block_size;
+        const cache_group *group = &model->graph.groups.items[i];
+        size_t block_bytes = cache_group_token_bytes(group) * (size_t)cache->groups[i].block_size +
+                             cache_group_state_bytes(group);
         if (block_bytes > cache->arenas[index].page_bytes) {
             cache->arenas[index].page_bytes = frk_round_up(block_bytes, PAGE_ALIGNMENT);
         }
@@ -162,6 +170,15 @@ static fr_status lay_out(const fr_model *model, const fr_cache_layout *layout, m
                          size_t *total, fr_error *error) {
     FR_TRY(describe_program(model, layout->block_sizes, cache, error));
     FR_TRY(size_arenas(model, layout, cache, total, error));
+    for (int32_t g = 0; cache->groups[g].state_floats; g++) {
+        cache_arena *arena = &cache->arenas[cache->group_arenas[g]];
+        if (!arena->writers) {
+            arena->writers = calloc((size_t)arena->block_count, sizeof *arena->writers);
+        }
+        if (!arena->writers) {
+            return FR_FAIL_MEMORY(error);
+        }
+    }
     size_t tables = model->graph.groups.count * (size_t)model->max_sequences;
     cache->table_starts = malloc((tables + 1) * sizeof *cache->table_starts);
     cache->blocks = malloc((cache->program.max_blocks + 1) * sizeof *cache->blocks);

@@ -80,12 +80,19 @@ static void report_overrides(report *out, const fr_group_override *changes) {
     report_close(out);
 }
 
+static const char *kind_name(const frk_cache_group *shape) {
+    if (shape->state_floats || shape->latent_size) {
+        return shape->state_floats ? "recurrent" : "latent";
+    }
+    return shape->window ? "window" : "full";
+}
+
 static void report_group(report *out, const fr_model *model, size_t index) {
     const cache_group *group = &model->graph.groups.items[index];
     const frk_cache_group *shape = model->cache.ready ? &model->cache.groups[index] : &group->shape;
     report_open_map(out, NULL);
     report_string(out, "label", group->label);
-    report_string(out, "kind", shape->window ? "window" : "full");
+    report_string(out, "kind", kind_name(shape));
     report_integer(out, "window", shape->window);
     report_bool(out, "drafter", group->of_drafter);
     report_integer(out, "layers", group->layer_count);
@@ -93,6 +100,7 @@ static void report_group(report *out, const fr_model *model, size_t index) {
     report_integer(out, "kv_heads", shape->kv_heads);
     report_integer(out, "head_size", shape->head_size);
     report_integer(out, "bytes_per_token", (int64_t)cache_group_token_bytes(group));
+    report_integer(out, "state_bytes", (int64_t)cache_group_state_bytes(group));
     report_integer(out, "block_size", shape->block_size);
     report_string(out, "dtype", dtype_name(shape->type));
     report_integer(out, "split_tokens", shape->split_tokens);
@@ -104,10 +112,20 @@ static void report_group(report *out, const fr_model *model, size_t index) {
 
 static void report_operation(report *out, const frk_op *op, const node *origin) {
     static const char *const kinds[] = {
-        [FRK_OP_EMBED] = "embed",    [FRK_OP_HEADS] = "heads", [FRK_OP_ATTENTION] = "attention",
-        [FRK_OP_NORMALISE] = "norm", [FRK_OP_UNARY] = "unary", [FRK_OP_BINARY] = "binary",
-        [FRK_OP_REDUCE] = "reduce",  [FRK_OP_STATE] = "state", [FRK_OP_ADD_NORM] = "norm+residual",
-        [FRK_OP_ROUTE] = "route",    [FRK_OP_CROSS] = "cross",
+        [FRK_OP_EMBED] = "embed",
+        [FRK_OP_HEADS] = "heads",
+        [FRK_OP_ATTENTION] = "attention",
+        [FRK_OP_NORMALISE] = "norm",
+        [FRK_OP_UNARY] = "unary",
+        [FRK_OP_BINARY] = "binary",
+        [FRK_OP_REDUCE] = "reduce",
+        [FRK_OP_STATE] = "state",
+        [FRK_OP_ADD_NORM] = "norm+residual",
+        [FRK_OP_ROUTE] = "route",
+        [FRK_OP_CROSS] = "cross",
+        [FRK_OP_MAMBA2] = "mamba2",
+        [FRK_OP_LATENT_STORE] = "latent_store",
+        [FRK_OP_LATENT_ATTENTION] = "latent_attention",
     };
     static const char *const epilogues[] = {"", "+gate", "+residual", "+heads"};
     char kind[MAX_REGISTERED_NAME];

@@ -66,8 +66,8 @@ fr_status fr_model_load(fr_model *model, fr_error *error) {
     }
     if (!model->settings.dummy_weights && model->files.files.count == 0) {
         return FR_FAIL(error, FR_NOT_FOUND,
-                       "%s has no weights: neither model.safetensors nor "
-                       "model.safetensors.index.json is there",
+                       "%s has no weights: there is no model.safetensors, pytorch_model.bin or "
+                       "index of either",
                        model->folder);
     }
     model->process = getpid();

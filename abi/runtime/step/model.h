@@ -32,6 +32,7 @@ typedef struct model_settings {
     int32_t max_batch_tokens;
     int32_t max_sequences;
     int32_t max_outputs;
+    int32_t state_group_layers;
     json_object *taps;         /* a list, or NULL */
     char *draft;               /* a folder, a drafter's name, or NULL */
     json_object *draft_config; /* a map, or NULL */
@@ -61,6 +62,7 @@ typedef struct cache_arena {
     char *pages;
     size_t page_bytes;
     int32_t block_count;
+    uint64_t *writers; /* with recurrent groups, for each block: who last wrote it */
 } cache_arena;
 
 /* What exists from fr_model_allocate_cache on. */
@@ -74,6 +76,7 @@ typedef struct model_cache {
     /* The step that is being submitted. */
     int32_t *table_starts;
     int32_t *blocks;
+    uint64_t batch_number;
 } model_cache;
 
 struct fr_model {
@@ -151,6 +154,15 @@ fr_status step_enter(const fr_step *step, fr_error *error);
  * cache's arrays. */
 fr_status batch_lay_out(fr_model *model, int32_t slot, frk_row *const rows[FRK_ROW_SET_COUNT],
                         const fr_batch *batch, frk_step *laid_out, fr_error *error);
+/* Its two parts for recurrent groups: marking the rows, and listing the groups' blocks. */
+fr_status snapshots_mark(frk_row *rows, const fr_batch *batch, fr_error *error);
+fr_status snapshots_list(fr_model *model, const fr_batch *batch, frk_step *out, fr_error *error);
+/* The row of a sequence in a group's block table, which must have this many columns. */
+fr_status batch_table_row(const fr_batch *batch, int32_t group, int32_t sequence, int32_t columns,
+                          const int32_t **row, fr_error *error);
+/* Checks a column of that row, and appends it to the step's blocks. */
+fr_status batch_add_block(fr_model *model, int32_t group, int32_t sequence, const int32_t *row,
+                          int32_t column, frk_step *out, fr_error *error);
 fr_status batch_check_tokens(const fr_model *model, const frk_step *laid_out, fr_error *error);
 fr_status model_check_token(const fr_model *model, int32_t token, fr_error *error);
 

@@ -104,6 +104,7 @@ static fr_status compile(fr_model *model, fr_error *error) {
     graph *g = &model->graph;
     graph_round_factors(g, settings->backend.compute);
     graph_find_demand(g);
+    FR_TRY(graph_assign_states(g, settings->state_group_layers, error));
     FR_TRY(graph_assign_groups(g, hooks, settings->backend.compute,
                                settings->named_dtype != FR_DTYPE_DEFAULT, error));
     FR_TRY(graph_fuse(g, settings->fuse, error));

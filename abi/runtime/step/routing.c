@@ -183,6 +183,20 @@ static frk_step assign_adapters(fr_model *model) {
     return step;
 }
 
+/* Waits for the tokens that the previous step sampled. */
+static fr_status learn_tokens(fr_model *model, fr_error *error) {
+    model_routing *routing = &model->routing;
+    fr_step *previous = &model->steps[routing->step.previous_slot];
+    FR_TRY(step_await(previous, error));
+    for (int32_t i = 0; i < routing->step.row_counts[FRK_ALL_ROWS]; i++) {
+        if (routing->given[i] < 0) {
+            int32_t sampled = previous->sampling.tokens[FR_PREVIOUS_TOKEN(routing->given[i])];
+            routing->given[i] = routing->embedded[i] = sampled == FR_NO_TOKEN ? 0 : sampled;
+        }
+    }
+    return FR_OK;
+}
+
 fr_status routing_apply(fr_model *model, const fr_batch *batch, frk_step *laid_out,
                         fr_error *error) {
     model_routing *routing = &model->routing;
@@ -196,6 +210,11 @@ fr_status routing_apply(fr_model *model, const fr_batch *batch, frk_step *laid_o
         routing->given[i] = batch->tokens[i];
         has_unknown |= batch->tokens[i] < 0;
     }
+    /* A step that overwrites its states cannot be run again. */
+    if (has_unknown && routing->router.route && graph_has_state(&model->graph)) {
+        FR_TRY(learn_tokens(model, error));
+        has_unknown = false;
+    }
     FR_TRY(route_rows(model, &(bool){false}, error));
     *laid_out = assign_adapters(model);
     routing->is_guess = has_unknown && routing->router.route;
@@ -208,14 +227,7 @@ fr_status routing_settle(fr_model *model, fr_error *error) {
         return FR_OK;
     }
     routing->is_guess = false;
-    fr_step *previous = &model->steps[routing->step.previous_slot];
-    FR_TRY(step_await(previous, error));
-    for (int32_t i = 0; i < routing->step.row_counts[FRK_ALL_ROWS]; i++) {
-        if (routing->given[i] < 0) {
-            int32_t sampled = previous->sampling.tokens[FR_PREVIOUS_TOKEN(routing->given[i])];
-            routing->given[i] = routing->embedded[i] = sampled == FR_NO_TOKEN ? 0 : sampled;
-        }
-    }
+    FR_TRY(learn_tokens(model, error));
     bool changed = false;
     FR_TRY(route_rows(model, &changed, error));
     if (!changed) {

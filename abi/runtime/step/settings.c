@@ -41,6 +41,7 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     settings->max_batch_tokens = options_integer(&r, "max_batch_tokens", 1, MAX_STEP_ROWS, 0);
     settings->max_sequences = options_integer(&r, "max_sequences", 1, MAX_STEP_ROWS, 0);
     settings->max_outputs = options_integer(&r, "max_outputs", 1, MAX_STEP_ROWS, 0);
+    settings->state_group_layers = options_integer(&r, "state_group_layers", 1, INT32_MAX, 0);
     settings->graphs = options_bool(&r, "graphs", true);
     settings->fuse = options_bool(&r, "fuse", true);
     settings->taps = json_object_get(options_list(&r, "taps"));

@@ -86,6 +86,11 @@ static void print_cache_group(size_t index, const json_object *group) {
         print_line("  %-14s%s", "kind", tree_text(group, "kind"));
     }
     print_line("  %-14s%s", "layers", tree_text(group, "layers"));
+    if (tree_integer(group, "state_bytes") > 0) {
+        print_line("  %-14s%s a sequence, in %s", "size",
+                   format_bytes(tree_real(group, "state_bytes")).text, tree_text(group, "dtype"));
+        return;
+    }
     print_line("  %-14s%s query, %s key-value, of size %s", "heads", tree_text(group, "heads"),
                tree_text(group, "kv_heads"), tree_text(group, "head_size"));
     print_line("  %-14s%s a token", "size", format_bytes(tree_real(group, "bytes_per_token")).text);

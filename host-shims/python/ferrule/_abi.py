@@ -115,6 +115,8 @@ class fr_batch(SizedStructure):
         ("carries", c_void_p),
         ("adapters", c_void_p),
         ("adapter_starts", c_void_p),
+        ("snapshot_counts", c_void_p),
+        ("snapshot_ends", c_void_p),
     )
 
 

@@ -31,7 +31,15 @@ from ferrule._tokenizer import BorrowedTokenizer, HeldTokenizerFile, tokenizer_f
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_ENGINE_OPTIONS = ("cache_tokens", "block_size", "prefix_cache", "max_queue", "overlap", "warm_up")
+_ENGINE_OPTIONS = (
+    "cache_tokens",
+    "cache_states",
+    "block_size",
+    "prefix_cache",
+    "max_queue",
+    "overlap",
+    "warm_up",
+)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@
 #include "blend.h"
 #include "functions.h"
 #include "product.h"
+#include "recurrence.h"
 
 /* Along as many streams as the product of one row. */
 static float stream(const float *data, size_t bytes) {
@@ -25,6 +26,6 @@ static float stream(const float *data, size_t bytes) {
 }
 
 #define KERNELS_NAMED(name)                                                                        \
-    { name, MAX_CHUNK, multiply, blend, maximum, exponentiate, apply, stream }
+    { name, MAX_CHUNK, multiply, blend, recur, maximum, exponentiate, apply, stream }
 
 #endif

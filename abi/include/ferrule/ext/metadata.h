@@ -35,8 +35,8 @@ typedef struct fr_group_override {
 typedef struct fr_metadata_hook {
     uint32_t struct_size;
     uint32_t reserved; /* zero */
-    /* [build] Called for each group once the graph is built. It may read the config and refuse the
-     * model, but not add layers. The arguments live for the call. */
+    /* [build] Called for each group of attention layers once the graph is built. It may read the
+     * config and refuse the model, but not add layers. The arguments live for the call. */
     void (*override_group)(fr_graph *graph, const fr_group_info *group, fr_group_override *changes);
 } fr_metadata_hook;
 

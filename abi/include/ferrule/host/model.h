@@ -70,7 +70,8 @@ typedef struct fr_cache_layout {
     int32_t arena_count;
     const int32_t *block_counts; /* for each arena, the null block included */
     const int32_t *arenas;       /* for each group; NULL puts all in arena 0 */
-    const int32_t *block_sizes;  /* for each group, in tokens; NULL takes the described ones */
+    const int32_t *block_sizes;  /* for each group, in tokens, but a recurrent one's is unused; NULL
+                                    takes the described ones */
 } fr_cache_layout;
 
 /* [owner] Allocates the cache, after which steps can run. A later call replaces the cache and

@@ -1,6 +1,7 @@
 /* The step API, for a host with its own scheduler. The host names tokens, positions and blocks,
  * and the runtime remembers nothing about a request: a prefix hit is a higher start position, and
- * a rollback is a lower one.
+ * a rollback is a lower one. A recurrent state cannot be cut short, so there both also start from
+ * another snapshot.
  *
  *   fr_step_forward -> fr_step_sample -> fr_step_wait -> fr_step_release
  *
@@ -39,7 +40,12 @@ typedef struct fr_batch {
     const int32_t *counts;  /* how many new tokens; at least 1 */
     const int32_t *outputs; /* how many of the last of them need logits; NULL is 1 each */
     /* For each cache group, a matrix of block ids, where column i holds positions from
-     * i * block_size. Columns before a group's window or past the last new token are not read. */
+     * i * block_size. Columns before a group's window or past the last new token are not read.
+     *
+     * In a recurrent group a block is one state. Column 0 is the state before the first new token,
+     * and is not read at position 0. The columns after it receive the sequence's snapshots, in
+     * order. One of those may be the block of column 0; otherwise a block that the step writes is
+     * used nowhere else in it. */
     const int32_t *const *block_tables;
     const int32_t *table_widths; /* for each cache group, the columns of its matrix */
     const int32_t *table_rows;   /* the sequence's row in the matrices; NULL is its index */
@@ -49,6 +55,11 @@ typedef struct fr_batch {
     /* From fr_model_choose_adapter, with 0 for no adapter. NULL is 0 each. */
     const int32_t *adapters;
     const int32_t *adapter_starts;
+    /* Since ABI 0.3. How many snapshots the recurrent groups write; NULL is 1 each. */
+    const int32_t *snapshot_counts;
+    /* For each of those, end to end, the length of its sequence that it stands for: rising, above
+     * `starts`, and within the step. NULL puts them after each of the sequence's last tokens. */
+    const int32_t *snapshot_ends;
 } fr_batch;
 
 /* [owner] Submits the pass. Its output rows are the wanted rows of each sequence, in order. The
@@ -56,7 +67,7 @@ typedef struct fr_batch {
  * Errors: FR_INVALID_ARGUMENT for a token, position, block id or adapter out of range, or a batch
  * over the model's limits; FR_BUSY if two steps are held; FR_WRONG_STATE without a cache;
  * FR_PLUGIN_ERROR if a plugin's layer fails, which leaves the cache undefined at this batch's
- * positions. */
+ * positions and in its snapshots. */
 FR_API fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step,
                                  fr_error *error);
 

@@ -102,6 +102,44 @@ static inline fr_value fr_kit_gated_mlp(fr_graph *g, fr_value x, const char *nam
     return y;
 }
 
+/* down_proj(activation(up_proj x)) */
+static inline fr_value fr_kit_plain_mlp(fr_graph *g, fr_value x, const char *name,
+                                        const fr_kit_mlp *block) {
+    fr_enter(g, "%s", name);
+    fr_value up = fr_linear(g, x, "up_proj", block->width, block->bias);
+    fr_value y = fr_linear(g, fr_unary(g, block->activation, up, 0), "down_proj", fr_width(g, x),
+                           block->bias);
+    fr_leave(g);
+    return y;
+}
+
+/* Routing by sigmoid, from the keys num_experts_per_tok, n_group, topk_group, norm_topk_prob and
+ * routed_scaling_factor. `defaults` stands in for those that are absent. */
+static inline fr_route_desc fr_kit_read_sigmoid_routing(fr_graph *g, fr_route_desc defaults) {
+    fr_route_desc desc = defaults;
+    desc.sigmoid = 1;
+    desc.chosen = fr_config_size_or(g, "num_experts_per_tok", defaults.chosen);
+    desc.groups = fr_config_size_or(g, "n_group", defaults.groups);
+    desc.kept_groups = fr_config_size_or(g, "topk_group", defaults.kept_groups);
+    desc.renormalise = fr_config_bool_or(g, "norm_topk_prob", defaults.renormalise);
+    desc.factor = (float)fr_config_real_or(g, "routed_scaling_factor", (double)defaults.factor);
+    if (!(desc.factor > 0)) {
+        fr_refuse(g, FR_BAD_FILE, "config.json: routed_scaling_factor must be positive");
+    }
+    return desc;
+}
+
+/* Such a routing, by NAME.weight and NAME.e_score_correction_bias. */
+static inline fr_value fr_kit_sigmoid_router(fr_graph *g, fr_value x, const char *name,
+                                             int32_t experts, fr_route_desc desc) {
+    fr_value scores = fr_linear(g, x, name, experts, 0);
+    fr_enter(g, "%s", name);
+    desc.choice_bias = fr_vector(g, "e_score_correction_bias", experts);
+    fr_value routing = fr_route(g, scores, desc);
+    fr_leave(g);
+    return routing;
+}
+
 typedef struct fr_kit_experts {
     int32_t count;
     int32_t width;
@@ -139,6 +177,13 @@ static inline fr_value fr_kit_head(fr_graph *g, fr_value x, fr_value table, int3
         return fr_name(g, fr_matmul(g, x, table, no_bias), "lm_head");
     }
     return fr_linear(g, x, "lm_head", vocabulary, 0);
+}
+
+/* For ext/taps.h, in a decoder that names its values model.layers.N.input and model.norm.input. */
+static inline fr_value fr_kit_layer_input(fr_graph *g, int32_t layer) {
+    fr_value input = fr_find(g, "model.layers.%d.input", layer);
+    int32_t follows_last = !input.id && fr_find(g, "model.layers.%d.input", layer - 1).id;
+    return follows_last ? fr_find(g, "model.norm.input") : input;
 }
 
 #endif

@@ -232,6 +232,18 @@ static inline fr_value fr_shared_attention(fr_graph *g, fr_value queries, fr_val
     return g->api->shared_attention(g, queries, source);
 }
 
+static inline fr_value fr_latent_attention(fr_graph *g, fr_value queries, fr_value compressed,
+                                           fr_latent_attention_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->latent_attention(g, queries, compressed, &desc);
+}
+
+/* Its state is float32, and lives in a recurrent cache group. */
+static inline fr_value fr_mamba2(fr_graph *g, fr_value projected, fr_mamba2_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->mamba2(g, projected, &desc);
+}
+
 /* From a score for each expert, a routing: the ids of the chosen ones, and then their weights. */
 static inline fr_value fr_route(fr_graph *g, fr_value scores, fr_route_desc desc) {
     desc.struct_size = sizeof desc;

@@ -49,6 +49,52 @@ typedef struct fr_attention_desc {
     const char *label;
 } fr_attention_desc;
 
+/* Causal attention that caches one short vector a token, from which every head's key and value
+ * follow. Its second input is [latent | rotary key]; with c = RMSNorm(latent) * gain, head h's rows
+ * of `expansion` turn c into [key | value]. Each head of the queries is [key_size | rotary], and is
+ * matched against [key | rotary key]. Both rotary parts are turned here. */
+typedef struct fr_latent_attention_desc {
+    uint32_t struct_size;
+    int32_t key_size;   /* a multiple of 8, up to 256 */
+    int32_t value_size; /* likewise */
+    fr_value expansion; /* [heads * (key_size + value_size), latent]; latent is a multiple of 8, up
+                           to 512 */
+    fr_value gain;
+    float epsilon;
+    float scale; /* 0 is (key_size + rotary)^-0.5 */
+    /* As in fr_rope_desc. There is one for each pair of the rotary part, whose size is a multiple
+     * of 8, up to 64. */
+    fr_value frequencies;
+    int32_t interleaved;
+    float magnitude;
+} fr_latent_attention_desc;
+
+/* A Mamba-2 mixer between its two projections. With I = heads * head_size, its input is
+ * [z: I | x: I | B: groups * state_size | C: likewise | dt: heads]. x, B and C go through a causal
+ * convolution and SiLU. Then each head, with its group's B and C, takes a step:
+ *
+ *   d = clamp(softplus(dt + step_bias))    S = exp(-d * exp(log_decay)) * S + d * x B^T
+ *   y = S C + skip * x
+ *
+ * The result is RMSNorm(y * SiLU(z)) * gain. */
+typedef struct fr_mamba2_desc {
+    uint32_t struct_size;
+    int32_t heads;
+    int32_t head_size;  /* a multiple of 4, up to 128 */
+    int32_t state_size; /* a multiple of 16, up to 256 */
+    int32_t groups;
+    fr_value convolution;      /* [channels, taps], with 2 to 4 taps; the last is the newest */
+    fr_value convolution_bias; /* optional */
+    fr_value step_bias;        /* these three have an element for each head */
+    fr_value log_decay;
+    fr_value skip;
+    fr_value gain;
+    int32_t norm_per_group; /* instead of over all heads */
+    float epsilon;
+    float least_step;
+    float most_step; /* 0 is no limit */
+} fr_mamba2_desc;
+
 /* Chooses the experts with the highest scores, the lowest id first among equals. Their weights
  * come from a softmax over all the scores. */
 typedef struct fr_route_desc {
@@ -56,6 +102,16 @@ typedef struct fr_route_desc {
     int32_t chosen;         /* up to 32, of up to 1024 experts */
     int32_t renormalise;    /* make the chosen weights sum to 1 */
     fr_value expert_scales; /* optional vector: each weight is then multiplied by its expert's */
+    /* Since ABI 0.3. */
+    float factor; /* multiplies every weight last; 0 is 1 */
+    /* A weight is the sigmoid of its own score instead, and the choice is by that plus choice_bias.
+     * The rest need this. */
+    int32_t sigmoid;
+    fr_value choice_bias; /* optional vector */
+    /* Cuts the experts into this many equal runs, and chooses only within the kept_groups whose two
+     * best add up to the most. 0 is 1. */
+    int32_t groups;
+    int32_t kept_groups;
 } fr_route_desc;
 
 /* Each expert computes down(activation(gate x) * up x), or without a gate, down(activation(up x)).
@@ -154,6 +210,11 @@ typedef struct fr_graph_api {
     const char *(*config_key)(fr_graph *graph, const char *key, int32_t index);
     int32_t (*add_adapter)(fr_graph *graph, const char *name, int32_t control_token);
     void (*transform)(fr_graph *graph, const char *name);
+
+    /* Since ABI 0.3. */
+    fr_value (*latent_attention)(fr_graph *graph, fr_value queries, fr_value compressed,
+                                 const fr_latent_attention_desc *desc);
+    fr_value (*mamba2)(fr_graph *graph, fr_value projected, const fr_mamba2_desc *desc);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */
