@@ -1,178 +1,6 @@
-#include "kernel_reference.h"
+#include "kernel_checker.h"
 
 #include <stdlib.h>
-
-enum { MAX_WIDTH = 1 << 14 };
-
-typedef struct checker {
-    kernel_rig *rig;
-    char *actual[RIG_MAX_BUFFERS];   /* downloaded after the step */
-    char *accepted[RIG_MAX_BUFFERS]; /* the host copies, with the outputs that have passed */
-    const frk_op *op;
-    int32_t row;
-    double in[MAX_WIDTH];
-    double out[FRK_MAX_SEGMENTS][MAX_WIDTH];
-} checker;
-
-double reference_unary(fr_unary_function function, double x, double parameter) {
-    switch (function) {
-    case FR_SILU:
-        return x / (1 + exp(-x));
-    case FR_GELU:
-        return x * erfc(-x / sqrt(2)) / 2;
-    case FR_GELU_TANH:
-        return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * pow(x, 3)))) / 2;
-    case FR_RELU:
-        return fmax(x, 0);
-    case FR_RELU_SQUARED:
-        return pow(fmax(x, 0), 2);
-    case FR_SIGMOID:
-        return 1 / (1 + exp(-x));
-    case FR_TANH:
-        return tanh(x);
-    case FR_EXP:
-        return exp(x);
-    case FR_SOFTPLUS:
-        return fmax(x, 0) + log1p(exp(-fabs(x)));
-    case FR_RSQRT:
-        return 1 / sqrt(x);
-    case FR_SCALE:
-        return x * parameter;
-    case FR_SHIFT:
-        return x + parameter;
-    case FR_SOFT_CAP:
-        return parameter * tanh(x / parameter);
-    default:
-        return x;
-    }
-}
-
-static char *within(const checker *check, char *const *copies, const void *device) {
-    int32_t index = rig_buffer_index(check->rig, device);
-    return copies[index] + ((const char *)device - check->rig->buffers[index].device);
-}
-
-static const void *actual(const checker *check, const void *device) {
-    return device ? within(check, check->actual, device) : NULL;
-}
-
-static const frk_row *current_row(const checker *check) {
-    return &check->rig->rows[check->op->rows][check->row];
-}
-
-static char *row_of(const checker *check, const frk_view *view) {
-    return rig_view_row(check->rig, view, check->op->rows, check->row);
-}
-
-static void read_row(const checker *check, const frk_view *view, double *values) {
-    assert_in_range(view->width, 1, MAX_WIDTH);
-    const void *data = actual(check, row_of(check, view));
-    for (int32_t i = 0; i < view->width; i++) {
-        values[i] = frk_load(data, view->type, (size_t)i);
-    }
-}
-
-static void accept_bytes(const checker *check, const void *device, size_t bytes) {
-    memcpy(within(check, check->accepted, device), actual(check, device), bytes);
-}
-
-/* As a share of the largest value, or of 1, which is the size of the terms of any sum here. */
-static double arithmetic_tolerance(const checker *check) {
-    bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION ||
-                   check->op->kind == FRK_OP_EXPERTS || check->op->kind == FRK_OP_CROSS;
-    if (product && check->rig->settings.compute == FR_BFLOAT16) {
-        return 0x1p-6;
-    }
-    return product ? 1e-5 : 2e-6;
-}
-
-static void expect(const checker *check, const char *device, fr_dtype type, const double *values,
-                   int32_t count) {
-    double largest = 1;
-    for (int32_t i = 0; i < count; i++) {
-        largest = fmax(largest, fabs(values[i]));
-    }
-    double tolerance = arithmetic_tolerance(check) * largest;
-    double half_ulp = type == FR_BFLOAT16 ? 0x1p-8 : type == FR_FLOAT16 ? 0x1p-11 : 0;
-    const void *data = actual(check, device);
-    for (int32_t i = 0; i < count; i++) {
-        double found = frk_load(data, type, (size_t)i);
-        bool spoiled_on_purpose = check->rig->expects_nan && isnan(values[i]) && isnan(found);
-        if (!spoiled_on_purpose &&
-            !(fabs(found - values[i]) <= tolerance + half_ulp * fabs(values[i]))) {
-            fail_msg(
-                "%s%soperation %td (kind %d), %srow %d of %d%s%s, element %d of %d: %.9g, not %.9g",
-                check->rig->label, *check->rig->label ? ": " : "", check->op - check->rig->ops,
-                check->op->kind, current_row(check)->shadow ? "shadow " : "", check->row,
-                check->rig->step.row_counts[check->op->rows],
-                current_row(check)->deltas ? ", with deltas" : "",
-                check->rig->replayed ? ", from a graph" : "", i, count, found, values[i]);
-        }
-    }
-    accept_bytes(check, device, (size_t)count * frk_type_size(type));
-}
-
-static bool is_crossed_later(const checker *check, const frk_view *view) {
-    const frk_op *end = check->rig->ops + check->rig->program.op_count;
-    for (const frk_op *op = check->op + 1; op < end && current_row(check)->shadow; op++) {
-        if (op->kind == FRK_OP_CROSS && op->cross.value.data == view->data) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* A row that a cross writes over is kept for that to start from, and checked there. */
-static void expect_row(const checker *check, const frk_view *view, const double *values) {
-    if (is_crossed_later(check, view)) {
-        char *kept = within(check, check->accepted, row_of(check, view));
-        for (int32_t i = 0; i < view->width; i++) {
-            frk_store(kept, view->type, (size_t)i, (float)values[i]);
-        }
-    } else {
-        expect(check, row_of(check, view), view->type, values, view->width);
-    }
-    /* A backend that replays graphs may also compute rows of padding. */
-    for (int32_t row = check->rig->step.row_counts[check->op->rows];
-         check->rig->step.may_capture && check->row == 0 &&
-         row < check->rig->program.max_rows[check->op->rows];
-         row++) {
-        accept_bytes(check, rig_view_row(check->rig, view, check->op->rows, row),
-                     (size_t)view->width * frk_type_size(view->type));
-    }
-}
-
-static void normalise(const checker *check, const frk_norm *norm, double *values, int32_t width) {
-    const float *gain = actual(check, norm->gain);
-    const float *bias = actual(check, norm->bias);
-    for (int32_t start = 0; start < width && norm->size > 0; start += norm->size) {
-        double mean = 0;
-        double variance = 0;
-        for (int32_t i = start; i < start + norm->size && norm->centred; i++) {
-            mean += values[i] / norm->size;
-        }
-        for (int32_t i = start; i < start + norm->size; i++) {
-            variance += (values[i] - mean) * (values[i] - mean) / norm->size;
-        }
-        for (int32_t i = start; i < start + norm->size; i++) {
-            values[i] = (values[i] - mean) / sqrt(variance + norm->epsilon);
-            values[i] = values[i] * (gain ? gain[i % norm->period] : 1) +
-                        (bias ? bias[i % norm->period] : 0);
-        }
-    }
-}
-
-static void rotate(const checker *check, const frk_rope *rope, double *head) {
-    const float *frequencies = actual(check, rope->frequencies);
-    for (int32_t j = 0; j < rope->pairs; j++) {
-        double angle = (float)current_row(check)->position * frequencies[j];
-        double *first = head + (rope->interleaved ? 2 * j : j);
-        double *second = first + (rope->interleaved ? 1 : rope->pairs);
-        double turned = (*first * cos(angle) - *second * sin(angle)) * rope->magnitude;
-        *second = (*first * sin(angle) + *second * cos(angle)) * rope->magnitude;
-        *first = turned;
-    }
-}
 
 static void check_heads(const checker *check, const frk_head_steps *steps, const frk_view *out,
                         double *values, int32_t width) {
@@ -190,14 +18,6 @@ static void check_heads(const checker *check, const frk_head_steps *steps, const
     if (steps->destination == FRK_TO_VIEW) {
         expect_row(check, out, values);
     }
-}
-
-static double dot(const double *values, const void *stored, fr_dtype type, int32_t count) {
-    double sum = 0;
-    for (int32_t i = 0; i < count; i++) {
-        sum += values[i] * frk_load(stored, type, (size_t)i);
-    }
-    return sum;
 }
 
 /* Of check->in. */
@@ -351,88 +171,6 @@ static void check_add_norm(checker *check, const frk_add_norm *op) {
     expect_row(check, &op->out, check->in);
 }
 
-/* Any distinct experts will do for scores that have no order. */
-static void accept_any_experts(checker *check, const frk_route *op, double *ids) {
-    read_row(check, &op->out, ids);
-    for (int32_t i = 0; i < op->out.width / 2; i++) {
-        assert_true(ids[i] >= 0 && ids[i] < op->scores.width && ids[i] == floor(ids[i]));
-        for (int32_t j = 0; j < i; j++) {
-            assert_true(ids[i] != ids[j]);
-        }
-    }
-}
-
-static void check_route(checker *check, const frk_route *op) {
-    const float *scales = actual(check, op->expert_scales);
-    const double *scores = check->in;
-    int32_t chosen = op->out.width / 2;
-    double *ids = check->out[0];
-    double *weights = check->out[1];
-    read_row(check, &op->scores, check->in);
-    double top = -INFINITY;
-    for (int32_t e = 0; e < op->scores.width; e++) {
-        int32_t place = 0;
-        for (int32_t other = 0; other < op->scores.width; other++) {
-            place += scores[other] > scores[e] || (scores[other] == scores[e] && other < e);
-        }
-        ids[place] = e;
-        top = fmax(top, scores[e]);
-    }
-    double total = 0;
-    for (int32_t e = 0; e < op->scores.width; e++) {
-        total += exp(scores[e] - top);
-    }
-    if (isnan(total)) {
-        accept_any_experts(check, op, ids);
-    }
-    double kept = 0;
-    for (int32_t i = 0; i < chosen; i++) {
-        weights[i] = exp(scores[(size_t)ids[i]] - top) / total;
-        kept += weights[i];
-    }
-    for (int32_t i = 0; i < chosen; i++) {
-        weights[i] *= (scales ? scales[(size_t)ids[i]] : 1) / (op->renormalise ? kept : 1);
-    }
-    /* By themselves, so that large ids do not widen their tolerance. */
-    expect(check, row_of(check, &op->out) + (size_t)chosen * sizeof(float), FR_FLOAT32, weights,
-           chosen);
-    memcpy(ids + chosen, weights, (size_t)chosen * sizeof *weights);
-    expect_row(check, &op->out, ids);
-}
-
-static double expert_dot(const checker *check, const frk_stack *stack, double expert,
-                         int32_t output, const double *values) {
-    const frk_matrix *first = &stack->first;
-    const char *row = (const char *)first->data + (size_t)expert * stack->stride +
-                      (size_t)output * (size_t)first->columns * frk_type_size(first->type);
-    return dot(values, actual(check, row), first->type, first->columns);
-}
-
-static void check_experts(checker *check, const frk_experts *op) {
-    double *routing = check->out[0];
-    double *hidden = check->out[1];
-    double *sums = memset(check->out[2], 0, (size_t)op->out.width * sizeof *sums);
-    int32_t chosen = op->routing.width / 2;
-    read_row(check, &op->routing, routing);
-    read_row(check, &op->in, check->in);
-    normalise(check, &op->norm, check->in, op->in.width);
-    for (int32_t c = 0; c < chosen; c++) {
-        double id = routing[c];
-        bool exists = id >= 0 && id < op->count && id == floor(id);
-        for (int32_t i = 0; i < op->up.first.rows && exists; i++) {
-            double up = expert_dot(check, &op->up, id, i, check->in);
-            bool gated = op->gate.first.data != NULL;
-            double gate = gated ? expert_dot(check, &op->gate, id, i, check->in) : up;
-            hidden[i] = reference_unary(op->activation, gate, 0) * (gated ? up : 1);
-        }
-        for (int32_t i = 0; i < op->out.width; i++) {
-            sums[i] +=
-                exists ? routing[chosen + c] * expert_dot(check, &op->down, id, i, hidden) : NAN;
-        }
-    }
-    expect_row(check, &op->out, sums);
-}
-
 static void check_cross(checker *check, const frk_cross *op) {
     const frk_view *view = &op->value;
     if (!current_row(check)->shadow) {
@@ -451,6 +189,8 @@ static void check_cross(checker *check, const frk_cross *op) {
 
 static void check_row(checker *check, const frk_op *op) {
     switch (op->kind) {
+    case FRK_OP_MAMBA2:
+        break;
     case FRK_OP_EMBED:
         check_embed(check, &op->embed);
         break;
@@ -489,6 +229,9 @@ static void check_row(checker *check, const frk_op *op) {
         break;
     case FRK_OP_CROSS:
         check_cross(check, &op->cross);
+        break;
+    case FRK_OP_LATENT_STORE:
+    case FRK_OP_LATENT_ATTENTION:
         break;
     case FRK_OP_STATE: /* test_step_drafting runs it */
     case FRK_OP_CALL:

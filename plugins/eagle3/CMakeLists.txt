@@ -1,0 +1,1 @@
+ferrule_add_plugin(eagle3 eagle3.c)

@@ -1,0 +1,1 @@
+ferrule_add_plugin(gemma gemma.c layer.c settings.c)

@@ -1,0 +1,1 @@
+ferrule_add_plugin(nemotron-h nemotron_h.c)

@@ -1,0 +1,83 @@
+#include "kernel_checker.h"
+
+/* Any distinct experts will do for scores that have no order. */
+static void accept_any_experts(checker *check, const frk_route *op, double *ids) {
+    read_row(check, &op->out, ids);
+    for (int32_t i = 0; i < op->out.width / 2; i++) {
+        assert_true(ids[i] >= 0 && ids[i] < op->scores.width && ids[i] == floor(ids[i]));
+        for (int32_t j = 0; j < i; j++) {
+            assert_true(ids[i] != ids[j]);
+        }
+    }
+}
+
+void check_route(checker *check, const frk_route *op) {
+    const float *scales = actual(check, op->expert_scales);
+    const double *scores = check->in;
+    int32_t chosen = op->out.width / 2;
+    double *ids = check->out[0];
+    double *weights = check->out[1];
+    read_row(check, &op->scores, check->in);
+    double top = -INFINITY;
+    for (int32_t e = 0; e < op->scores.width; e++) {
+        int32_t place = 0;
+        for (int32_t other = 0; other < op->scores.width; other++) {
+            place += scores[other] > scores[e] || (scores[other] == scores[e] && other < e);
+        }
+        ids[place] = e;
+        top = fmax(top, scores[e]);
+    }
+    double total = 0;
+    for (int32_t e = 0; e < op->scores.width; e++) {
+        total += exp(scores[e] - top);
+    }
+    if (isnan(total)) {
+        accept_any_experts(check, op, ids);
+    }
+    double kept = 0;
+    for (int32_t i = 0; i < chosen; i++) {
+        weights[i] = exp(scores[(size_t)ids[i]] - top) / total;
+        kept += weights[i];
+    }
+    for (int32_t i = 0; i < chosen; i++) {
+        weights[i] *= (scales ? scales[(size_t)ids[i]] : 1) / (op->renormalise ? kept : 1);
+    }
+    /* By themselves, so that large ids do not widen their tolerance. */
+    expect(check, row_of(check, &op->out) + (size_t)chosen * sizeof(float), FR_FLOAT32, weights,
+           chosen);
+    memcpy(ids + chosen, weights, (size_t)chosen * sizeof *weights);
+    expect_row(check, &op->out, ids);
+}
+
+static double expert_dot(const checker *check, const frk_stack *stack, double expert,
+                         int32_t output, const double *values) {
+    const frk_matrix *first = &stack->first;
+    const char *row = (const char *)first->data + (size_t)expert * stack->stride +
+                      (size_t)output * (size_t)first->columns * frk_type_size(first->type);
+    return dot(values, actual(check, row), first->type, first->columns);
+}
+
+void check_experts(checker *check, const frk_experts *op) {
+    double *routing = check->out[0];
+    double *hidden = check->out[1];
+    double *sums = memset(check->out[2], 0, (size_t)op->out.width * sizeof *sums);
+    int32_t chosen = op->routing.width / 2;
+    read_row(check, &op->routing, routing);
+    read_row(check, &op->in, check->in);
+    normalise(check, &op->norm, check->in, op->in.width);
+    for (int32_t c = 0; c < chosen; c++) {
+        double id = routing[c];
+        bool exists = id >= 0 && id < op->count && id == floor(id);
+        for (int32_t i = 0; i < op->up.first.rows && exists; i++) {
+            double up = expert_dot(check, &op->up, id, i, check->in);
+            bool gated = op->gate.first.data != NULL;
+            double gate = gated ? expert_dot(check, &op->gate, id, i, check->in) : up;
+            hidden[i] = reference_unary(op->activation, gate, 0) * (gated ? up : 1);
+        }
+        for (int32_t i = 0; i < op->out.width; i++) {
+            sums[i] +=
+                exists ? routing[chosen + c] * expert_dot(check, &op->down, id, i, hidden) : NAN;
+        }
+    }
+    expect_row(check, &op->out, sums);
+}
