@@ -274,6 +274,8 @@ typedef struct frk_experts {
     frk_stack down;
     fr_unary_function activation; /* one that takes no parameter */
     frk_view out;
+    frk_view residual; /* if it has a width, out = residual + scale * that sum */
+    float scale;
 } frk_experts;
 
 /* Changes a value in place, on shadow rows alone, from the value in their base rows. The view is

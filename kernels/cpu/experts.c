@@ -165,6 +165,12 @@ static void mix_row(const experts_job *job, int32_t index) {
             out[i] += weight * result[i];
         }
     }
+    if (job->op->residual.width) {
+        const float *residual = cpu_view_row(job->run, &job->op->residual, row);
+        for (int32_t i = 0; i < width; i++) {
+            out[i] = residual[i] + job->op->scale * out[i];
+        }
+    }
 }
 
 static void mix_rows(const void *context, cpu_share *share) {

@@ -38,7 +38,7 @@ struct workspace_parts {
     uint32_t *counters;
     char *partials; // of products, attention and experts, which never run at once
     size_t partial_bytes;
-    uint16_t *staged_inputs[2]; // a product's input, times its gain; by parity of the operation
+    uint16_t *staged_inputs[2]; // a product's input, times its gain; they take turns
     float *square_sums[2];      // likewise
     char *lowered;              // the first halves of one operation's deltas
     char *blas;

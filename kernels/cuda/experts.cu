@@ -176,7 +176,7 @@ __global__ __launch_bounds__(threads) void arrange_kernel(const __grid_constant_
 }
 
 __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ expert_part part,
-                                                      view out) {
+                                                      view residual, float scale, view out) {
     let_next_kernel_start();
     wait_for_earlier_kernels();
     int32_t row = blockIdx.x;
@@ -186,6 +186,9 @@ __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ ex
     }
     const float *weights = part.routing_of(row) + part.chosen;
     int32_t terms = part.is_padding(row) ? 0 : part.chosen;
+    float4 before = residual.width ? load_four(residual.row(part.first_row + row), FR_FLOAT32,
+                                               feature, out.width - feature)
+                                   : float4{};
     float4 sum = {};
 #pragma unroll 8
     for (int32_t c = 0; c < terms; c++) {
@@ -195,7 +198,8 @@ __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ ex
             reinterpret_cast<const float4 *>(part.results.row(max(place, 0)))[feature / 4];
         sum = sum + result * (place < 0 ? NAN : weight);
     }
-    store_four(out.row(part.first_row + row), out.type, feature, out.width - feature, sum);
+    store_four(out.row(part.first_row + row), out.type, feature, out.width - feature,
+               residual.width ? before + sum * scale : sum);
 }
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_experts &op) {
@@ -287,6 +291,6 @@ void enqueue_experts(pass &p, const frk_experts &op) {
         p.launch(arrange_kernel, 1 + part.rows, threads, 0, part, p.resolve(op.in), op.norm);
         launch_products(p, op, part);
         p.launch(mix_kernel, dim3(part.rows, divide_up(op.out.width, 4 * threads)), threads, 0,
-                 part, p.resolve(op.out));
+                 part, p.resolve(op.residual), op.scale, p.resolve(op.out));
     }
 }

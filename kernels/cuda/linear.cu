@@ -101,6 +101,32 @@ const frk_op *stager_of(const frk_device *device, const frk_program &program, in
     return is_product && makes_input(before, before->linear.segments[0].out) ? before : nullptr;
 }
 
+// Whether an operation may stand between two products that share their staged input.
+bool leaves_alone(const frk_op &op, const frk_view &in) {
+    const frk_view &out = op.kind == FRK_OP_ROUTE ? op.route.out : op.experts.out;
+    return (op.kind == FRK_OP_ROUTE || op.kind == FRK_OP_EXPERTS) &&
+           (in.data < out.data || in.data >= out.data + out.stride);
+}
+
+// The earliest product whose staged input this one can use as it is; perhaps itself.
+int32_t first_sharer(const frk_device *device, const frk_program &program, int32_t index) {
+    const frk_linear &mine = program.ops[index].linear;
+    int32_t before = index - 1;
+    while (before >= 0 && leaves_alone(program.ops[before], mine.in)) {
+        before--;
+    }
+    if (before < 0 || program.ops[before].kind != FRK_OP_LINEAR ||
+        program.ops[before].rows != program.ops[index].rows) {
+        return index;
+    }
+    const frk_linear &theirs = program.ops[before].linear;
+    bool same = mine.norm.size && mine.norm.size == theirs.norm.size &&
+                mine.norm.gain == theirs.norm.gain && mine.in.data == theirs.in.data &&
+                mine.in.gathered == theirs.in.gathered && runs_on_tensor_cores(device, mine) &&
+                runs_on_tensor_cores(device, theirs);
+    return same ? first_sharer(device, program, before) : index;
+}
+
 // A split has to be worth its start and its partial sums.
 int32_t least_steps_per_split(int32_t steps) { return std::max(4, divide_up(steps, max_splits)); }
 
@@ -163,15 +189,17 @@ void bind_input(pass &p, int32_t index, linear_arguments &a) {
     a.in = p.resolve(op.in);
     a.gain = op.norm.size ? op.norm.gain : nullptr;
     a.epsilon = op.norm.epsilon;
+    int32_t first = first_sharer(p.device, *p.device->program, index);
+    p.parity ^= first == index;
     uint16_t *staged =
         needs_staging(p.device, op) ? p.device->workspace.staged_inputs[p.parity] : nullptr;
     float *square_sums = op.norm.size ? p.device->workspace.square_sums[p.parity] : nullptr;
     a.square_sums = square_sums;
     a.sums_per_row = 1;
-    if (const frk_op *stager = stager_of(p.device, *p.device->program, index)) {
+    if (const frk_op *stager = stager_of(p.device, *p.device->program, first)) {
         bool by_tile = stager->kind == FRK_OP_LINEAR;
         a.sums_per_row = by_tile ? divide_up(a.in.width, tile_features) : 1;
-    } else if (staged || square_sums) {
+    } else if ((staged || square_sums) && first == index) {
         p.launch(stage_input_kernel, p.rows(), staging_threads, 0, a.in, a.gain, staged,
                  square_sums);
     }
@@ -321,8 +349,8 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
     const frk_linear &op = p.device->program->ops[op_index].linear;
     bool on_tensor_cores = runs_on_tensor_cores(p.device, op);
     linear_arguments whole = divide_work(p.device, op);
-    bind_epilogue(p, op_index, whole);
     bind_input(p, op_index, whole);
+    bind_epilogue(p, op_index, whole);
     bind_deltas(p, op_index, whole);
     whole.partials = p.device->workspace.partials;
     whole.counters = p.device->workspace.counters;

@@ -99,7 +99,7 @@ struct pass {
     step_data data;
     const attention_load *loads; // [group][row set]
     frk_row_set set;             // of the operation being enqueued
-    int parity;                  // of its index, counting no cross
+    int parity;                  // which staged input the latest product reads
     bool follows_kernel;
     cudaError_t failure;
 

@@ -5,28 +5,73 @@ namespace {
 
 constexpr int threads = 128;
 
-__global__ __launch_bounds__(threads) void route_kernel(view in, bool renormalise,
-                                                        const float *expert_scales, view out) {
-    __shared__ uint64_t ranks[FRK_MAX_EXPERTS];
-    __shared__ float scores[FRK_MAX_EXPERTS];
-    __shared__ int32_t ids[FRK_MAX_CHOSEN_EXPERTS];
-    let_next_kernel_start();
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-        prefetch_to_l2(expert_scales, in.width * sizeof(float));
-    }
-    wait_for_earlier_kernels();
-    int32_t chosen = out.width / 2;
-    for (int32_t e = threadIdx.x; e < in.width; e += threads) {
-        scores[e] = frk_load(in.row(blockIdx.x), in.type, e);
-        ranks[e] = frk_expert_rank(scores[e], e);
+struct route_arguments {
+    view in, out;
+    frk_route rule;
+};
+
+// Leaves a rank of 0, which no expert has, in the groups that are not kept. A warp takes a group.
+__device__ void drop_groups(const frk_route &rule, const float *merits, uint64_t *ranks) {
+    __shared__ uint64_t of_group[FRK_MAX_EXPERT_GROUPS];
+    int32_t size = rule.scores.width / rule.groups;
+    auto best_except = [&](int32_t group, uint64_t excepted) {
+        unsigned long long best = 0;
+        for (int32_t e = group * size + threadIdx.x % 32; e < (group + 1) * size; e += 32) {
+            best = ranks[e] > best && ranks[e] != excepted ? ranks[e] : best;
+        }
+        return warp_reduce(best, larger());
+    };
+    for (int32_t group = threadIdx.x / 32; group < rule.groups; group += threads / 32) {
+        uint64_t first = best_except(group, 0);
+        uint64_t second = best_except(group, first);
+        if (threadIdx.x % 32 == 0) {
+            of_group[group] =
+                frk_expert_rank(merits[~(uint32_t)first] + merits[~(uint32_t)second], group);
+        }
     }
     __syncthreads();
-    // No two ranks are equal, whatever the scores, so every id is written once.
-    for (int32_t e = threadIdx.x; e < in.width; e += threads) {
+    for (int32_t e = threadIdx.x; e < rule.scores.width; e += threads) {
+        int32_t better = 0;
+        for (int32_t other = 0; other < rule.groups; other++) {
+            better += of_group[other] > of_group[e / size];
+        }
+        ranks[e] = better < rule.kept_groups ? ranks[e] : 0;
+    }
+    __syncthreads();
+}
+
+__global__ __launch_bounds__(threads) void route_kernel(const __grid_constant__ route_arguments a) {
+    __shared__ uint64_t ranks[FRK_MAX_EXPERTS];
+    __shared__ float scores[FRK_MAX_EXPERTS]; // after the sigmoid, if there is one
+    __shared__ float merits[FRK_MAX_EXPERTS];
+    __shared__ int32_t ids[FRK_MAX_CHOSEN_EXPERTS];
+    const frk_route &rule = a.rule;
+    int32_t count = a.in.width;
+    let_next_kernel_start();
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+        prefetch_to_l2(rule.expert_scales, count * sizeof(float));
+    }
+    for (int32_t e = threadIdx.x; e < count; e += threads) {
+        merits[e] = rule.choice_bias ? rule.choice_bias[e] : 0;
+    }
+    wait_for_earlier_kernels();
+    int32_t chosen = a.out.width / 2;
+    for (int32_t e = threadIdx.x; e < count; e += threads) {
+        float score = frk_load(a.in.row(blockIdx.x), a.in.type, e);
+        scores[e] = rule.sigmoid ? frk_apply_unary(FR_SIGMOID, score, 0) : score;
+        merits[e] += scores[e];
+        ranks[e] = frk_expert_rank(merits[e], e);
+    }
+    __syncthreads();
+    if (rule.groups) {
+        drop_groups(rule, merits, ranks);
+    }
+    // No two ranks of kept experts are equal, whatever the scores, so every id is written once.
+    for (int32_t e = threadIdx.x; e < count; e += threads) {
         uint64_t rank = ranks[e];
         int32_t better = 0;
 #pragma unroll 8
-        for (int32_t other = 0; other < in.width; other++) {
+        for (int32_t other = 0; other < count; other++) {
             better += ranks[other] > rank;
         }
         if (better < chosen) {
@@ -40,24 +85,29 @@ __global__ __launch_bounds__(threads) void route_kernel(view in, bool renormalis
     static_assert(FRK_MAX_CHOSEN_EXPERTS <= 32, "a lane takes one choice");
     int lane = threadIdx.x;
     float top = scores[ids[0]];
+    auto share_of = [&](int32_t e) { return rule.sigmoid ? scores[e] : expf(scores[e] - top); };
     float total = 0;
-    for (int32_t e = lane; e < in.width; e += 32) {
-        total += expf(scores[e] - top);
+    for (int32_t e = lane; e < count; e += 32) {
+        total += share_of(e);
     }
     total = warp_reduce(total, add());
-    float share = lane < chosen ? expf(scores[ids[lane]] - top) : 0;
-    float kept = warp_reduce(share, add());
+    float share = lane < chosen ? share_of(ids[lane]) : 0;
+    float kept = warp_reduce(share, add()) + (rule.sigmoid ? FRK_LEAST_SIGMOID_TOTAL : 0);
     if (lane < chosen) {
-        float weight = share / (renormalise && !isnan(total) ? kept : total);
-        float *to = reinterpret_cast<float *>(out.row(blockIdx.x));
+        float weight = share / (isnan(total)       ? total
+                                : rule.renormalise ? kept
+                                : rule.sigmoid     ? 1
+                                                   : total);
+        weight *= rule.expert_scales ? rule.expert_scales[ids[lane]] : 1;
+        float *to = reinterpret_cast<float *>(a.out.row(blockIdx.x));
         to[lane] = (float)ids[lane];
-        to[chosen + lane] = expert_scales ? weight * expert_scales[ids[lane]] : weight;
+        to[chosen + lane] = rule.factor != 0 ? weight * rule.factor : weight;
     }
 }
 
 } // namespace
 
 void enqueue_route(pass &p, const frk_route &op) {
-    p.launch(route_kernel, p.rows(), threads, 0, p.resolve(op.scores), op.renormalise,
-             op.expert_scales, p.resolve(op.out));
+    p.launch(route_kernel, p.rows(), threads, 0,
+             route_arguments{p.resolve(op.scores), p.resolve(op.out), op});
 }

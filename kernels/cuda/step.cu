@@ -135,7 +135,6 @@ fr_status enqueue_call(pass &p, const frk_call &call, fr_error *error) {
 fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
     const frk_op &op = p.device->program->ops[index];
     p.set = op.rows;
-    p.parity ^= op.kind != FRK_OP_CROSS;
     if (p.rows() == 0) {
         return FR_OK;
     }

@@ -11,36 +11,63 @@ static void accept_any_experts(checker *check, const frk_route *op, double *ids)
     }
 }
 
+static int32_t count_better(const double *merits, int32_t count, int32_t index) {
+    int32_t better = 0;
+    for (int32_t other = 0; other < count; other++) {
+        better +=
+            merits[other] > merits[index] || (merits[other] == merits[index] && other < index);
+    }
+    return better;
+}
+
+static void drop_groups(const frk_route *op, double *merits) {
+    int32_t size = op->groups ? op->scores.width / op->groups : 0;
+    double totals[FRK_MAX_EXPERT_GROUPS] = {0};
+    for (int32_t e = 0; e < op->groups * size; e++) {
+        bool counts = count_better(merits + (e - e % size), size, e % size) < 2;
+        totals[e / size] += counts ? merits[e] : 0;
+    }
+    for (int32_t e = 0; e < op->groups * size; e++) {
+        merits[e] =
+            count_better(totals, op->groups, e / size) < op->kept_groups ? merits[e] : -INFINITY;
+    }
+}
+
 void check_route(checker *check, const frk_route *op) {
     const float *scales = actual(check, op->expert_scales);
-    const double *scores = check->in;
+    const float *bias = actual(check, op->choice_bias);
+    int32_t count = op->scores.width;
     int32_t chosen = op->out.width / 2;
+    double *shares = check->in;
     double *ids = check->out[0];
     double *weights = check->out[1];
-    read_row(check, &op->scores, check->in);
+    double *merits = check->out[2];
+    read_row(check, &op->scores, merits);
     double top = -INFINITY;
-    for (int32_t e = 0; e < op->scores.width; e++) {
-        int32_t place = 0;
-        for (int32_t other = 0; other < op->scores.width; other++) {
-            place += scores[other] > scores[e] || (scores[other] == scores[e] && other < e);
-        }
-        ids[place] = e;
-        top = fmax(top, scores[e]);
+    for (int32_t e = 0; e < count; e++) {
+        top = fmax(top, merits[e]);
     }
     double total = 0;
-    for (int32_t e = 0; e < op->scores.width; e++) {
-        total += exp(scores[e] - top);
+    for (int32_t e = 0; e < count; e++) {
+        shares[e] = op->sigmoid ? reference_unary(FR_SIGMOID, merits[e], 0) : exp(merits[e] - top);
+        merits[e] = op->sigmoid ? shares[e] + (bias ? bias[e] : 0) : merits[e];
+        total += shares[e];
+    }
+    drop_groups(op, merits);
+    for (int32_t e = 0; e < count; e++) {
+        ids[count_better(merits, count, e)] = e;
     }
     if (isnan(total)) {
         accept_any_experts(check, op, ids);
     }
-    double kept = 0;
+    double kept = op->sigmoid ? FRK_LEAST_SIGMOID_TOTAL : 0;
     for (int32_t i = 0; i < chosen; i++) {
-        weights[i] = exp(scores[(size_t)ids[i]] - top) / total;
+        weights[i] = isnan(total) ? NAN : shares[(size_t)ids[i]] / (op->sigmoid ? 1 : total);
         kept += weights[i];
     }
     for (int32_t i = 0; i < chosen; i++) {
         weights[i] *= (scales ? scales[(size_t)ids[i]] : 1) / (op->renormalise ? kept : 1);
+        weights[i] *= op->factor != 0 ? op->factor : 1;
     }
     /* By themselves, so that large ids do not widen their tolerance. */
     expect(check, row_of(check, &op->out) + (size_t)chosen * sizeof(float), FR_FLOAT32, weights,
@@ -77,6 +104,12 @@ void check_experts(checker *check, const frk_experts *op) {
         for (int32_t i = 0; i < op->out.width; i++) {
             sums[i] +=
                 exists ? routing[chosen + c] * expert_dot(check, &op->down, id, i, hidden) : NAN;
+        }
+    }
+    if (op->residual.width) {
+        read_row(check, &op->residual, check->in);
+        for (int32_t i = 0; i < op->out.width; i++) {
+            sums[i] = check->in[i] + op->scale * sums[i];
         }
     }
     expect_row(check, &op->out, sums);

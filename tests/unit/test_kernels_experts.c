@@ -48,6 +48,29 @@ static void routes_of_every_size(void **state) {
     }
 }
 
+static void sigmoid_routes_with_a_bias_and_groups(void **state) {
+    const int32_t sizes[][4] = {{3, 3}, {128, 6}, {12, 4, 6, 2}, {256, 8, 8, 4}, {512, 22, 32, 3}};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        kernel_rig *rig = rig_start(state, (rig_limits){5, 1, 5});
+        rig->expects_nan = true;
+        frk_view scores = add_every_route(rig, sizes[i][0], sizes[i][1]);
+        for (int32_t e = 0; e < scores.width; e++) {
+            host_row(rig, &scores, 1)[e] = e == 2 ? INFINITY : -INFINITY;
+            host_row(rig, &scores, 3)[e] *= e == 1 ? NAN : 1;
+        }
+        for (int32_t variant = 0; variant < rig->program.op_count; variant++) {
+            frk_route *route = &rig->ops[variant].route;
+            route->sigmoid = true;
+            route->factor = variant == 0 ? 0 : 2.5F;
+            /* Below zero, so that a dropped group cannot pass for one with a merit of zero. */
+            route->choice_bias = variant == 1 ? NULL : rig_vector(rig, scores.width, -2);
+            route->groups = sizes[i][2];
+            route->kept_groups = sizes[i][3];
+        }
+        check_row_counts(rig);
+    }
+}
+
 static void ties_and_extreme_scores(void **state) {
     enum { EXPERTS = 70 };
     kernel_rig *rig = rig_start(state, (rig_limits){5, 1, 5});
@@ -110,7 +133,7 @@ static void aligned_experts(void **state) {
     }
 }
 
-static void gate_norm_and_gain_are_optional(void **state) {
+static void gate_norm_gain_and_residual_are_optional(void **state) {
     const expert_shape shape = {72, 88, 4, 2, FR_BFLOAT16};
     kernel_rig *rig = rig_start(state, (rig_limits){65, 1, 65});
     for (int32_t variant = 0; variant < 3; variant++) {
@@ -122,6 +145,8 @@ static void gate_norm_and_gain_are_optional(void **state) {
         experts.activation = variant == 1 ? FR_RELU_SQUARED : FR_SILU;
         experts.down = make_stack(rig, shape.count, 24, shape.width, FR_BFLOAT16);
         experts.out = rig_output(rig, 24, FR_FLOAT32);
+        experts.residual = variant == 0 ? (frk_view){0} : rig_input(rig, 24, FR_FLOAT32);
+        experts.scale = 0.75F;
         add_experts(rig, FRK_ALL_ROWS, experts);
     }
     check_row_counts(rig);
@@ -220,6 +245,27 @@ static void a_layer_may_replay_a_graph(void **state) {
     }
 }
 
+static void products_around_experts_share_their_input(void **state) {
+    const expert_shape shape = {128, 48, 16, 4, FR_BFLOAT16};
+    kernel_rig *rig = rig_start(state, (rig_limits){65, 1, 65});
+    frk_view stream = rig_input(rig, shape.inputs, FR_FLOAT32);
+    for (int32_t layer = 0; layer < 3; layer++) {
+        frk_linear router = make_linear(rig, FRK_PLAIN, stream, shape.count, shape.type);
+        router.segments[0].out = rig_output(rig, shape.count, FR_FLOAT32);
+        frk_view scores = add_linear(rig, FRK_ALL_ROWS, router);
+        frk_view routing = add_route(rig, FRK_ALL_ROWS, scores, shape.chosen);
+        frk_view mixed = add_experts(rig, FRK_ALL_ROWS, make_experts(rig, stream, routing, shape));
+        frk_linear up = make_linear(rig, FRK_PLAIN, stream, 64, shape.type);
+        up.norm = layer == 1 ? up.norm : router.norm;
+        frk_linear down = make_linear(rig, FRK_RESIDUAL, add_linear(rig, FRK_ALL_ROWS, up),
+                                      shape.inputs, shape.type);
+        down.norm = (frk_norm){0};
+        down.residual = mixed;
+        stream = add_linear(rig, FRK_ALL_ROWS, down);
+    }
+    check_row_counts(rig);
+}
+
 static void post_norms_feed_products(void **state) {
     const int32_t widths[] = {1, 67, 128, 2816};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
@@ -245,15 +291,17 @@ static void post_norms_feed_products(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(routes_of_every_size),
+        rig_test(sigmoid_routes_with_a_bias_and_groups),
         rig_test(ties_and_extreme_scores),
         rig_test(bad_scores_spoil_only_their_row),
         rig_test(odd_experts_in_every_type),
         rig_test(aligned_experts),
-        rig_test(gate_norm_and_gain_are_optional),
+        rig_test(gate_norm_gain_and_residual_are_optional),
         rig_test(ids_may_repeat_or_name_no_expert),
         rig_test(an_expert_that_no_row_chose_is_not_read),
         rig_test(more_rows_than_go_at_once),
         rig_test(a_layer_may_replay_a_graph),
+        rig_test(products_around_experts_share_their_input),
         rig_test(post_norms_feed_products),
     };
     return rig_run_tests(tests, COUNT_OF(tests));

@@ -151,7 +151,22 @@ static bool fuse_gate(graph *g, node_id product, node_id gate, node_id up) {
     return add_fusion(g, fused, product);
 }
 
-/* residual + scale * linear(x) */
+/* The sum's node becomes the experts', so that it runs once the residual exists. */
+static void fuse_experts_residual(graph *g, node *sum, node_id experts_id, node_id residual,
+                                  float scale) {
+    const node *experts = graph_node(g, experts_id);
+    absorb(g, experts_id);
+    sum->kind = NODE_EXPERTS;
+    sum->experts = experts->experts;
+    sum->experts.unfused = experts_id;
+    sum->experts.scale = scale;
+    sum->input_count = 3;
+    sum->inputs[0] = experts->inputs[0];
+    sum->inputs[1] = experts->inputs[1];
+    sum->inputs[2] = residual;
+}
+
+/* residual + scale * linear(x), or the same with experts. */
 static bool fuse_residual(graph *g, node_id sum, node_id residual, node_id branch) {
     fusion fused = {.epilogue = FRK_RESIDUAL, .residual = residual, .scale = 1, .segment_count = 1};
     const node *scaling = available(g, branch, NODE_UNARY);
@@ -160,8 +175,14 @@ static bool fuse_residual(graph *g, node_id sum, node_id residual, node_id branc
         fused.scale = scaling->unary.parameter;
         product = scaling->inputs[0];
     }
-    if (!available(g, product, NODE_LINEAR) ||
-        graph_node(g, residual)->width != graph_node(g, product)->width) {
+    if (graph_node(g, residual)->width != graph_node(g, product)->width) {
+        return true;
+    }
+    if (available(g, product, NODE_EXPERTS)) {
+        absorb(g, branch);
+        fuse_experts_residual(g, graph_node(g, sum), product, residual, fused.scale);
+    }
+    if (!available(g, product, NODE_LINEAR)) {
         return true;
     }
     absorb(g, branch);
@@ -212,15 +233,6 @@ static void fuse_post_norm(graph *g, node_id id) {
     }
 }
 
-static void fuse_experts_norm(graph *g, node *experts) {
-    node_id norm = experts->inputs[0];
-    if (is_whole_rms(g, norm)) {
-        absorb(g, norm);
-        experts->experts.norm = norm;
-        experts->inputs[0] = input_of(g, norm);
-    }
-}
-
 static bool fuse_into(graph *g, node_id id) {
     const node *n = graph_node(g, id);
     if (n->kind == NODE_ATTENTION) {
@@ -236,8 +248,6 @@ static bool fuse_into(graph *g, node_id id) {
     }
     if (n->kind == NODE_BINARY && !n->fusion) {
         fuse_post_norm(g, id);
-    } else if (n->kind == NODE_EXPERTS) {
-        fuse_experts_norm(g, graph_node(g, id));
     } else if (is_activation(n) && available(g, n->inputs[0], NODE_LINEAR)) {
         fusion fused = {.epilogue = FRK_PLAIN,
                         .activation = n->unary.function,
@@ -248,18 +258,34 @@ static bool fuse_into(graph *g, node_id id) {
     return true;
 }
 
-/* A norm that feeds nothing but products is done inside each of them. */
+static bool runs_experts(const node *n) {
+    return n->kind == NODE_EXPERTS && n->demand != DEMAND_NONE && !n->absorbed;
+}
+
+static void take_norm(graph *g, node_id *input, node_id *norm) {
+    node *n = graph_node(g, *input);
+    if (n->kind == NODE_NORM && n->uses == 0 && is_plain_rms(n, n->width)) {
+        n->absorbed = true;
+        *norm = *input;
+        *input = n->inputs[0];
+    }
+}
+
+/* A norm that feeds nothing but products and experts is done inside each of them. */
 static void absorb_input_norms(graph *g) {
     for (size_t i = 0; i < g->fusions.count; i++) {
         graph_node(g, g->fusions.items[i].input)->uses -= g->fusions.items[i].segment_count;
     }
+    for (size_t id = 1; id < g->nodes.count; id++) {
+        graph_node(g, g->nodes.items[id].inputs[0])->uses -= runs_experts(&g->nodes.items[id]);
+    }
     for (size_t i = 0; i < g->fusions.count; i++) {
-        fusion *fused = &g->fusions.items[i];
-        node *input = graph_node(g, fused->input);
-        if (input->kind == NODE_NORM && input->uses == 0 && is_plain_rms(input, input->width)) {
-            input->absorbed = true;
-            fused->norm = fused->input;
-            fused->input = input->inputs[0];
+        take_norm(g, &g->fusions.items[i].input, &g->fusions.items[i].norm);
+    }
+    for (size_t id = 1; id < g->nodes.count; id++) {
+        node *n = &g->nodes.items[id];
+        if (runs_experts(n)) {
+            take_norm(g, &n->inputs[0], &n->experts.norm);
         }
     }
 }

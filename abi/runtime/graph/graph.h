@@ -97,7 +97,9 @@ typedef struct node {
             node_id gate, up, down; /* stacks; the first two are one if they are joined */
             bool joined;
             fr_unary_function activation;
-            node_id norm; /* absorbed, before the input */
+            node_id norm;    /* absorbed, before the input */
+            node_id unfused; /* once it has taken in a sum: then its third input is the residual */
+            float scale;
         } experts;
         struct {
             node_id norm, scalar;

@@ -145,7 +145,10 @@ static frk_experts experts_of(program *p, const node *n, frk_view in, frk_view o
                          .up = stack_rows(p, n->experts.up, n->experts.joined ? width : 0, width),
                          .down = stack_rows(p, n->experts.down, 0, down->rows),
                          .activation = n->experts.activation,
-                         .out = out};
+                         .out = out,
+                         .residual = n->experts.unfused ? view_of(p, n->inputs[2], rows_of(n), WIDE)
+                                                        : (frk_view){0},
+                         .scale = n->experts.scale};
 }
 
 static frk_route route_of(const program *p, const fr_route_desc *desc, frk_view in, frk_view out) {
@@ -319,6 +322,8 @@ static fr_status emit_node(program *p, node_id id, fr_error *error) {
         return emit_call(p, id, error);
     case NODE_ADD_NORM:
         return push(p, n->add_norm.norm, operation_of(p, id), error);
+    case NODE_EXPERTS:
+        return push(p, n->experts.unfused ? n->experts.unfused : id, operation_of(p, id), error);
     default:
         return push(p, id, operation_of(p, id), error);
     }

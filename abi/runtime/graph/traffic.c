@@ -39,7 +39,7 @@ weight_traffic graph_traffic(const graph *g, bool of_drafter) {
             traffic.shared += fusion_bytes(g, &g->fusions.items[n->fusion - 1]);
         } else if (n->kind == NODE_LATENT_ATTENTION && n->demand != DEMAND_NONE) {
             traffic.shared += matrix_bytes(g, n->latent.desc.expansion.id);
-        } else if (n->kind == NODE_EXPERTS && n->demand != DEMAND_NONE) {
+        } else if (n->kind == NODE_EXPERTS && n->demand != DEMAND_NONE && !n->absorbed) {
             size_t one = matrix_bytes(g, n->experts.up) + matrix_bytes(g, n->experts.down) +
                          (n->experts.joined ? 0 : matrix_bytes(g, n->experts.gate));
             traffic.experts += one * (size_t)graph_tensor(g, n->experts.down)->stacked;

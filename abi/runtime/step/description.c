@@ -135,7 +135,8 @@ static void report_operation(report *out, const frk_op *op, const node *origin) 
         (void)snprintf(kind, sizeof kind, "%slinear%s", linear->norm.size ? "norm+" : "",
                        activates ? "+activation" : epilogues[linear->epilogue]);
     } else if (op->kind == FRK_OP_EXPERTS) {
-        (void)snprintf(kind, sizeof kind, "%sexperts", op->experts.norm.size ? "norm+" : "");
+        (void)snprintf(kind, sizeof kind, "%sexperts%s", op->experts.norm.size ? "norm+" : "",
+                       op->experts.residual.width ? "+residual" : "");
     } else {
         (void)snprintf(kind, sizeof kind, "%s",
                        op->kind == FRK_OP_CALL ? origin->call.layer->name : kinds[op->kind]);
