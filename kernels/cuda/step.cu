@@ -67,7 +67,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     CUDA_TRY(configure_attention_kernels(device));
     CUDA_TRY(configure_expert_kernels());
     CUDA_TRY(configure_latent_kernels(device));
-    CUDA_TRY(configure_mamba2_kernels());
+    CUDA_TRY(configure_mamba2_kernels(device));
     return FR_OK;
 }
 

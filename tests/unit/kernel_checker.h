@@ -32,5 +32,7 @@ double dot(const double *values, const void *stored, fr_dtype type, int32_t coun
 /* Each checks the current row of one kind of operation. */
 void check_route(checker *check, const frk_route *op);
 void check_experts(checker *check, const frk_experts *op);
+/* Checks a whole run and its snapshots, at its first row. */
+void check_mamba2(checker *check, const frk_mamba2 *op);
 
 #endif

@@ -190,6 +190,7 @@ static void check_cross(checker *check, const frk_cross *op) {
 static void check_row(checker *check, const frk_op *op) {
     switch (op->kind) {
     case FRK_OP_MAMBA2:
+        check_mamba2(check, &op->mamba2);
         break;
     case FRK_OP_EMBED:
         check_embed(check, &op->embed);

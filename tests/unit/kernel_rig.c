@@ -177,6 +177,25 @@ int32_t rig_group(kernel_rig *rig, frk_cache_group geometry) {
     return rig->program.group_count++;
 }
 
+frk_state_layer rig_state_layer(kernel_rig *rig, int32_t floats) {
+    frk_state_layer layer = {rig->program.group_count++, 64, floats};
+    size_t blocks = (size_t)rig->program.max_sequences * (1 + RIG_SPARE_STATES);
+    size_t page_bytes = frk_round_up((size_t)(2 * layer.offset + floats) * sizeof(float), 256);
+    char *pages = rig_allocate(rig, (blocks + 1) * page_bytes + 256);
+    rig->groups[layer.group] =
+        (frk_cache_group){pages + -(uintptr_t)pages % 256, page_bytes, 1, FR_FLOAT32,
+                          .state_floats = 2 * layer.offset + floats};
+    rig->program.max_blocks += blocks + (size_t)rig->program.max_sequences;
+    return layer;
+}
+
+float *rig_state(const kernel_rig *rig, frk_state_layer layer, int32_t sequence, int32_t snapshot) {
+    const frk_cache_group *group = &rig->groups[layer.group];
+    int32_t start = rig->table_starts[layer.group * rig->step.sequence_count + sequence];
+    size_t block = (size_t)rig->blocks[start + snapshot];
+    return block ? (float *)(group->pages + block * group->page_bytes) + layer.offset : NULL;
+}
+
 char *rig_cache_entry(const kernel_rig *rig, frk_cache_layer cache, bool values, int32_t kv_head,
                       int32_t sequence, int32_t position) {
     const frk_cache_group *group = &rig->groups[cache.group];
@@ -231,8 +250,10 @@ static void plan_rows(kernel_rig *rig, int32_t sequence, const rig_chunk *chunk)
     assert_in_range(counts[FRK_ALL_ROWS] + chunk->count, 1, rig->program.max_rows[FRK_ALL_ROWS]);
     assert_in_range(chunk->start + chunk->count, 1, rig->program.max_context);
     assert_in_range(chunk->id, 0, rig->program.max_sequences - 1);
-    for (int32_t i = 0; i < chunk->count; i++) {
+    for (int32_t i = 0, kept = 0; i < chunk->count; i++) {
         frk_row row = {sequence, chunk->start + i, counts[FRK_ALL_ROWS]++};
+        bool is_spare = kept < RIG_SPARE_STATES && chunk->spare_snapshots[kept] == i + 1;
+        row.snapshot = is_spare || i + 1 == chunk->count ? ++kept : 0;
         row.deltas = !chunk->shadowed && row.position >= chunk->adapted_from ? chunk->deltas : NULL;
         uint64_t hash = frk_mix((uint64_t)chunk->id << 32 | (uint64_t)row.position);
         rig->tokens[row.source] = (int32_t)(hash % RIG_VOCABULARY);
@@ -266,6 +287,20 @@ static void plan_shadows(kernel_rig *rig, const rig_chunk *chunks) {
     }
 }
 
+static int32_t plan_states(kernel_rig *rig, const rig_chunk *chunk) {
+    int32_t *row = rig->blocks + rig->step.block_count;
+    int32_t own = 1 + chunk->id * (1 + RIG_SPARE_STATES);
+    int32_t count = 1;
+    row[0] = chunk->start ? own : 0;
+    for (; count <= RIG_SPARE_STATES && chunk->spare_snapshots[count - 1]; count++) {
+        row[count] = own + count;
+    }
+    row[count] = chunk->replaces_early ? row[1] : own;
+    row[chunk->replaces_early ? 1 : count] = own;
+    rig->step.block_count += (size_t)count + 1;
+    return (int32_t)(row - rig->blocks);
+}
+
 /* Lists only the blocks that the chunk needs, and returns its table's start. */
 static int32_t plan_blocks(kernel_rig *rig, const frk_cache_group *group, const rig_chunk *chunk) {
     int32_t first = frk_first_visible(group->window, chunk->start) / group->block_size;
@@ -292,7 +327,9 @@ void rig_plan_step(kernel_rig *rig, const rig_chunk *chunks, int32_t count) {
     for (int32_t s = 0; s < count; s++) {
         plan_rows(rig, s, &chunks[s]);
         for (int32_t g = 0; g < rig->program.group_count; g++) {
-            rig->table_starts[g * count + s] = plan_blocks(rig, &rig->groups[g], &chunks[s]);
+            rig->table_starts[g * count + s] = rig->groups[g].state_floats
+                                                   ? plan_states(rig, &chunks[s])
+                                                   : plan_blocks(rig, &rig->groups[g], &chunks[s]);
         }
     }
     plan_shadows(rig, chunks);

@@ -12,6 +12,7 @@
 #include <ferrule/host/step.h>
 
 enum { RIG_MAX_BUFFERS = 256, RIG_MAX_OPS = 64, RIG_MAX_GROUPS = 4, RIG_LAYERS = 2 };
+enum { RIG_SPARE_STATES = 7 };
 
 /* Tokens are below this. */
 enum { RIG_VOCABULARY = 61 };
@@ -32,6 +33,11 @@ typedef struct rig_chunk {
     const frk_delta *deltas;
     int32_t adapted_from; /* the first position that has them */
     bool shadowed;        /* they go to a shadow row for each output instead */
+    /* After the first of these many tokens, the state is also kept in a spare block. After the last
+     * it always goes to the sequence's own block. Rising, and then 0. */
+    int32_t spare_snapshots[RIG_SPARE_STATES];
+    bool
+        replaces_early; /* the first snapshot takes the own block instead, and the last its spare */
 } rig_chunk;
 
 typedef struct rig_limits {
@@ -110,6 +116,11 @@ char *rig_view_row(const kernel_rig *rig, const frk_view *view, frk_row_set set,
 
 /* Adds a group of RIG_LAYERS layers, with scattered blocks for each sequence. Returns its index. */
 int32_t rig_group(kernel_rig *rig, frk_cache_group geometry);
+/* Adds a recurrent group, which must come before any other, and returns its one layer. */
+frk_state_layer rig_state_layer(kernel_rig *rig, int32_t floats);
+/* The device address of the layer's share of a sequence's source (0) or snapshot, in the latest
+ * step. NULL for the source at position 0. */
+float *rig_state(const kernel_rig *rig, frk_state_layer layer, int32_t sequence, int32_t snapshot);
 /* The device address of a head, for a sequence of the latest step. */
 char *rig_cache_entry(const kernel_rig *rig, frk_cache_layer cache, bool values, int32_t kv_head,
                       int32_t sequence, int32_t position);

@@ -20,8 +20,8 @@ typedef struct state_row {
     prefix_salt salt;
     prefix_key key; /* of the first `keyed` columns */
     int32_t keyed;
-    int32_t
-        reply_block; /* the reply's latest snapshot, unless that block has had another key since */
+    /* The reply's latest snapshot, unless that block has had another key since. */
+    int32_t reply_block;
     prefix_key reply_key;
 } state_row;
 

@@ -100,6 +100,16 @@ fr_status batch_table_row(const fr_batch *batch, int32_t group, int32_t sequence
     return FR_OK;
 }
 
+fr_status batch_append_block(fr_model *model, int32_t block, frk_step *out, fr_error *error) {
+    model_cache *cache = &model->cache;
+    if (out->block_count == cache->program.max_blocks) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT, "the batch uses more than %zu blocks",
+                       cache->program.max_blocks);
+    }
+    cache->blocks[out->block_count++] = block;
+    return FR_OK;
+}
+
 fr_status batch_add_block(fr_model *model, int32_t group, int32_t sequence, const int32_t *row,
                           int32_t column, frk_step *out, fr_error *error) {
     model_cache *cache = &model->cache;
@@ -109,12 +119,7 @@ fr_status batch_add_block(fr_model *model, int32_t group, int32_t sequence, cons
                        "sequence %d has block id %d in column %d of group %d; the range is 1 to %d",
                        sequence, row[column], column, group, limit - 1);
     }
-    if (out->block_count == cache->program.max_blocks) {
-        return FR_FAIL(error, FR_INVALID_ARGUMENT, "the batch uses more than %zu blocks",
-                       cache->program.max_blocks);
-    }
-    cache->blocks[out->block_count++] = row[column];
-    return FR_OK;
+    return batch_append_block(model, row[column], out, error);
 }
 
 /* Lists the blocks that one sequence's new tokens write or can see in a group of attention layers.

@@ -160,7 +160,8 @@ fr_status snapshots_list(fr_model *model, const fr_batch *batch, frk_step *out, 
 /* The row of a sequence in a group's block table, which must have this many columns. */
 fr_status batch_table_row(const fr_batch *batch, int32_t group, int32_t sequence, int32_t columns,
                           const int32_t **row, fr_error *error);
-/* Checks a column of that row, and appends it to the step's blocks. */
+fr_status batch_append_block(fr_model *model, int32_t block, frk_step *out, fr_error *error);
+/* Checks a column of that row, and appends it. */
 fr_status batch_add_block(fr_model *model, int32_t group, int32_t sequence, const int32_t *row,
                           int32_t column, frk_step *out, fr_error *error);
 fr_status batch_check_tokens(const fr_model *model, const frk_step *laid_out, fr_error *error);

@@ -54,11 +54,8 @@ static fr_status list_sequence(fr_model *model, const fr_batch *batch, int32_t g
     const int32_t *row;
     FR_TRY(batch_table_row(batch, g, s, 1 + snapshots_of(batch, s), &row, error));
     cache->table_starts[g * batch->sequence_count + s] = (int32_t)out->block_count;
-    bool is_new = batch->starts[s] == 0;
-    FR_TRY(batch_add_block(model, g, s, is_new ? &(int32_t){1} : row, 0, out, error));
-    if (is_new) {
-        cache->blocks[out->block_count - 1] = 0;
-    }
+    FR_TRY(batch->starts[s] == 0 ? batch_append_block(model, 0, out, error)
+                                 : batch_add_block(model, g, s, row, 0, out, error));
     for (int32_t column = 1; column <= snapshots_of(batch, s); column++) {
         FR_TRY(batch_add_block(model, g, s, row, column, out, error));
         uint64_t *writer = writer_of(cache, g, row[column]);
