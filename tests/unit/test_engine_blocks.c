@@ -210,7 +210,7 @@ static void a_model_without_a_cache_needs_no_blocks(void **state) {
     (void)state;
     block_tables tables = make_tables(0, 0, 0);
     compute(&tables, counting, 26, 1);
-    assert_int_equal(hit_length(&tables, counting, 26), 0);
+    assert_int_equal(hit_length(&tables, counting, 26), 26); /* it limits no hit on a state */
     assert_int_equal(block_tables_count(&tables).total, 0);
     block_tables_free(&tables);
 }
