@@ -200,8 +200,8 @@ FRK_INLINE int32_t frk_mamba2_channels(const frk_mamba2 *op) {
 }
 
 /* A NaN passes the limits. */
-FRK_INLINE float frk_mamba2_step(const frk_mamba2 *op, int32_t head, float given) {
-    float step = frk_apply_unary(FR_SOFTPLUS, given + op->step_bias[head], 0);
+FRK_INLINE float frk_mamba2_step(const frk_mamba2 *op, float biased) {
+    float step = frk_apply_unary(FR_SOFTPLUS, biased, 0);
     return step < op->least_step ? op->least_step : step > op->most_step ? op->most_step : step;
 }
 

@@ -177,7 +177,8 @@ typedef struct frk_state_layer {
 #define FRK_MAX_TAPS 4
 
 /* As fr_mamba2_desc says, on all rows. Its state is S as [heads][head_size][state_size], and then
- * the convolution's last inputs, oldest first, as [taps - 1][channels]. */
+ * the convolution's last inputs, oldest first, as [taps - 1][channels]. A backend that
+ * promises no equal bits may scan a long run, and round x, B and C to a bfloat16 input's type. */
 typedef struct frk_mamba2 {
     frk_view in;
     int32_t heads;

@@ -109,7 +109,7 @@ static void recur_rows(const mamba2_job *job, fr_run run, int32_t first, int32_t
         const float *mixed = cpu_row(job->mixed, row);
         const float *given_steps =
             cpu_view_row(job->run, &op->in, row) + job->width + job->channels;
-        float step = frk_mamba2_step(op, head, given_steps[head]);
+        float step = frk_mamba2_step(op, given_steps[head] + op->step_bias[head]);
         float inputs[PASS_ROWS];
         cpu_scale(inputs, mixed + first, count, step, NULL);
         float *next = device->targets[row] ? device->targets[row] + in_state : scratch;

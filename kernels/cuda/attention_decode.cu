@@ -83,6 +83,57 @@ struct head_state {
     }
 };
 
+template <int size, int heads>
+struct head_states {
+    head_state<size> of[heads];
+};
+
+template <int heads>
+struct first_pieces {
+    const float *of[heads];
+};
+
+// Folds each head's saved states in order, with many to one trip to memory. Lane i fetches the two
+// scalars of the i-th. Inlined, its offsets would be computed early and crowd out the main loop.
+template <int size, int heads>
+__device__ __noinline__ head_states<size, heads>
+fold_pieces(first_pieces<heads> firsts, int32_t stride, int32_t count, int32_t head_size) {
+    constexpr int together = size == 64 ? 16 : size == 128 ? 8 : 4;
+    int lane = threadIdx.x % 32;
+    head_states<size, heads> totals;
+#pragma unroll
+    for (int h = 0; h < heads; h++) {
+        totals.of[h] = head_state<size>::empty();
+    }
+#pragma unroll 1
+    for (int32_t done = 0; done < count; done += together) {
+        float2 scalars[heads];
+        head_state<size> pieces[heads][together];
+#pragma unroll
+        for (int h = 0; h < heads; h++) {
+            const float *from =
+                firsts.of[h] + min(done + lane % together, count - 1) * stride + head_size;
+            scalars[h] = {from[0], from[1]};
+#pragma unroll
+            for (int i = 0; i < together * size / 32; i++) {
+                int piece = i / (size / 32), part = i % (size / 32);
+                pieces[h][piece].values[part] = firsts.of[h][min(done + piece, count - 1) * stride +
+                                                             min(part * 32 + lane, head_size - 1)];
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < together * heads; i++) {
+            head_state<size> &next = pieces[i % heads][i / heads];
+            next.highest = __shfl_sync(whole_warp, scalars[i % heads].x, i / heads);
+            next.weight = __shfl_sync(whole_warp, scalars[i % heads].y, i / heads);
+            if (done + i / heads < count) {
+                totals.of[i % heads].fold(next);
+            }
+        }
+    }
+    return totals;
+}
+
 __device__ inline uint4 load_if(bool exists, const char *address) {
     uint4 words = {};
     if (exists) {
@@ -369,13 +420,15 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
                               item.count)) {
                 continue;
             }
-            for_each_of_my_heads([&](int i, int head) {
-                total[i] = state::empty();
-#pragma unroll 4
-                for (int32_t index = 0; index < item.count; index++) {
-                    total[i].fold(state::load(partial(index, head), a.head_size));
-                }
-            });
+            first_pieces<heads_per_warp> firsts;
+#pragma unroll
+            for (int i = 0; i < heads_per_warp; i++) {
+                firsts.of[i] = partial(0, min(i * warps + warp, heads.count() - 1));
+            }
+            if (warp < heads.count()) {
+                auto folded = fold_pieces<size>(firsts, a.heads * stride, item.count, a.head_size);
+                for_each_of_my_heads([&](int i, int) { total[i] = folded.of[i]; });
+            }
         }
         for_each_of_my_heads([&](int i, int head) {
             total[i].for_each_value(a.head_size, [&](int element, float value) {

@@ -84,9 +84,9 @@ __global__ __launch_bounds__(linear_threads,
 } // namespace
 
 // So that it can share a multiprocessor with the products on either side of it.
-cudaError_t configure_cross_kernel() {
-    return cudaFuncSetAttribute(cross_kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                cudaSharedmemCarveoutMaxShared);
+cudaError_t configure_cross_kernels(const frk_device *device) {
+    cudaError_t result = allow_shared(cross_kernel, 0);
+    return result == cudaSuccess ? configure_cluster_cross_kernel(device) : result;
 }
 
 void enqueue_cross(pass &p, int32_t op_index) {
@@ -94,6 +94,9 @@ void enqueue_cross(pass &p, int32_t op_index) {
         return;
     }
     const frk_cross &op = p.device->program->ops[op_index].cross;
+    if (try_cluster_cross(p, op, handover_from(p, op_index))) {
+        return;
+    }
     cross_arguments a = {p.resolve(op.value), p.data.adapted[p.set].bases,
                          p.device->first_adapted_rows[p.set] / delta_window, p.rows(),
                          handover_from(p, op_index)};

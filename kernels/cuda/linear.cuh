@@ -78,8 +78,11 @@ cudaError_t configure_linear_kernels(const frk_device *device);
 fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error);
 handover handover_from(const pass &p, int32_t op_index);
 void enqueue_add_norm(pass &p, int32_t op_index);
-cudaError_t configure_cross_kernel();
+cudaError_t configure_cross_kernels(const frk_device *device);
 void enqueue_cross(pass &p, int32_t op_index);
+cudaError_t configure_cluster_cross_kernel(const frk_device *device);
+// False if that kernel does not suit the step.
+bool try_cluster_cross(pass &p, const frk_cross &op, const handover &next);
 
 // The product and its epilogue in one kernel, for bfloat16 matrices and a bfloat16 input.
 void launch_tensor_product(pass &p, linear_arguments arguments);

@@ -37,6 +37,7 @@ struct __align__(16) staged_token {
     float mixed[2 * Shape::columns + Shape::rows]; // B, C and x, with zeroes where there are none
     float y[Shape::rows];
     float step, decay;
+    float *target;
 };
 
 // The channel at this index of staged_token::mixed, or -1.
@@ -171,6 +172,7 @@ template <typename Shape, typename Input>
 __global__ __launch_bounds__(threads,
                              2) void mamba2_kernel(const __grid_constant__ mamba2_arguments a) {
     __shared__ staged_token<Shape> tokens[staged_tokens];
+    __shared__ sliding_channel held_back[2 * Shape::columns];
     const frk_mamba2 &op = a.op;
     let_next_kernel_start();
     fr_run run = a.states.runs[blockIdx.y];
@@ -199,14 +201,14 @@ __global__ __launch_bounds__(threads,
     }
     float rate = -expf(op.log_decay[head]);
     float skip = op.skip[head];
+    float step_bias = op.step_bias[head];
     if (threadIdx.x == 0) {
         prefetch_to_l2(op.norm.gain + mine.first, mine.rows * sizeof(float));
     }
     wait_for_earlier_kernels();
 
-    uint32_t *counters = a.counters + blockIdx.y * 2 * op.groups;
     int32_t blocks_per_group = gridDim.x / op.groups;
-    bool saves_group = false;
+    bool replaces_source = false;
     for (int32_t first = run.first_row; first < end; first += staged_tokens) {
         int32_t count = min(staged_tokens, end - first);
         int warp = threadIdx.x / 32;
@@ -226,39 +228,40 @@ __global__ __launch_bounds__(threads,
             gates[i] = a.input_row<Input>(my_row)[mine.first + r];
         }
         Input given_step = a.input_row<Input>(my_row)[a.width + a.channels + head];
-        if (first == run.first_row) {
-            // A target may be the source, so B's and C's windows are saved by their last reader.
-            saves_group =
-                arrives_last(counters + blockIdx.x / blocks_per_group, 1, blocks_per_group);
-        } else {
-            __syncthreads();
-        }
-
+        float *my_target = a.states.targets[my_row];
+        __syncthreads();
         if (threadIdx.x % 32 == 0) {
-            tokens[warp].step = frk_mamba2_step(&op, head, widen(given_step));
+            tokens[warp].step = frk_mamba2_step(&op, widen(given_step) + step_bias);
             tokens[warp].decay = expf(tokens[warp].step * rate);
+            tokens[warp].target = my_target;
         }
+        __syncthreads();
 #pragma unroll
-        for (int t = 0; t < staged_tokens; t++) {
-            float *target = t < count ? a.states.targets[first + t] : nullptr;
+        for (int t = 0; t < staged_tokens && t < count; t++) {
+            float *target = tokens[t].target;
+            replaces_source |= target && target == run.source;
 #pragma unroll
-            for (int c = 0; c < Shape::channels_per_thread && t < count; c++) {
+            for (int c = 0; c < Shape::channels_per_thread; c++) {
                 int index = c * threads + threadIdx.x;
                 float mixed = frk_apply_unary(FR_SILU, sliding[c].convolve(widen(inputs[c][t])), 0);
                 if (index < 2 * Shape::columns + Shape::rows) {
                     tokens[t].mixed[index] = channels[c] < 0 ? 0 : mixed;
                 }
-                if (target && channels[c] >= 0 && (saves_group || channels[c] < a.width)) {
+                // Other blocks of the group may not yet have read B's and C's windows.
+                bool is_shared = index < 2 * Shape::columns;
+                if (target && is_shared && target == run.source) {
+                    held_back[index] = sliding[c];
+                } else if (target && channels[c] >= 0 &&
+                           (!is_shared || blockIdx.x % blocks_per_group == 0)) {
                     sliding[c].save(a, channels[c], target);
                 }
             }
         }
         __syncthreads();
         for (int t = 0; t < count; t++) {
-            float *target = first + t + 1 < end ? a.states.targets[first + t] : nullptr;
             state.advance(tokens[t]);
-            if (target) {
-                state.save(a, mine, target);
+            if (tokens[t].target && first + t + 1 < end) {
+                state.save(a, mine, tokens[t].target);
             }
         }
         __syncthreads();
@@ -270,7 +273,19 @@ __global__ __launch_bounds__(threads,
     // The last state is saved afterwards, so that the arrival need not wait for it.
     int32_t blocks_per_unit = gridDim.x / (a.width / op.norm.size);
     int32_t unit = blockIdx.x / blocks_per_unit;
+    uint32_t *counters = a.counters + blockIdx.y * 2 * op.groups;
     bool normalises = arrives_last(counters + op.groups + unit, 1, blocks_per_unit);
+    bool ends_group =
+        blocks_per_unit == blocks_per_group
+            ? normalises
+            : arrives_last(counters + blockIdx.x / blocks_per_group, 1, blocks_per_group);
+#pragma unroll
+    for (int c = 0; c < 2 * Shape::columns / threads; c++) {
+        if (ends_group && replaces_source && channels[c] >= 0) {
+            held_back[c * threads + threadIdx.x].save(a, channels[c],
+                                                      const_cast<float *>(run.source));
+        }
+    }
     if (last_target) {
         state.save(a, mine, last_target);
     }

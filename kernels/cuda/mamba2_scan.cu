@@ -81,7 +81,7 @@ __launch_bounds__(threads) void convolve_kernel(const __grid_constant__ mamba2_a
     for (int32_t i = begin * a.op.heads + thread; i < end * a.op.heads; i += gridDim.y * threads) {
         int32_t head = i % a.op.heads;
         uint16_t given = a.input_row<uint16_t>(i / a.op.heads)[a.width + a.channels + head];
-        a.steps[i] = frk_mamba2_step(&a.op, head, widen(given));
+        a.steps[i] = frk_mamba2_step(&a.op, widen(given) + a.op.step_bias[head]);
     }
     while (begin < end && 2 * thread < a.channels) {
         fr_run run = a.states.runs[index++];
@@ -146,15 +146,15 @@ struct __align__(16) token_matrix {
             &rows[tile_row * 16 + lane / 16 * 8 + lane % 8][tile_column * 16 + lane / 8 % 2 * 8]);
     }
 
+    // The rest is zero.
     __device__ void fetch(const uint16_t *from, size_t stride, int32_t width, int32_t tokens) {
         constexpr int pieces = columns / 8;
         int column = threadIdx.x % pieces * 8;
 #pragma unroll
         for (int t = threadIdx.x / pieces; t < chunk_tokens; t += threads / pieces) {
-            if (column < width) {
-                copy_async(shared_address(&rows[t][column]),
-                           from + (t < tokens ? t : 0) * stride + column, t < tokens);
-            }
+            bool exists = t < tokens && column < width;
+            copy_async(shared_address(&rows[t][column]), from + (exists ? t * stride + column : 0),
+                       exists);
         }
     }
 };
@@ -226,8 +226,7 @@ __device__ void accumulate_decays(const chunk &now, float rate, scan_memory &mem
 }
 
 // The tiles of M on and below the diagonal. The last warps, which may hold no state, go first.
-__device__ void compute_mixing(const chunk_inputs &inputs, int32_t column_tiles, float skip,
-                               scan_memory &memory) {
+__device__ void compute_mixing(const chunk_inputs &inputs, float skip, scan_memory &memory) {
     constexpr int warps = threads / 32;
     int lane = threadIdx.x % 32;
     for (int tile = warps - 1 - threadIdx.x / 32; tile < chunk_tiles * (chunk_tiles + 1) / 2;
@@ -237,7 +236,8 @@ __device__ void compute_mixing(const chunk_inputs &inputs, int32_t column_tiles,
             across -= ++down;
         }
         float sums[2][4] = {};
-        for (int k = 0; k < column_tiles; k++) {
+#pragma unroll
+        for (int k = 0; k < most_columns / 16; k++) {
             uint4 c = load_matrices(inputs.c.down_first(down, k));
             uint4 b = load_matrices(inputs.b.across_first(across, k));
             multiply_add(sums[0], c, b.x, b.y);
@@ -286,8 +286,7 @@ struct state_rows {
         }
     }
 
-    __device__ void read_out(const chunk_inputs &inputs, int32_t column_tiles,
-                             const scan_memory &memory) {
+    __device__ void read_out(const chunk_inputs &inputs, const scan_memory &memory) {
 #pragma unroll
         for (int i = 0; i < chunk_tokens / 2; i++) {
             y[i / 4][i % 4] = 0;
@@ -298,7 +297,7 @@ struct state_rows {
             uint4 rounded = {pack_bfloat16(low[0], low[1]), pack_bfloat16(low[2], low[3]),
                              pack_bfloat16(high[0], high[1]), pack_bfloat16(high[2], high[3])};
 #pragma unroll
-            for (int t = 0; t < chunk_tiles && k < column_tiles; t++) {
+            for (int t = 0; t < chunk_tiles; t++) {
                 uint4 c = load_matrices(inputs.c.across_first(t, k));
                 multiply_add(y[2 * t], rounded, c.x, c.y);
                 multiply_add(y[2 * t + 1], rounded, c.z, c.w);
@@ -310,8 +309,7 @@ struct state_rows {
         }
     }
 
-    __device__ void advance(const chunk_inputs &inputs, int32_t column_tiles,
-                            const scan_memory &memory) {
+    __device__ void advance(const chunk_inputs &inputs, const scan_memory &memory) {
         float decay = memory.decays[chunk_tokens - 1];
 #pragma unroll
         for (int i = 0; i < most_columns / 2; i++) {
@@ -325,11 +323,9 @@ struct state_rows {
                  scale_pair(x.w, shares + 8)};
 #pragma unroll
             for (int k = 0; k < most_columns / 16; k++) {
-                if (k < column_tiles) {
-                    uint4 b = load_matrices_transposed(inputs.b.down_first(s, k));
-                    multiply_add(values[2 * k], x, b.x, b.y);
-                    multiply_add(values[2 * k + 1], x, b.z, b.w);
-                }
+                uint4 b = load_matrices_transposed(inputs.b.down_first(s, k));
+                multiply_add(values[2 * k], x, b.x, b.y);
+                multiply_add(values[2 * k + 1], x, b.z, b.w);
             }
         }
     }
@@ -360,7 +356,6 @@ struct state_rows {
 __device__ void scan_run(const mamba2_arguments &a, const fr_run &run, scan_memory &memory) {
     float rate = -expf(a.op.log_decay[blockIdx.x]);
     float skip = a.op.skip[blockIdx.x];
-    int32_t column_tiles = a.op.state_size / 16;
     int32_t end = run.first_row + run.row_count;
     bool holds_state = (int32_t)threadIdx.x / 32 * 16 < a.op.head_size;
     state_rows state;
@@ -388,10 +383,10 @@ __device__ void scan_run(const mamba2_arguments &a, const fr_run &run, scan_memo
             next = fetch_chunk(a, now.first + now.tokens, ends, memory.inputs[!turn]);
             ends = load_ends(a, next.first + next.tokens, end);
         }
-        compute_mixing(inputs, column_tiles, skip, memory);
+        compute_mixing(inputs, skip, memory);
         if (holds_state) {
-            state.read_out(inputs, column_tiles, memory);
-            state.advance(inputs, column_tiles, memory);
+            state.read_out(inputs, memory);
+            state.advance(inputs, memory);
         }
         __syncthreads();
         if (holds_state) {

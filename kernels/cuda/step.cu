@@ -63,7 +63,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
         return FR_FAIL_MEMORY(error);
     }
     CUDA_TRY(configure_linear_kernels(device));
-    CUDA_TRY(configure_cross_kernel());
+    CUDA_TRY(configure_cross_kernels(device));
     CUDA_TRY(configure_attention_kernels(device));
     CUDA_TRY(configure_expert_kernels());
     CUDA_TRY(configure_latent_kernels(device));

@@ -67,7 +67,9 @@ static double arithmetic_tolerance(const checker *check) {
     bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION ||
                    check->op->kind == FRK_OP_EXPERTS || check->op->kind == FRK_OP_CROSS;
     if (check->op->kind == FRK_OP_MAMBA2) { /* only a scan rounds what it multiplies */
-        return rig_promises_same_bits(check->rig) ? 1e-5 : 0x1p-6;
+        bool may_scan =
+            check->op->mamba2.in.type == FR_BFLOAT16 && !rig_promises_same_bits(check->rig);
+        return !may_scan ? 1e-5 : 0x1p-6;
     }
     if (product && check->rig->settings.compute == FR_BFLOAT16) {
         return 0x1p-6;

@@ -2,6 +2,17 @@
 
 #include <stdlib.h>
 
+/* CUDA's rule. The norm can magnify that rounding without bound, so it is part of the reference. */
+static bool is_scanned(const checker *check, const frk_mamba2 *op) {
+    enum { LONGEST_UNSCANNED = 8 };
+    const kernel_rig *rig = check->rig;
+    int32_t ninth = check->row + LONGEST_UNSCANNED;
+    return !rig_promises_same_bits(rig) && op->in.type == FR_BFLOAT16 && op->heads % 2 == 0 &&
+           op->head_size % 16 == 0 && op->state_size <= 128 &&
+           ninth < rig->step.row_counts[FRK_ALL_ROWS] &&
+           rig->rows[FRK_ALL_ROWS][ninth].sequence == current_row(check)->sequence;
+}
+
 /* Pushes the row's inputs through the window, which has the oldest first. */
 static void convolve(const checker *check, const frk_mamba2 *op, double *window, double *mixed) {
     const float *weights = actual(check, op->convolution);
@@ -58,11 +69,15 @@ void check_mamba2(checker *check, const frk_mamba2 *op) {
         state[i] = before[i];
     }
     int32_t width = frk_mamba2_width(op);
+    bool rounds = is_scanned(check, op);
     for (; check->row < check->rig->step.row_counts[FRK_ALL_ROWS] &&
            current_row(check)->sequence == sequence;
          check->row++) {
         read_row(check, &op->in, check->in);
         convolve(check, op, state + (ptrdiff_t)width * op->state_size, check->out[0]);
+        for (int32_t c = 0; rounds && c < frk_mamba2_channels(op); c++) {
+            check->out[0][c] = frk_from_bfloat16(frk_to_bfloat16((float)check->out[0][c]));
+        }
         for (int32_t head = 0; head < op->heads; head++) {
             advance_head(check, op, head, check->out[0], state, check->out[1]);
         }

@@ -20,7 +20,9 @@ static void check_steps(kernel_rig *rig, const char *what) {
     const frk_delta *b = make_adapter(rig, (adapter_shape){3, 2, FR_FLOAT32, FR_FLOAT16});
     const frk_delta *c =
         make_adapter(rig, (adapter_shape){8, 8, FR_BFLOAT16, FR_BFLOAT16, .skipped = 2});
+    const frk_delta *wide = make_adapter(rig, usual_adapter(70));
     const named_step steps[] = {
+        {"a high rank", true, 1, {{0, 9, 2, 2, wide, 0, true}}},
         {"one decode", true, 1, {{0, 290, 1, 1, a, 0, true}}},
         {"decodes with padding",
          true,
@@ -115,7 +117,7 @@ static void add_cross(kernel_rig *rig, frk_row_set rows, frk_view value, bool wi
 }
 
 static void a_cross_changes_shadow_rows_alone(void **state) {
-    const int32_t widths[] = {4, 67, 264, 1416};
+    const int32_t widths[] = {4, 67, 264, 1416, 3976};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         kernel_rig *rig = start(state);
         rig->misaligned = widths[i] == 67;
