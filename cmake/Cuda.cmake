@@ -23,3 +23,24 @@ if(FERRULE_HAS_CUDA)
     enable_language(CUDA)
     find_package(CUDAToolkit ${oldest_cuda} REQUIRED)
 endif()
+
+# Gives a plugin these sources and the macro WITH_CUDA, if the build has CUDA. It takes in the
+# runtime library, which opens the driver only on first use, so it still loads where there is none.
+function(ferrule_add_cuda_sources plugin)
+    if(NOT FERRULE_HAS_CUDA)
+        return()
+    endif()
+    target_sources(${plugin} PRIVATE ${ARGN})
+    target_compile_definitions(${plugin} PRIVATE WITH_CUDA)
+    set_target_properties(${plugin} PROPERTIES
+        CUDA_STANDARD 17
+        CUDA_RUNTIME_LIBRARY Static
+        CUDA_VISIBILITY_PRESET hidden)
+    target_link_options(${plugin} PRIVATE -static-libstdc++)
+    # Contraction is off for the reason that it is in C.
+    set(options --fmad=false -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+    if(FERRULE_WERROR)
+        list(APPEND options -Werror=all-warnings -Xcompiler=-Werror)
+    endif()
+    target_compile_options(${plugin} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
+endfunction()
