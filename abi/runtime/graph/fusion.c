@@ -131,6 +131,26 @@ static bool fuse_heads(graph *g, const node *attention) {
     return true;
 }
 
+/* Products of one input that go straight into a plugin's layer, as heads to which nothing is done.
+ * Narrow ones gain the most, and tend to come last. */
+static bool fuse_layer_inputs(graph *g, const node *call) {
+    enum { HEAD_SIZE = 16 };
+    fusion fused = {.epilogue = FRK_HEADS, .head_size = HEAD_SIZE};
+    node_id anchor = 0;
+    for (int32_t i = call->input_count - 1; i >= 0 && fused.segment_count < FRK_MAX_SEGMENTS; i--) {
+        node_id id = available(g, call->inputs[i], NODE_DENSE) ? input_of(g, call->inputs[i]) : 0;
+        const node *product = available(g, id, NODE_LINEAR);
+        if (product && product->width % HEAD_SIZE == 0 &&
+            (!anchor || input_of(g, id) == input_of(g, anchor))) {
+            anchor = anchor && anchor < id ? anchor : id;
+            memmove(fused.segments + 1, fused.segments,
+                    (size_t)fused.segment_count++ * sizeof *fused.segments);
+            fused.segments[0] = (fused_segment){id, .result = id};
+        }
+    }
+    return fused.segment_count < 2 || add_fusion(g, fused, anchor);
+}
+
 static bool is_activation(const node *n) {
     return n && n->kind == NODE_UNARY && n->unary.function < FR_SCALE;
 }
@@ -237,6 +257,9 @@ static bool fuse_into(graph *g, node_id id) {
     const node *n = graph_node(g, id);
     if (n->kind == NODE_ATTENTION) {
         return fuse_heads(g, n);
+    }
+    if (n->kind == NODE_CALL) {
+        return fuse_layer_inputs(g, n);
     }
     for (int side = 0; n->kind == NODE_BINARY && side < 2 && !n->fusion; side++) {
         node_id one = n->inputs[side];
