@@ -128,7 +128,6 @@ fr_status enqueue_call(pass &p, const frk_call &call, fr_error *error) {
         site.run_count = p.runs();
         site.targets = states.targets;
     }
-    p.follows_kernel = false;
     return call.function(call.context, &site, error);
 }
 
