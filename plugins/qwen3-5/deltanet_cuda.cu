@@ -225,7 +225,7 @@ __device__ void save_window(const deltanet &d, int32_t row, float *target) {
 template <int quads>
 __global__ __launch_bounds__(scanning_threads) void scan_kernel(const deltanet d) {
     constexpr int tile_rows = quads <= 4 ? 16 : 8;
-    constexpr int together = 4;
+    constexpr int together = quads <= 4 ? 8 : 2;
     __shared__ operands<quads> tiles[2][tile_rows];
     fr_run run = d.runs[blockIdx.x];
     if (run.row_count == 0) {
@@ -252,12 +252,9 @@ __global__ __launch_bounds__(scanning_threads) void scan_kernel(const deltanet d
         __syncthreads();
         fetch(tiles[(done / tile_rows + 1) % 2], records + tile_rows * stride,
               min(run.row_count - done - count, tile_rows), stride, values, scalars);
-        auto take = [&](int32_t i) {
-            float2 o = strip.step(tile[i]);
-            if (strip.part == 0) {
-                reinterpret_cast<float2 *>(records + i * stride + values)[strip.pair] = o;
-            }
-        };
+        // All the threads of a column store its o, since a branch would cost more.
+        float2 *results = reinterpret_cast<float2 *>(records + values) + strip.pair;
+        auto take = [&](int32_t i) { results[i * (stride / 2)] = strip.step(tile[i]); };
         // With no branch between them, one row's loads and shuffles overlap another's arithmetic.
         if (count == tile_rows &&
             !__any_sync(whole_warp, tile[threadIdx.x % tile_rows].scalars[HAS_TARGET] != 0)) {
