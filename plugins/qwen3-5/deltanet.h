@@ -108,50 +108,19 @@ PORTABLE int32_t channel_of(deltanet_sizes s, int32_t key_head, int32_t element)
     return i < s.value_size ? 2 * s.key_heads * s.key_size + head * s.value_size + i : -1;
 }
 
-/* A channel's filter, with the inputs that it holds. The newest of each is last. */
-typedef struct filter {
-    float weights[WINDOW + 1];
-    float inputs[WINDOW];
-} filter;
-
-PORTABLE float input_at(const deltanet *d, int32_t row, int32_t channel) {
-    return d->qkv[(size_t)row * (size_t)channel_count(d->sizes) + (size_t)channel];
+PORTABLE const float *inputs_of(const deltanet *d, int32_t row) {
+    return d->qkv + (size_t)row * (size_t)channel_count(d->sizes);
 }
+
+/* A place counts from the oldest row of the window; at WINDOW is the row itself. */
 
 PORTABLE int32_t window_index(const deltanet *d, int32_t place, int32_t channel) {
     return d->state_offset + window_start(d->sizes) + place * channel_count(d->sizes) + channel;
 }
 
-/* As it stands before the run's first row, or before one that is at least WINDOW rows later. */
-PORTABLE filter start_filter(const deltanet *d, fr_run run, int32_t row, int32_t channel) {
-    filter f = {{0}, {0}};
-    for (int32_t i = 0; i <= WINDOW; i++) {
-        int32_t tap = i + d->taps - (WINDOW + 1);
-        f.weights[i] = tap < 0 ? 0 : d->convolution[channel * d->taps + tap];
-    }
-    for (int32_t i = 0; i < WINDOW; i++) {
-        if (row > run.first_row) {
-            f.inputs[i] = input_at(d, row - WINDOW + i, channel);
-        } else if (run.source) {
-            f.inputs[i] = run.source[window_index(d, i, channel)];
-        }
-    }
-    return f;
-}
-
-PORTABLE float advance_filter(filter *f, float input) {
-    float sum = f->weights[WINDOW] * input;
-    for (int32_t i = 0; i < WINDOW; i++) {
-        sum += f->weights[i] * f->inputs[i];
-        f->inputs[i] = i + 1 < WINDOW ? f->inputs[i + 1] : input;
-    }
-    return sum * sigmoid(sum);
-}
-
-PORTABLE void save_filter(const deltanet *d, const filter *f, int32_t channel, float *target) {
-    for (int32_t i = 0; i < WINDOW; i++) {
-        target[window_index(d, i, channel)] = f->inputs[i];
-    }
+PORTABLE float weight_at(const deltanet *d, int32_t place, int32_t channel) {
+    int32_t tap = place + d->taps - (WINDOW + 1);
+    return tap < 0 ? 0 : d->convolution[channel * d->taps + tap];
 }
 
 /* What k and q are multiplied by, given their sums of squares. */

@@ -24,6 +24,32 @@ INLINED float dot(const float *left, const float *right, int32_t size) {
     return sum;
 }
 
+typedef union float_bits {
+    float real;
+    uint32_t bits;
+} float_bits;
+
+/* Unlike expf, this vectorises. It stays between 2^-126 and 2^126. */
+INLINED float exponential(float x) {
+    const float_bits limit = {126};
+    const uint32_t sign = 1U << 31;
+    float_bits power = {x * 1.44269504F};
+    uint32_t magnitude = power.bits & ~sign;
+    power.bits = (power.bits & sign) | (magnitude < limit.bits ? magnitude : limit.bits);
+    /* Adding this rounds to an integer, and leaves it in the lowest bits. */
+    const float rounder = 0x1.8p23F;
+    float_bits whole = {power.real + rounder};
+    float rest = (power.real - (whole.real - rounder)) * 0.693147181F;
+    float series = 1;
+    for (int32_t term = 6; term > 0; term--) {
+        series = 1 + series * (rest * (1.0F / (float)term));
+    }
+    whole.bits = (whole.bits + 127) << 23;
+    return series * whole.real;
+}
+
+INLINED float silu(float x) { return x / (1 + exponential(-x)); }
+
 /* Fills STRIP elements of the run's records. The window is read before any target is written. */
 INLINED void convolve(const deltanet *d, fr_run run, int32_t key_head, int32_t first_element) {
     int32_t first = channel_of(d->sizes, key_head, first_element);
@@ -31,17 +57,32 @@ INLINED void convolve(const deltanet *d, fr_run run, int32_t key_head, int32_t f
     while (channel_of(d->sizes, key_head, first_element + count - 1) < 0) {
         count--;
     }
-    filter filters[STRIP];
-    for (int32_t i = 0; i < count; i++) {
-        filters[i] = start_filter(d, run, run.first_row, first + i);
+    size_t bytes = (size_t)count * sizeof(float);
+    float weights[WINDOW + 1][STRIP] = {{0}};
+    float inputs[WINDOW + 1][STRIP] = {{0}};
+    for (int32_t place = 0; place <= WINDOW; place++) {
+        for (int32_t i = 0; i < count; i++) {
+            weights[place][i] = weight_at(d, place, first + i);
+        }
+        if (run.source && place < WINDOW) {
+            memcpy(inputs[place], run.source + window_index(d, place, first), bytes);
+        }
     }
     for (int32_t row = run.first_row; row < end_of(run); row++) {
         float *to = record_of(d, key_head, row) + first_element;
+        memcpy(inputs[WINDOW], inputs_of(d, row) + first, bytes);
         for (int32_t i = 0; i < STRIP; i++) {
-            to[i] = i < count ? advance_filter(&filters[i], input_at(d, row, first + i)) : 0;
+            float sum = 0;
+            for (int32_t place = 0; place <= WINDOW; place++) {
+                sum += weights[place][i] * inputs[place][i];
+            }
+            to[i] = silu(sum);
         }
-        for (int32_t i = 0; d->targets[row] && i < count; i++) {
-            save_filter(d, &filters[i], first + i, d->targets[row]);
+        for (int32_t place = 0; place < WINDOW; place++) {
+            memcpy(inputs[place], inputs[place + 1], sizeof inputs[place]);
+            if (d->targets[row]) {
+                memcpy(d->targets[row] + window_index(d, place, first), inputs[place], bytes);
+            }
         }
     }
 }
@@ -120,7 +161,7 @@ INLINED void finish(const deltanet *d, int32_t row, int32_t value_head) {
     float *out = d->out + head_start(s, row, value_head);
     float scale = 1 / sqrtf(dot(o, o, padded(s.value_size)) / (float)s.value_size + d->epsilon);
     for (int32_t i = 0; i < s.value_size; i++) {
-        out[i] = o[i] * scale * d->gain[i] * (z[i] * sigmoid(z[i]));
+        out[i] = o[i] * scale * d->gain[i] * silu(z[i]);
     }
 }
 

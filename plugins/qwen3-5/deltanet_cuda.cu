@@ -48,6 +48,47 @@ __device__ piece find_piece(const deltanet &d, int32_t number) {
     return found;
 }
 
+// A channel's filter, with the inputs that it holds. The newest of each is last.
+struct filter {
+    float weights[WINDOW + 1];
+    float inputs[WINDOW];
+};
+
+__device__ float input_at(const deltanet *d, int32_t row, int32_t channel) {
+    return inputs_of(d, row)[channel];
+}
+
+// As it stands before the run's first row, or before one that is at least WINDOW rows later.
+__device__ filter start_filter(const deltanet *d, fr_run run, int32_t row, int32_t channel) {
+    filter f = {{0}, {0}};
+    for (int32_t i = 0; i <= WINDOW; i++) {
+        f.weights[i] = weight_at(d, i, channel);
+    }
+    for (int32_t i = 0; i < WINDOW; i++) {
+        if (row > run.first_row) {
+            f.inputs[i] = input_at(d, row - WINDOW + i, channel);
+        } else if (run.source) {
+            f.inputs[i] = run.source[window_index(d, i, channel)];
+        }
+    }
+    return f;
+}
+
+__device__ float advance_filter(filter *f, float input) {
+    float sum = f->weights[WINDOW] * input;
+    for (int32_t i = 0; i < WINDOW; i++) {
+        sum += f->weights[i] * f->inputs[i];
+        f->inputs[i] = i + 1 < WINDOW ? f->inputs[i + 1] : input;
+    }
+    return sum * sigmoid(sum);
+}
+
+__device__ void save_filter(const deltanet *d, const filter *f, int32_t channel, float *target) {
+    for (int32_t i = 0; i < WINDOW; i++) {
+        target[window_index(d, i, channel)] = f->inputs[i];
+    }
+}
+
 // Only a run's first piece reads the source's window, so only that may overwrite it here. The scan
 // saves the windows of later rows.
 __device__ void convolve(const deltanet &d, const piece &p, int32_t channel, float *to,
@@ -121,90 +162,101 @@ __global__ __launch_bounds__(preparing_threads, 2) void prepare_kernel(const del
     }
 }
 
-// Scanning: a block for each run and strip, which it holds in registers throughout. A thread has
-// two columns, and every eighth quad of their rows.
-
-constexpr int scanning_threads = 128;
-constexpr int parts = 8;
-constexpr int lanes_apart = 32 / parts; // of the threads that share a column
-static_assert(scanning_threads / parts * 2 == STRIP && 4 * parts == STRIP && SCALARS == 4);
+// Scanning: a block for each run and strip, which it holds in registers throughout.
 
 // What a strip needs of a record.
-template <int quads>
+template <int key_size>
 struct operands {
-    float4 q[quads][parts];
-    float4 k[quads][parts];
-    float2 v[STRIP / 2];
+    float4 q[key_size / 4];
+    float4 k[key_size / 4];
+    float v[STRIP];
     float scalars[SCALARS];
 };
 
-__device__ void add_products(float2 &sums, float4 a, float4 b) {
-    sums = {fmaf(a.z, b.z, fmaf(a.x, b.x, sums.x)), fmaf(a.w, b.w, fmaf(a.y, b.y, sums.y))};
-}
-
-template <int quads>
+// One thread's share of a strip: some columns, and of their rows every parts-th quad.
+template <int key_size>
 struct strip_share {
+    static constexpr int parts = 8;
+    static constexpr int columns = 2;
+    static constexpr int quads = key_size / 4 / parts;
+    static constexpr int threads = STRIP / columns * parts;
+    static constexpr int lanes_apart = 32 / parts; // of the threads that share a column
+
+    struct alignas(columns * sizeof(float)) by_column {
+        float of[columns];
+    };
+
     int part = threadIdx.x % 32 / lanes_apart;
-    int pair = threadIdx.x / 32 * lanes_apart + threadIdx.x % lanes_apart;
-    float4 cells[2][quads] = {};
+    int first_column = (threadIdx.x / 32 * lanes_apart + threadIdx.x % lanes_apart) * columns;
+    float4 cells[quads][columns] = {};
 
     // A strip is stored in the order in which threads hold it.
     __device__ void load(const float *from) {
 #pragma unroll
-        for (int i = 0; i < 2 * quads; i++) {
-            cells[i / quads][i % quads] =
-                reinterpret_cast<const float4 *>(from)[i * scanning_threads + threadIdx.x];
+        for (int i = 0; i < quads * columns; i++) {
+            cells[i / columns][i % columns] =
+                reinterpret_cast<const float4 *>(from)[i * threads + threadIdx.x];
         }
     }
 
     __device__ void save(float *to) const {
 #pragma unroll
-        for (int i = 0; i < 2 * quads; i++) {
-            reinterpret_cast<float4 *>(to)[i * scanning_threads + threadIdx.x] =
-                cells[i / quads][i % quads];
+        for (int i = 0; i < quads * columns; i++) {
+            reinterpret_cast<float4 *>(to)[i * threads + threadIdx.x] =
+                cells[i / columns][i % columns];
         }
     }
 
-    __device__ float2 times(const float4 (&vector)[quads][parts]) const {
-        float2 sums[2] = {};
+    __device__ float column_times(int column, const float4 *vector) const {
+        float even = 0, odd = 0;
 #pragma unroll
         for (int i = 0; i < quads; i++) {
-            add_products(sums[0], cells[0][i], vector[i][part]);
-            add_products(sums[1], cells[1][i], vector[i][part]);
+            float4 c = cells[i][column], x = vector[i * parts + part];
+            even = fmaf(c.z, x.z, fmaf(c.x, x.x, even));
+            odd = fmaf(c.w, x.w, fmaf(c.y, x.y, odd));
         }
-        return {sum_over_lanes<lanes_apart>(sums[0].x + sums[0].y),
-                sum_over_lanes<lanes_apart>(sums[1].x + sums[1].y)};
+        return sum_over_lanes<lanes_apart>(even + odd);
     }
 
     // Returns o.
-    __device__ float2 step(const operands<quads> &token) {
+    __device__ by_column step(const operands<key_size> &token) {
         float decay = token.scalars[DECAY];
-        float2 with_k = times(token.k);
-        float2 with_q = times(token.q);
-        float u[2] = {token.scalars[STRENGTH] * fmaf(-decay, with_k.x, token.v[pair].x),
-                      token.scalars[STRENGTH] * fmaf(-decay, with_k.y, token.v[pair].y)};
+        by_column u = *reinterpret_cast<const by_column *>(token.v + first_column);
+        by_column o;
 #pragma unroll
-        for (int i = 0; i < 2 * quads; i++) {
-            float4 k = token.k[i / 2][part];
-            float4 &c = cells[i % 2][i / 2];
-            c = {fmaf(k.x, u[i % 2], decay * c.x), fmaf(k.y, u[i % 2], decay * c.y),
-                 fmaf(k.z, u[i % 2], decay * c.z), fmaf(k.w, u[i % 2], decay * c.w)};
+        for (int j = 0; j < columns; j++) {
+            u.of[j] = token.scalars[STRENGTH] * fmaf(-decay, column_times(j, token.k), u.of[j]);
         }
-        return {fmaf(token.scalars[Q_DOT_K], u[0], decay * with_q.x),
-                fmaf(token.scalars[Q_DOT_K], u[1], decay * with_q.y)};
+#pragma unroll
+        for (int j = 0; j < columns; j++) {
+            o.of[j] = fmaf(token.scalars[Q_DOT_K], u.of[j], decay * column_times(j, token.q));
+#pragma unroll
+            for (int i = 0; i < quads; i++) {
+                float4 &c = cells[i][j], k = token.k[i * parts + part];
+                c = {fmaf(k.x, u.of[j], decay * c.x), fmaf(k.y, u.of[j], decay * c.y),
+                     fmaf(k.z, u.of[j], decay * c.z), fmaf(k.w, u.of[j], decay * c.w)};
+            }
+        }
+        return o;
     }
 };
 
 // Starts copying rows' operands from their records, given where v and the scalars lie in one.
-template <int quads>
-__device__ void fetch(operands<quads> *to, const float *records, int32_t count, int32_t stride,
+template <int key_size>
+__device__ void fetch(operands<key_size> *to, const float *records, int32_t count, int32_t stride,
                       int32_t values, int32_t scalars) {
-    constexpr int of_keys = 2 * quads * STRIP;
-    for (int i = 4 * threadIdx.x; i <= of_keys + STRIP; i += 4 * scanning_threads) {
-        int32_t from = i < of_keys ? i : i < of_keys + STRIP ? values + i - of_keys : scalars;
-        for (int32_t row = 0; row < count; row++) {
-            __pipeline_memcpy_async(reinterpret_cast<float *>(to + row) + i,
-                                    records + row * stride + from, sizeof(float4));
+    constexpr int of_keys = 2 * key_size;
+    constexpr int warps = strip_share<key_size>::threads / 32;
+    static_assert(SCALARS * sizeof(float) == sizeof(float4));
+    for (int32_t row = threadIdx.x / 32; row < count; row += warps) {
+#pragma unroll
+        for (int first = 0; first <= of_keys + STRIP; first += 4 * 32) {
+            int i = first + threadIdx.x % 32 * 4;
+            int32_t from = i < of_keys ? i : i < of_keys + STRIP ? values + i - of_keys : scalars;
+            if (i <= of_keys + STRIP) {
+                __pipeline_memcpy_async(reinterpret_cast<float *>(to + row) + i,
+                                        records + row * stride + from, sizeof(float4));
+            }
         }
     }
     __pipeline_commit();
@@ -215,18 +267,20 @@ __device__ void save_window(const deltanet &d, int32_t row, float *target) {
     int32_t channels = channel_count(d.sizes);
     const float *from = d.qkv + (size_t)(row + 1 - WINDOW) * channels;
 #pragma unroll 1
-    for (int32_t i = (blockIdx.z * gridDim.y + blockIdx.y) * scanning_threads + threadIdx.x;
-         i < WINDOW * channels; i += gridDim.y * gridDim.z * scanning_threads) {
+    for (int32_t i = (blockIdx.z * gridDim.y + blockIdx.y) * blockDim.x + threadIdx.x;
+         i < WINDOW * channels; i += gridDim.y * gridDim.z * blockDim.x) {
         target[window_index(&d, 0, i)] = from[i];
     }
 }
 
-// As on the CPU, o takes the place of v in the record.
-template <int quads>
-__global__ __launch_bounds__(scanning_threads) void scan_kernel(const deltanet d) {
-    constexpr int tile_rows = quads <= 4 ? 16 : 8;
-    constexpr int together = quads <= 4 ? 8 : 2;
-    __shared__ operands<quads> tiles[2][tile_rows];
+// As on the CPU, o takes the place of v in the record. Asking for few blocks on a multiprocessor
+// lets the compiler spend registers on hiding latency.
+template <int key_size>
+__global__ __launch_bounds__(strip_share<key_size>::threads,
+                             key_size <= 128 ? 3 : 1) void scan_kernel(const deltanet d) {
+    constexpr int tile_rows = key_size <= 128 ? 16 : 8;
+    constexpr int together = key_size <= 128 ? 8 : 2;
+    __shared__ operands<key_size> tiles[2][tile_rows];
     fr_run run = d.runs[blockIdx.x];
     if (run.row_count == 0) {
         return;
@@ -238,7 +292,8 @@ __global__ __launch_bounds__(scanning_threads) void scan_kernel(const deltanet d
     int32_t values = values_start(s, value_head % group_size(s)) + blockIdx.y * STRIP;
     int32_t scalars = scalars_start(s, value_head % group_size(s));
     float *records = record_of(&d, value_head / group_size(s), run.first_row);
-    strip_share<quads> strip;
+    strip_share<key_size> strip;
+    float *result = records + values + strip.first_column;
     if (run.source) {
         strip.load(run.source + start);
     }
@@ -247,14 +302,17 @@ __global__ __launch_bounds__(scanning_threads) void scan_kernel(const deltanet d
     fetch(tiles[0], records, min(run.row_count, tile_rows), stride, values, scalars);
     for (int32_t done = 0; done < run.row_count; done += tile_rows) {
         int32_t count = min(run.row_count - done, tile_rows);
-        const operands<quads> *tile = tiles[done / tile_rows % 2];
+        const operands<key_size> *tile = tiles[done / tile_rows % 2];
         __pipeline_wait_prior(0);
         __syncthreads();
         fetch(tiles[(done / tile_rows + 1) % 2], records + tile_rows * stride,
               min(run.row_count - done - count, tile_rows), stride, values, scalars);
         // All the threads of a column store its o, since a branch would cost more.
-        float2 *results = reinterpret_cast<float2 *>(records + values) + strip.pair;
-        auto take = [&](int32_t i) { results[i * (stride / 2)] = strip.step(tile[i]); };
+        auto take = [&](int32_t i) {
+            auto o = strip.step(tile[i]);
+            *reinterpret_cast<decltype(o) *>(result) = o;
+            result += stride;
+        };
         // With no branch between them, one row's loads and shuffles overlap another's arithmetic.
         if (count == tile_rows &&
             !__any_sync(whole_warp, tile[threadIdx.x % tile_rows].scalars[HAS_TARGET] != 0)) {
@@ -317,20 +375,27 @@ __global__ __launch_bounds__(32 * finishing_warps) void finish_kernel(const delt
     }
 }
 
+// The registers that a strip takes must be known when compiling, so each key size has a kernel.
+template <int key_size = STRIP>
+void launch_scan(launcher &on, const deltanet &d) {
+    if constexpr (key_size < MAX_HEAD_SIZE) {
+        if (d.sizes.key_size > key_size) {
+            return launch_scan<key_size + STRIP>(on, d);
+        }
+    }
+    dim3 grid(d.run_count, padded(d.sizes.value_size) / STRIP, d.sizes.value_heads);
+    on.launch(scan_kernel<key_size>, grid, strip_share<key_size>::threads, d);
+}
+
 } // namespace
 
 int32_t deltanet_on_cuda(const deltanet *d, void *stream) {
-    static void (*const scan_kernels[MAX_HEAD_SIZE / STRIP])(deltanet) = {
-        scan_kernel<1>, scan_kernel<2>, scan_kernel<3>, scan_kernel<4>,
-        scan_kernel<5>, scan_kernel<6>, scan_kernel<7>, scan_kernel<8>};
     deltanet_sizes s = d->sizes;
     // Blocks that start early crowd wherever there is room, which a long scan would pay for.
     launcher on = {stream, d->rows <= piece_rows * d->run_count};
     on.launch(prepare_kernel, dim3((d->rows - 1) / piece_rows + d->run_count, s.key_heads),
               preparing_threads, *d);
-    on.launch(scan_kernels[padded(s.key_size) / STRIP - 1],
-              dim3(d->run_count, padded(s.value_size) / STRIP, s.value_heads), scanning_threads,
-              *d);
+    launch_scan(on, *d);
     on.launch(finish_kernel, dim3(d->rows, (s.value_heads - 1) / finishing_warps + 1),
               32 * finishing_warps, *d);
     return on.failure;

@@ -83,8 +83,11 @@ def test_the_library_cannot_print_or_end_its_host(build_dir):
     assert not symbols(build_dir / "lib" / "libferrule.so", "--undefined-only") & forbidden
 
 
-def test_a_plugin_exports_one_function_and_needs_nothing_of_ours(build_dir):
-    path = ferrule.inspect(ROOT / "tests" / "bench" / "shapes" / "qwen3-8b")["plugin_path"]
+@pytest.mark.parametrize("shape", ["qwen3-8b", "qwen3.5-9b"])  # the second has CUDA kernels
+def test_a_plugin_exports_one_function_and_needs_nothing_of_ours(build_dir, shape):
+    path = ferrule.inspect(ROOT / "tests" / "bench" / "shapes" / shape)["plugin_path"]
     assert Path(path).is_relative_to(build_dir)
     assert symbols(path, "--defined-only") == {"fr_plugin_entry"}
-    assert not [name for name in symbols(path, "--undefined-only") if name.startswith("fr")]
+    assert not [name for name in symbols(path, "--undefined-only") if name.startswith("fr_")]
+    linked = subprocess.check_output(["readelf", "-d", path], text=True)
+    assert not re.findall(r"NEEDED.*\[lib(?:cu|ferrule|stdc)", linked)

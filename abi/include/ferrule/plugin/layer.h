@@ -3,13 +3,16 @@
  * Its function for each device is an ordinary host C function that returns int32_t, 0 for success,
  * and whose parameters the signature lists. Any other result fails the step with FR_PLUGIN_ERROR.
  * Values are dense float32 [rows, width] in the device's memory, and a weight is its float32
- * elements. The output overlaps no input. All pointers live for the work of that one call.
+ * elements. The output overlaps no input. All pointers live for the work of that one call. A
+ * padding row's inputs may hold anything, and its output is not used.
  *
  * A row's output must depend on that row alone: rows come from many sequences, and those that
  * nothing needs are left out. Only a layer with state, see fr_run, may look at earlier tokens.
  *
  * The CUDA function only enqueues on the stream. Under graphs it runs once, at capture, so anything
- * that varies by step must reach it through the device pointers. */
+ * that varies by step must reach it through the device pointers. A kernel that starts early, by
+ * programmatic dependent launch, may read the weights, positions, runs, targets and source states
+ * before it waits, and nothing else; the last one must wait. */
 #ifndef FERRULE_PLUGIN_LAYER_H
 #define FERRULE_PLUGIN_LAYER_H
 
@@ -24,7 +27,7 @@
 #define FR_ARG_OUTPUT_WIDTH 0x002 /* int32_t */
 #define FR_ARG_ROWS 0x003         /* int32_t, padding included */
 #define FR_ARG_POSITIONS 0x004    /* const int32_t *, one for each row; -1 marks padding */
-#define FR_ARG_SCRATCH 0x005      /* void *, of unknown content */
+#define FR_ARG_SCRATCH 0x005      /* void *, of unknown content, aligned to 64 bytes */
 #define FR_ARG_STREAM 0x006       /* void *: the cudaStream_t, or NULL on the CPU */
 #define FR_ARG_TASK 0x007         /* int32_t, below fr_layer_shape.cpu_tasks; 0 on CUDA */
 #define FR_ARG_RUNS 0x008         /* const fr_run * */
@@ -45,7 +48,8 @@
  * caching, preemption and rollback. One of a run's targets may be its own source, so read each
  * element before it is overwritten. No target is anything else's source or target.
  *
- * The runs and the targets are in the device's memory, and a state is aligned to 64 bytes. */
+ * The runs are in the order of their rows, with any padding last. They and the targets are in the
+ * device's memory, and a state is aligned to 64 bytes. Its layout is the layer's own affair. */
 typedef struct fr_run {
     int32_t first_row;
     int32_t row_count; /* 0 for padding */
