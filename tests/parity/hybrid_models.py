@@ -2,10 +2,9 @@
 
 import torch
 
-import granite_models
 import oracle
 
-VOCABULARY = granite_models.VOCABULARY
+VOCABULARY = 272  # that of granite_models
 
 NEMOTRON = {
     "vocab_size": VOCABULARY,
@@ -61,4 +60,6 @@ def random_nemotron(device="cpu", **changes):
 
 
 def random_granite(**changes):
+    import granite_models  # needs PEFT, which vLLM's environments lack
+
     return randomise(granite_models.random_base("shared", **GRANITE | changes))
