@@ -185,6 +185,16 @@ static fr_status lay_out(const fr_model *model, const fr_cache_layout *layout, m
     return cache->table_starts && cache->blocks ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
+/* Set bits are a NaN in every type of the cache. */
+static fr_status poison(device on, char *pages, size_t bytes, fr_error *error) {
+    FR_TRY(on.backend->upload(on.handle, pages, &(uint32_t){UINT32_MAX}, sizeof(uint32_t), error));
+    for (size_t done = sizeof(uint32_t); done < bytes; done *= 2) {
+        size_t count = done < bytes - done ? done : bytes - done;
+        FR_TRY(on.backend->copy(on.handle, pages + done, pages, count, error));
+    }
+    return FR_OK;
+}
+
 static fr_status allocate(fr_model *model, size_t cache_bytes, fr_error *error) {
     model_cache *cache = &model->cache;
     tensor_table *table = &model->table;
@@ -192,6 +202,9 @@ static fr_status allocate(fr_model *model, size_t cache_bytes, fr_error *error) 
     FR_TRY(tensor_table_resize(table, on, TENSOR_SCRATCH, scratch_bytes(model, cache), error));
     FR_TRY(tensor_table_resize(table, on, TENSOR_CACHE, cache_bytes, error));
     char *pages = table->regions[TENSOR_CACHE].base;
+    if (model->settings.poison_cache && cache_bytes > 0) {
+        FR_TRY(poison(on, pages, cache_bytes, error));
+    }
     for (int32_t i = 0; pages && i < cache->arena_count; i++) {
         cache->arenas[i].pages = pages;
         pages += cache->arenas[i].page_bytes * (size_t)cache->arenas[i].block_count;

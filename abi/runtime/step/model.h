@@ -27,6 +27,7 @@ typedef struct model_settings {
     bool dummy_weights;
     bool graphs;
     bool fuse;
+    bool poison_cache;
     double memory_fraction;
     int32_t max_context;
     int32_t max_batch_tokens;

@@ -44,6 +44,7 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     settings->state_group_layers = options_integer(&r, "state_group_layers", 1, INT32_MAX, 0);
     settings->graphs = options_bool(&r, "graphs", true);
     settings->fuse = options_bool(&r, "fuse", true);
+    settings->poison_cache = options_bool(&r, "poison_cache", false);
     settings->taps = json_object_get(options_list(&r, "taps"));
     settings->draft_tokens = options_integer(&r, "draft_tokens", 1, FR_MAX_DRAFTS, 0);
     settings->draft_adapts = options_bool(&r, "draft_adapts", !settings->draft_tokens);
