@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ferrule import _arguments, _audio
 from ferrule._abi import (
     FR_FIND_START,
+    FR_MAX_DRAFTS,
     fr_adapter_choice,
     fr_batch,
     fr_cache_layout,
@@ -25,6 +26,8 @@ from ferrule._lifetime import when_collected
 SAMPLE_ROW = struct.Struct("PPPiiIii4x")
 # Likewise an fr_draft_row: the history's address and length, verified and wanted.
 DRAFT_ROW = struct.Struct("Piii4x")
+# A source, and snapshots after a token, after each of its drafts, and at two earlier lengths.
+_STATE_COLUMNS = 4 + FR_MAX_DRAFTS
 
 
 def address(numbers: "array[int]") -> int:
@@ -41,6 +44,13 @@ class Switches(NamedTuple):
     carries: "array[int] | None" = None  # of type "Q"
     adapters: "array[int] | None" = None
     adapter_starts: "array[int] | None" = None
+
+
+class Snapshots(NamedTuple):
+    """The arrays of an fr_batch that say when recurrent states are written."""
+
+    counts: "array[int]"
+    ends: "array[int]"
 
 
 class BlockTables:
@@ -69,6 +79,10 @@ class BlockTables:
 
     def length(self, row: int, group: int) -> int:
         return self._ends[row][group] - row * int(self.widths[group])
+
+    def replace(self, row: int, group: int, blocks: Sequence[int]) -> None:
+        self._ends[row][group] = row * self.widths[group]
+        self.append(row, group, blocks)
 
     def append(self, row: int, group: int, blocks: Sequence[int]) -> None:
         first = self._ends[row][group]
@@ -133,6 +147,7 @@ class StepModel(OpenModel):
         self._batch = fr_batch()
         self._numbers = array("i")  # that the batch points into
         self._switches: Switches | None = None  # likewise
+        self._snapshots: Snapshots | None = None
         self._result = fr_step_result()
         self._error = fr_error()
         self._error_pointer = pointer(self._error)
@@ -170,8 +185,12 @@ class StepModel(OpenModel):
             block_sizes=_int32s(block_sizes),
         )
         call("fr_model_allocate_cache", self._handle, layout)
-        context = self.describe()["max_context"]
-        self.tables = BlockTables([context // size + 1 for size in block_sizes])
+        described = self.describe()
+        widths = [
+            _STATE_COLUMNS if group["state_bytes"] else described["max_context"] // size + 1
+            for group, size in zip(described["cache_groups"], block_sizes, strict=True)
+        ]
+        self.tables = BlockTables(widths)
         self._batch.block_tables = self.tables.addresses
         self._batch.table_widths = self.tables.widths
 
@@ -192,6 +211,7 @@ class StepModel(OpenModel):
         outputs: list[int],
         table_rows: list[int],
         switches: Switches | None = None,
+        snapshots: Snapshots | None = None,
     ) -> c_void_p:
         """Submits a pass, and returns its step. The arguments are fr_batch's."""
         numbers = self._numbers = array("i", starts + counts + outputs + table_rows + tokens)
@@ -208,6 +228,11 @@ class StepModel(OpenModel):
             self._switches = switches
             batch.carries, batch.adapters, batch.adapter_starts = (
                 address(each) if each else None for each in switches or (None,) * 3
+            )
+        if snapshots is not self._snapshots:
+            self._snapshots = snapshots
+            batch.snapshot_counts, batch.snapshot_ends = (
+                map(address, snapshots) if snapshots else (None, None)
             )
         step = c_void_p()
         if self._forward(self._handle, batch, step, self._error_pointer):
