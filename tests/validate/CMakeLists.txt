@@ -1,9 +1,11 @@
 # One decoder, built once with each version of its layer.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/test-plugins/validate)
 
-add_library(toy_cpu_layers STATIC plugins/cpu_layers.c)
+add_library(toy_cpu_layers STATIC plugins/cpu_layers.c plugins/cpu_state_layers.c)
+target_link_libraries(toy_cpu_layers PRIVATE Ferrule::headers)
 if(FERRULE_HAS_CUDA)
-    add_library(toy_cuda_layers STATIC plugins/cuda_layers.cu)
+    add_library(toy_cuda_layers STATIC plugins/cuda_layers.cu plugins/cuda_state_layers.cu)
+    target_link_libraries(toy_cuda_layers PRIVATE Ferrule::headers)
 endif()
 
 # add_toy(NAME [CPU function] [CUDA function])
@@ -34,6 +36,24 @@ if(FERRULE_HAS_CUDA)
     foreach(mistake skips_tiles counts_on_host waits_for_device takes_cosine)
         add_toy(${mistake} CPU sound_on_cpu CUDA ${mistake})
     endforeach()
+endif()
+
+# add_recurrent_toy(NAME CPU_FUNCTION [CUDA_FUNCTION])
+function(add_recurrent_toy name on_cpu)
+    add_toy(${name} CPU sound_on_cpu CUDA sound_on_cuda)
+    target_compile_definitions(toy_${name} PRIVATE ECHO_ON_CPU=${on_cpu})
+    if(ARGN AND FERRULE_HAS_CUDA)
+        target_compile_definitions(toy_${name} PRIVATE ECHO_ON_CUDA=${ARGN})
+    endif()
+endfunction()
+
+add_recurrent_toy(recurrent echo_on_cpu echo_on_cuda)
+foreach(mistake state_in_static last_target_only starts_from_target zeroes_by_product
+        updates_source writes_before_reading)
+    add_recurrent_toy(${mistake} ${mistake})
+endforeach()
+if(FERRULE_HAS_CUDA)
+    add_recurrent_toy(padding_writes_state echo_on_cpu padding_writes_state)
 endif()
 
 ferrule_add_plugin(toy_drafters plugins/drafters.c)

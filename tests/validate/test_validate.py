@@ -14,6 +14,7 @@ import pytest
 import eagle3_heads
 import gemma_models
 import granite_models
+import hybrid_models
 
 ANYWHERE = ["exports", "batching", "prefix", "leftovers", "rollback", "drafts"]
 ON_CUDA = ["padding", "graphs", "devices"]
@@ -252,6 +253,69 @@ def test_gemma_and_eagle3_pass(validate, llama, tmp_path, device, plugin, varian
         report.says("drafts", f"the same drafts and logits .* rollbacks{graphs};")
 
 
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ([], {}),
+        (["--option", "state_group_layers=1", "--draft", "ngram"], {"context": 48}),
+        (["--draft", "ngram", "--draft-tokens", 16], {"attends": False}),
+    ],
+    ids=["hybrid", "two groups", "no attention"],
+)
+def test_a_sound_layer_with_state_passes(validate, toy, device, flags, config):
+    report = validate(toy("recurrent"), *flags, device=device, **config)
+    report.expect(skipped=ON_CUDA if device == "cpu" else ())
+    report.says("leftovers", "in blocks of NaN")
+    if device == "cuda":
+        report.says("padding", "from idle states")
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "also", "detail", "cause"),
+    [
+        ("state_in_static", "batching", ["prefix", "rollback"], "batched with", "elsewhere"),
+        ("last_target_only", "prefix", ["rollback"], "a hit of 96", "middle of a run"),
+        ("last_target_only", "rollback", ["prefix"], DIFFERENCE, "middle of a run"),
+        (
+            "starts_from_target",
+            "leftovers",
+            ["rollback"],
+            "states in used blocks",
+            "source is NULL",
+        ),
+        ("zeroes_by_product", "leftovers", [], "full of NaN: the logit .* is NaN", "Zero times"),
+        ("updates_source", "prefix", ["rollback"], "a hit of 96", "writes to a source"),
+        ("writes_before_reading", "batching", ["rollback"], "chunked with", "before reading"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
+)
+def test_a_mistake_with_state_fails_its_check(validate, toy, name, check, also, detail, cause):
+    report = validate(toy(name))
+    report.expect(failed={check, *also}, skipped=ON_CUDA)
+    report.says(check, detail, cause)
+
+
+STATEFUL_AND_LATENT = {
+    "nemotron-h": ("nemotron-h", hybrid_models.random_nemotron),
+    "no attention": (
+        "nemotron-h",
+        lambda: hybrid_models.random_nemotron(hybrid_override_pattern="M-M"),
+    ),
+    "granite-h": ("granite", hybrid_models.random_granite),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL_AND_LATENT)
+def test_bundled_recurrent_and_latent_models_pass(validate, llama, tmp_path, device, name):
+    plugin, make = STATEFUL_AND_LATENT[name]
+    model = make().bfloat16()
+    model.save_pretrained(folder := tmp_path / "model")
+    sizes = model.config.hidden_size, model.config.vocab_size
+    head = eagle3_heads.write_head(tmp_path / "head", *sizes, range(0, 200, 3))
+    report = validate(llama.with_stem(plugin), "--draft", head, model=folder, device=device)
+    report.expect(skipped=ON_CUDA if device == "cpu" else ())
+
+
 @pytest.mark.parametrize("context", [48, 1024])
 def test_ngram_passes_and_is_used_only_when_named(validate, llama, context):
     ngram = llama.with_stem("ngram")
@@ -431,6 +495,13 @@ def test_padding_taken_for_the_end_of_the_rows(validate, toy):
     report = validate(toy("skips_tiles"), device="cuda")
     report.expect(failed=["padding"])
     report.says("padding", f"a 3-row step.*{DIFFERENCE}", "position is -1")
+
+
+@pytest.mark.cuda
+def test_padding_that_writes_a_state(validate, toy):
+    report = validate(toy("padding_writes_state"), "--only", "leftovers,padding", device="cuda")
+    report.expect(failed=["padding"])
+    report.says("padding", DIFFERENCE)
 
 
 @pytest.mark.cuda

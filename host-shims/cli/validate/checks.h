@@ -2,6 +2,7 @@
 #ifndef FERRULE_CLI_VALIDATE_CHECKS_H
 #define FERRULE_CLI_VALIDATE_CHECKS_H
 
+#include "validate/blocks.h"
 #include "validate/rig.h"
 
 #include <ferrule/kit/error.h>

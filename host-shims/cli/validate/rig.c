@@ -1,6 +1,7 @@
 #include "validate/rig.h"
 
 #include "terminal.h"
+#include "validate/blocks.h"
 
 #include <ferrule/kit/error.h>
 #include <math.h>
@@ -23,16 +24,12 @@ static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
 
 static int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
 
-static int32_t blocks_for(const rig_group *group, int32_t tokens) {
-    return (tokens + group->block_size - 1) / group->block_size;
-}
-
 static int32_t *new_integers(int32_t count) {
     return allocated(calloc((size_t)count + 1, sizeof(int32_t)));
 }
 
 /* Knuth's 64-bit linear congruential generator, of which only the high bits are good. */
-static int32_t draw_below(uint64_t *state, int32_t limit) {
+int32_t draw_below(uint64_t *state, int32_t limit) {
     *state = *state * 6364136223846793005U + 1442695040888963407U;
     return (int32_t)(((*state >> 32) * (uint64_t)limit) >> 32);
 }
@@ -51,6 +48,7 @@ static void choose_lengths(rig *self) {
         rig_group *group = &self->groups[g];
         group->window = (int32_t)tree_integer(described, "window");
         group->block_size = (int32_t)tree_integer(described, "block_size");
+        self->state_groups += tree_integer(described, "state_bytes") > 0;
         window = larger(window, group->window);
         split = larger(split, (int32_t)tree_integer(described, "split_tokens"));
     }
@@ -100,9 +98,13 @@ fr_status rig_open(rig *self) {
     choose_lengths(self);
     for (int32_t g = 0; g < self->group_count; g++) {
         rig_group *group = &self->groups[g];
-        self->columns = larger(self->columns, blocks_for(group, self->long_length + RIG_OVERHANG));
-        group->deck_size = 2 * blocks_for(group, self->long_length) +
-                           RIG_SEQUENCES * blocks_for(group, RIG_SHORT_LENGTH);
+        int32_t longest = self->long_length + RIG_OVERHANG;
+        bool is_recurrent = g < self->state_groups;
+        self->columns =
+            larger(self->columns, is_recurrent ? longest + 1 : blocks_for(group, longest));
+        group->deck_size = is_recurrent ? RIG_STATES
+                                        : 2 * blocks_for(group, self->long_length) +
+                                              RIG_SEQUENCES * blocks_for(group, RIG_SHORT_LENGTH);
         group->deck = new_integers(group->deck_size);
     }
     tree_set_bool(options, "graphs", false);
@@ -111,18 +113,6 @@ fr_status rig_open(rig *self) {
     tree_set_integer(options, "max_batch_tokens",
                      self->long_length + RIG_SEQUENCES * RIG_SHORT_LENGTH);
     return find_switches(self);
-}
-
-void rig_free_blocks(rig *self) {
-    for (int32_t g = 0; g < self->group_count; g++) {
-        rig_group *group = &self->groups[g];
-        for (int32_t i = 0; i < group->deck_size; i++) {
-            int32_t other = draw_below(&self->shuffle_state, i + 1);
-            group->deck[i] = group->deck[other];
-            group->deck[other] = i + 1;
-        }
-        group->dealt = 0;
-    }
 }
 
 fr_status rig_load(rig *self) {
@@ -158,6 +148,7 @@ void rig_end(rig *self) {
         free(each->drafted.logits);
         free(each->tokens);
         free(each->blocks);
+        free(each->keeps_state);
         free(each);
     }
     for (int32_t g = 0; g < self->group_count; g++) {
@@ -172,6 +163,8 @@ sequence *rig_sequence(rig *self, uint64_t seed, int32_t length) {
     *made = (sequence){.length = length,
                        .tokens = new_integers(length),
                        .blocks = new_integers(self->group_count * self->columns),
+                       .keeps_state =
+                           allocated(calloc((size_t)length + RIG_OVERHANG + 1, sizeof(bool))),
                        .logits = allocated(calloc((size_t)length, sizeof(float *))),
                        .older = self->newest};
     for (int32_t i = 0; i <= length; i++) {
@@ -189,62 +182,16 @@ sequence *rig_twin(rig *self, const sequence *original) {
     return twin;
 }
 
-static int32_t *blocks_of(const rig *self, const sequence *of, int32_t group) {
-    return of->blocks + (ptrdiff_t)group * self->columns;
-}
-
-static fr_status deal_block(rig *self, int32_t g, int32_t *block) {
-    rig_group *group = &self->groups[g];
-    if (group->dealt == group->deck_size) {
-        return FR_FAIL(&self->out->result, FR_OUT_OF_MEMORY, "the check has used up its cache");
-    }
-    *block = group->deck[group->dealt++];
-    return FR_OK;
-}
-
-fr_status rig_hit_prefix(rig *self, sequence *fresh, const sequence *donor, int32_t length) {
-    for (int32_t g = 0; g < self->group_count; g++) {
-        int32_t whole = length / self->groups[g].block_size;
-        const int32_t *from = blocks_of(self, donor, g);
-        int32_t *to = blocks_of(self, fresh, g);
-        memcpy(to, from, (size_t)whole * sizeof *to);
-        if (length % self->groups[g].block_size) {
-            FR_TRY(deal_block(self, g, &to[whole]));
-            FR_TRY(fr_cache_copy_blocks(self->opened.model, g, &from[whole], &to[whole], 1,
-                                        &self->out->result));
-        }
-    }
-    fresh->computed = length;
-    return FR_OK;
-}
-
-void rig_inherit_blocks(const rig *self, sequence *fresh, const sequence *finished) {
-    memcpy(fresh->blocks, finished->blocks,
-           (size_t)self->group_count * (size_t)self->columns * sizeof(int32_t));
-}
-
 piece next_piece(sequence *of, int32_t most) {
     int32_t count = smaller(most, of->length - of->computed);
     int32_t watched = of->computed + count - (of->length - RIG_WATCHED);
     return (piece){of, count, larger(0, smaller(count, watched)), 0};
 }
 
-/* Columns before the window stay null, as under a host that has freed those blocks. */
 static fr_status fill_table(rig *self, int32_t g, const piece *pieces, int32_t count,
                             int32_t *table) {
-    const rig_group *group = &self->groups[g];
     for (int32_t s = 0; s < count; s++) {
-        const sequence *of = pieces[s].of;
-        int32_t *blocks = blocks_of(self, of, g);
-        int32_t first_visible = group->window ? larger(0, of->computed - group->window + 1) : 0;
-        int32_t guesses = larger(pieces[s].rejected, self->drafts ? self->max_drafts : 0);
-        int32_t end = blocks_for(group, of->computed + pieces[s].count + guesses);
-        for (int32_t column = first_visible / group->block_size; column < end; column++) {
-            if (!blocks[column]) {
-                FR_TRY(deal_block(self, g, &blocks[column]));
-            }
-            table[s * self->columns + column] = blocks[column];
-        }
+        FR_TRY(fill_row(self, g, &pieces[s], table + (ptrdiff_t)s * self->columns));
     }
     return FR_OK;
 }
@@ -326,7 +273,11 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
     adapter_arrays adapters = {0};
     FR_TRY(fill_adapters(self, pieces, count, &adapters));
     int32_t *tokens = new_integers(count * (self->long_length + RIG_OVERHANG));
-    for (int32_t s = 0, row = 0; s < count; row += counts[s++]) {
+    int32_t snapshot_counts[RIG_SEQUENCES];
+    int32_t *snapshot_ends = new_integers(count * (self->long_length + RIG_OVERHANG));
+    for (int32_t s = 0, row = 0, listed = 0; s < count; row += counts[s++]) {
+        snapshot_counts[s] = list_snapshots(&pieces[s], snapshot_ends + listed);
+        listed += snapshot_counts[s];
         starts[s] = pieces[s].of->computed;
         counts[s] = pieces[s].count + pieces[s].rejected;
         outputs[s] = pieces[s].outputs + pieces[s].rejected;
@@ -351,7 +302,9 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
                           .table_widths = widths,
                           .carries = adapters.carries,
                           .adapters = adapters.ids,
-                          .adapter_starts = adapters.starts};
+                          .adapter_starts = adapters.starts,
+                          .snapshot_counts = snapshot_counts,
+                          .snapshot_ends = snapshot_ends};
         status = fr_step_forward(self->opened.model, &batch, step, &self->out->result);
         if (status == FR_OK && self->drafts) {
             status = draft(self, pieces, &batch, *step);
@@ -362,6 +315,7 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
     }
     free(tables);
     free(widths);
+    free(snapshot_ends);
     free(tokens);
     return status;
 }
@@ -372,7 +326,7 @@ static fr_status require_numbers(rig *self, const sequence *of, int32_t position
     for (int32_t token = 0; token < self->vocabulary; token++) {
         float logit = of->logits[position][token];
         if (isnan(logit) || logit == INFINITY) {
-            return outcome_fail(self->out, not_a_number,
+            return outcome_fail(self->out, self->nan_cause ? self->nan_cause : not_a_number,
                                 "while %s: the logit of token %d is %s at position %d of %d",
                                 self->out->activity, token, isnan(logit) ? "NaN" : "infinite",
                                 position, of->length);
@@ -390,6 +344,7 @@ static fr_status collect(rig *self, const piece *pieces, int32_t count, fr_step 
     for (int32_t s = 0, row = 0; s < count; row += pieces[s++].rejected) {
         sequence *of = pieces[s].of;
         of->computed += pieces[s].count;
+        release_states(self, of);
         for (int32_t position = of->computed - pieces[s].outputs; position < of->computed;
              position++) {
             free(of->logits[position]);

@@ -10,7 +10,8 @@ enum {
     RIG_SHORT_LENGTH = 48, /* the cache holds that many of this length, and two long ones */
     RIG_WATCHED = 40,      /* the last positions of a sequence, whose logits are compared */
     RIG_EAGER_TOKENS = 9,  /* a sequence with this many new tokens keeps its step out of graphs */
-    RIG_OVERHANG = FR_MAX_DRAFTS, /* positions past a sequence's end that guesses may take */
+    RIG_OVERHANG = FR_MAX_DRAFTS,   /* positions past a sequence's end that guesses may take */
+    RIG_STATES = 3 * RIG_SEQUENCES, /* for each: a kept one, the current one and the next */
 };
 
 typedef struct draft_result {
@@ -21,9 +22,11 @@ typedef struct draft_result {
 
 typedef struct sequence {
     int32_t length;
-    int32_t computed;     /* positions in the cache */
-    int32_t *tokens;      /* and one more, which follows the last position */
-    int32_t *blocks;      /* [group][column]; 0 until it is needed */
+    int32_t computed; /* positions in the cache */
+    int32_t *tokens;  /* and one more, which follows the last position */
+    /* [group][column]; 0 until it is needed. A recurrent group has a column for each length. */
+    int32_t *blocks;
+    bool *keeps_state;    /* by length; set it beforehand where a hit or a rewind is to start */
     float **logits;       /* by position; NULL where they were not asked for */
     draft_result drafted; /* after its latest step */
     struct sequence *older;
@@ -52,6 +55,7 @@ typedef struct rig {
     session opened;
     bool without_drafter;     /* set before rig_open, to leave out the one that was asked for */
     bool drafts;              /* set to draft after each step, for pieces that have outputs */
+    const char *nan_cause;    /* set where a NaN has a likelier cause than usual */
     int32_t max_drafts;       /* 0 without a drafter */
     int32_t draft_vocabulary; /* 0 unless it is a network */
     int32_t vocabulary;
@@ -60,6 +64,7 @@ typedef struct rig {
     int32_t window_length; /* well past every window, as far as the context allows */
     int32_t long_length;   /* also past the first split of attention; rig_open only raises it */
     int32_t group_count;
+    int32_t state_groups; /* the recurrent ones, which come first */
     rig_group *groups;
     int32_t columns;
     uint64_t shuffle_state;
@@ -76,21 +81,11 @@ fr_status rig_load(rig *self);
 
 void rig_end(rig *self);
 
-/* Makes every block free, in a new order, with its content left in it. Earlier sequences cannot be
- * continued. */
-void rig_free_blocks(rig *self);
-
 /* The same seed gives the same tokens. It lives as long as the rig. */
 sequence *rig_sequence(rig *self, uint64_t seed, int32_t length);
 
 /* A new sequence with the same tokens. */
 sequence *rig_twin(rig *self, const sequence *original);
-
-/* Starts a new sequence after a prefix of the donor: it shares whole blocks, and copies a part. */
-fr_status rig_hit_prefix(rig *self, sequence *fresh, const sequence *donor, int32_t length);
-
-/* Gives a new sequence the blocks of a finished one, to overwrite. */
-void rig_inherit_blocks(const rig *self, sequence *fresh, const sequence *finished);
 
 /* The next tokens, at most `most`, with the logits of those that are watched. */
 piece next_piece(sequence *of, int32_t most);
@@ -106,5 +101,8 @@ bool rig_has_graphs(const rig *self);
 
 /* A figure of fr_model_statistics. */
 fr_status rig_statistic(rig *self, const char *key, int64_t *value);
+
+/* From 0 to limit - 1. */
+int32_t draw_below(uint64_t *state, int32_t limit);
 
 #endif

@@ -191,7 +191,8 @@ static void merge_options(json_object *from, json_object *options) {
 
 static fr_status read_options(const command_line *line, json_object *options, fr_error *error) {
     static const char *const ours[] = {"exact",         "graphs",      "max_batch_tokens",
-                                       "max_sequences", "max_outputs", "draft_adapts"};
+                                       "max_sequences", "max_outputs", "draft_adapts",
+                                       "poison_cache"};
     json_object *extra = tree_get(line->model_flags, "option");
     for (size_t i = 0; i < sizeof ours / sizeof *ours; i++) {
         if (tree_get(extra, ours[i])) {

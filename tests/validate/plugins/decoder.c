@@ -1,6 +1,8 @@
 /* A decoder with a windowed and a full layer, and the layer toy.wave, whose functions the build
- * names in ON_CPU and ON_CUDA. Its config has only optional keys. */
+ * names in ON_CPU and ON_CUDA. With ECHO_ON_CPU it also has two layers of toy.echo. Its config has
+ * only optional keys. */
 #include "layers.h"
+#include "state_layers.h"
 
 #include <ferrule/ext/dtypes.h>
 #include <ferrule/ext/metadata.h>
@@ -15,6 +17,14 @@
 #ifndef ON_CUDA
 #define ON_CUDA NULL
 #endif
+#ifndef ECHO_ON_CPU
+#define ECHO_ON_CPU NULL
+#endif
+#ifndef ECHO_ON_CUDA
+#define ECHO_ON_CUDA NULL
+#endif
+
+static echo_function *const echo_cpu_function = ECHO_ON_CPU;
 
 enum { VOCABULARY = 211, WIDTH = 64, HEAD = 16 };
 
@@ -31,6 +41,9 @@ static void build(fr_graph *g, const void *data) {
     fr_set_context(g, fr_config_size_or(g, "context", 1024));
     fr_value x = fr_embed(g, fr_matrix(g, "tokens", VOCABULARY, WIDTH), FR_BY_TOKEN);
     x = wave_if(g, "wave_at_input", x);
+    for (int32_t i = 0; i < 2 && echo_cpu_function; i++) {
+        x = fr_call_layer(g, "toy.echo", (fr_call){.inputs = {x}});
+    }
     for (int32_t i = 0; i < 2 && fr_config_bool_or(g, "attends", 1); i++) {
         int32_t window = i == 0 ? fr_config_size_or(g, "window", 24) : 0;
         fr_kit_attention attention = {
@@ -75,6 +88,25 @@ static const char *wave_shape(fr_layer_shape *shape) {
     return NULL;
 }
 
+static const char *echo_shape(fr_layer_shape *shape) {
+    shape->output_width = shape->input_widths[0];
+    shape->state_floats = 2 * shape->input_widths[0];
+    return NULL;
+}
+
+static void register_echo(fr_registry *registry) {
+    static const int32_t signature[] = {FR_ARG_OUTPUT,       FR_ARG_INPUT(0),  FR_ARG_OUTPUT_WIDTH,
+                                        FR_ARG_RUNS,         FR_ARG_RUN_COUNT, FR_ARG_TARGETS,
+                                        FR_ARG_STATE_OFFSET, FR_ARG_STREAM};
+    fr_add_layer(registry, (fr_layer){.name = "toy.echo",
+                                      .shape = echo_shape,
+                                      .signature = signature,
+                                      .signature_length = sizeof signature / sizeof signature[0],
+                                      .graph_capture = FR_CAPTURE_ALWAYS,
+                                      .cpu = (fr_layer_function)echo_cpu_function,
+                                      .cuda = (fr_layer_function)ECHO_ON_CUDA});
+}
+
 static void register_all(fr_registry *registry) {
     static const int32_t signature[] = {FR_ARG_OUTPUT,       FR_ARG_INPUT(0),  FR_ARG_ROWS,
                                         FR_ARG_OUTPUT_WIDTH, FR_ARG_POSITIONS, FR_ARG_SCRATCH,
@@ -89,6 +121,9 @@ static void register_all(fr_registry *registry) {
                                       .graph_capture = FR_CAPTURE_ALWAYS,
                                       .cpu = (fr_layer_function)ON_CPU,
                                       .cuda = (fr_layer_function)ON_CUDA});
+    if (echo_cpu_function) {
+        register_echo(registry);
+    }
     fr_add_architecture(registry, (fr_architecture){.model_type = "toy", .build = build});
     fr_add_hook(registry, NULL, FR_METADATA_HOOK, &metadata, FR_REQUIRED);
     fr_add_hook(registry, NULL, FR_DTYPES_HOOK, &dtypes, FR_REQUIRED);

@@ -4,6 +4,10 @@
 
 enum { SEQUENCES = 4, DECODES = 5 };
 
+static const char state_cause[] =
+    "A layer leaves part of its state out of a target, overwrites its source before reading it, "
+    "keeps state elsewhere, or sums in an order that depends on the rows of a run.";
+
 /* The rest of the prompt, up to `chunk` tokens, and then one token at a time. */
 static int32_t next_count(const sequence *of, int32_t chunk) {
     int32_t prompt_left = of->length - DECODES - of->computed;
@@ -29,8 +33,10 @@ static fr_status compare_chunked(rig *self, const sequence *whole) {
         FR_TRY(rig_advance(self, chunked, next_count(chunked, chunk)));
         chunk = chunk < chunked->length ? 3 * chunk + 1 : chunk;
     }
-    return require_same_bits(self, whole, chunked,
-                             "A layer takes a row's index for its position, reads other rows, or "
+    return require_same_bits(
+        self, whole, chunked,
+        self->state_groups ? state_cause
+                           : "A layer takes a row's index for its position, reads other rows, or "
                              "sums in an order that depends on the row count.");
 }
 
@@ -58,8 +64,10 @@ static fr_status compare_batched(rig *self, sequence *const *whole) {
         FR_TRY(rig_step(self, pieces, count));
     }
     for (int32_t s = SEQUENCES - 1; s >= 0; s--) {
-        FR_TRY(require_same_bits(self, whole[s], batched[s],
-                                 "A layer assumes that a step's rows are one sequence, or keeps "
+        FR_TRY(require_same_bits(
+            self, whole[s], batched[s],
+            self->state_groups ? state_cause
+                               : "A layer assumes that a step's rows are one sequence, or keeps "
                                  "state between calls. Each row has its own entry in "
                                  "FR_ARG_POSITIONS, and its output must depend on it alone."));
     }

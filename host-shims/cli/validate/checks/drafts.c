@@ -34,6 +34,12 @@ static fr_status require_same_drafts(rig *self, const sequence *expected, const 
                : FR_OK;
 }
 
+/* Between blocks, and before the last two tokens. */
+static int32_t last_boundary(const rig *self, const sequence *of) {
+    int32_t block_size = self->group_count ? self->groups[self->group_count - 1].block_size : 1;
+    return (of->length - 2) / block_size * block_size;
+}
+
 static void make_sequences(rig *self, sequence **whole) {
     int32_t room = self->tested->found.context - RIG_OVERHANG - 1;
     const int32_t lengths[SEQUENCES] = {self->long_length < room ? self->long_length : room, 29,
@@ -43,6 +49,8 @@ static void make_sequences(rig *self, sequence **whole) {
         memcpy(whole[s]->tokens + 1, whole[s]->tokens + lengths[s] + 1 - ECHO,
                ECHO * sizeof(int32_t));
     }
+    whole[0]->keeps_state[lengths[0] - 1] = true;
+    whole[0]->keeps_state[last_boundary(self, whole[0])] = true;
 }
 
 static fr_status run_whole(rig *self, sequence *const *whole) {
@@ -105,10 +113,8 @@ static fr_status compare_hit(rig *self, const sequence *whole, int32_t hit) {
 }
 
 static fr_status compare_ways(rig *self, sequence *const *whole) {
-    int32_t block_size = self->group_count ? self->groups[self->group_count - 1].block_size : 1;
-    int32_t last = whole[0]->length - 1;
-    FR_TRY(compare_hit(self, whole[0], last));
-    FR_TRY(compare_hit(self, whole[0], (last - 1) / block_size * block_size));
+    FR_TRY(compare_hit(self, whole[0], whole[0]->length - 1));
+    FR_TRY(compare_hit(self, whole[0], last_boundary(self, whole[0])));
     FR_TRY(compare_chunked(self, whole[0]));
     FR_TRY(compare_rounds(self, whole, SEQUENCES, false, "batched"));
     FR_TRY(compare_rounds(self, whole, 1, true, "rollbacks"));

@@ -25,12 +25,15 @@ typedef struct run {
     int32_t steps;
 } run;
 
+static int32_t prompt_length(int32_t s) { return RIG_EAGER_TOKENS + s % 7; }
+
 static fr_status run_prompts(rig *self, run *current) {
     outcome_announce(self->out, "running the prompts");
     piece pieces[RIG_SEQUENCES];
     for (int32_t s = 0; s < RIG_SEQUENCES; s++) {
         current->sequences[s] = rig_sequence(self, (uint64_t)s, RIG_SHORT_LENGTH);
-        pieces[s] = (piece){current->sequences[s], RIG_EAGER_TOKENS + s % 7, 0, 0};
+        pieces[s] = (piece){current->sequences[s], prompt_length(s), 0, 0};
+        current->sequences[s]->keeps_state[prompt_length(s)] = true;
     }
     return rig_step(self, pieces, RIG_SEQUENCES);
 }
@@ -68,6 +71,26 @@ static fr_status run_step(rig *self, const plan *followed, const step_shape *sha
     return FR_OK;
 }
 
+/* The states after the prompts have lain idle, as in a prefix cache. No block can be read through
+ * the API, so each sequence starts from its own once more. */
+static fr_status resume_idle_states(rig *self, run *current) {
+    outcome_announce(self->out, "resuming from states that were idle%s",
+                     current->eager ? " while graphs ran" : "");
+    piece pieces[RIG_SEQUENCES];
+    for (int32_t s = 0; s < RIG_SEQUENCES; s++) {
+        current->sequences[s]->computed = prompt_length(s);
+        release_states(self, current->sequences[s]);
+        pieces[s] = (piece){current->sequences[s], RIG_EAGER_TOKENS, RIG_EAGER_TOKENS - 1, 0};
+    }
+    FR_TRY(rig_step(self, pieces, RIG_SEQUENCES));
+    for (int32_t s = 0; current->eager && s < RIG_SEQUENCES; s++) {
+        FR_TRY(require_same_bits(self, current->eager->sequences[s], current->sequences[s],
+                                 "A layer writes a state for a run that has no rows, or through a "
+                                 "target of an earlier step."));
+    }
+    return FR_OK;
+}
+
 static fr_status run_plan(rig *self, const plan *followed, run *current) {
     bool only_decodes = strcmp(self->tested->found.graph_capture, "uniform_decode") == 0;
     tree_set_bool(self->opened.model_options, "graphs", current->eager != NULL);
@@ -77,6 +100,9 @@ static fr_status run_plan(rig *self, const plan *followed, run *current) {
         for (int32_t i = 0; i < shape->repeats && (shape->tokens == 1 || !only_decodes); i++) {
             FR_TRY(run_step(self, followed, shape, current));
         }
+    }
+    if (self->state_groups) {
+        FR_TRY(resume_idle_states(self, current));
     }
     return require_variety(self, current->sequences[0]);
 }
@@ -117,5 +143,6 @@ fr_status check_padding(rig *self) {
                                 CHECK_SKIPPED};
     int32_t steps = 0;
     FR_TRY(compare_with_eager(self, &padded, &steps));
-    return CHECK_PASSED(self, "the same bits in %d steps with padding rows as without", steps - 1);
+    return CHECK_PASSED(self, "the same bits in %d steps with padding rows as without%s", steps - 1,
+                        self->state_groups ? ", and from idle states" : "");
 }

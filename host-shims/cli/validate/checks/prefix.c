@@ -6,14 +6,20 @@
 
 enum { USUAL_BLOCK_SIZE = 16 };
 
+static const char stateless_cause[] = "A layer remembers earlier tokens outside the cache, or "
+                                      "assumes that it sees every sequence from position 0.";
+
+static const char state_cause[] =
+    "A layer skips a target in the middle of a run, writes to a source that is not a target, or "
+    "keeps some of its state outside the cache.";
+
 static fr_status compare_hit(rig *self, const sequence *whole, const sequence *donor, int32_t hit) {
     outcome_announce(self->out, "comparing a hit of %d tokens with no hit", hit);
     sequence *resumed = rig_twin(self, whole);
     FR_TRY(rig_hit_prefix(self, resumed, donor, hit));
     FR_TRY(rig_advance(self, resumed, resumed->length));
     return require_same_bits(self, whole, resumed,
-                             "A layer remembers earlier tokens outside the cache, or assumes that "
-                             "it sees every sequence from position 0.");
+                             self->state_groups ? state_cause : stateless_cause);
 }
 
 /* If another prompt's blocks serve as well, the hits have shown nothing about the cache. */
@@ -64,6 +70,9 @@ fr_status check_prefix(rig *self) {
     sequence *stranger = rig_sequence(self, 3, length);
     memcpy(forked->tokens, donor->tokens, (size_t)fork * sizeof(int32_t));
 
+    donor->keeps_state[fork] = donor->keeps_state[fork + 5] = donor->keeps_state[length - 1] = true;
+    stranger->keeps_state[fork] = true;
+
     outcome_announce(self->out, "running each sequence whole");
     FR_TRY(rig_advance(self, forked, length));
     FR_TRY(require_variety(self, forked));
@@ -73,6 +82,10 @@ fr_status check_prefix(rig *self) {
     FR_TRY(rig_advance(self, stranger, length));
 
     FR_TRY(compare_hit(self, forked, donor, fork));
+    if (self->state_groups) {
+        /* The first hit must have left the state as it was. */
+        FR_TRY(compare_hit(self, donor, donor, fork));
+    }
     FR_TRY(compare_hit(self, donor, donor, fork + 5));
     FR_TRY(compare_hit(self, donor, donor, length - 1));
     FR_TRY(require_effect(self, donor, stranger, fork));

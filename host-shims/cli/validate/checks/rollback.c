@@ -10,6 +10,14 @@ static const struct {
     int32_t rejected;
 } rounds[] = {{1, 3}, {1, 0}, {2, 2}, {1, 7}, {3, 1}, {1, 1}, {4, 4}, {2, 6}};
 
+static const char stateless_cause[] =
+    "A layer assumes that a sequence's positions only rise, keeps something of rejected tokens, or "
+    "lets a row see later ones. If another check fails too, mend that first.";
+
+static const char state_cause[] =
+    "A layer skips a target in the middle of a run, reads its source after a target has replaced "
+    "it, or keeps state elsewhere. If another check fails too, mend that first.";
+
 /* Returns how many lengths. The rounds of each cross the split of attention, or the position where
  * a window starts to slide. */
 static int32_t choose_lengths(const rig *self, int32_t *lengths) {
@@ -48,9 +56,7 @@ static fr_status compare(rig *self, sequence *const *straight, int32_t count, co
         sequence *rolled_back = rig_twin(self, straight[i]);
         FR_TRY(run_rounds(self, rolled_back, true));
         FR_TRY(require_same_bits(self, straight[i], rolled_back,
-                                 "A layer assumes that a sequence's positions only rise, keeps "
-                                 "something of rejected tokens, or lets a row see later ones. If "
-                                 "another check fails too, mend that first."));
+                                 self->state_groups ? state_cause : stateless_cause));
     }
     return FR_OK;
 }
