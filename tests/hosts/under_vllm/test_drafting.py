@@ -31,9 +31,12 @@ def assert_some_accepted_and_some_not(r):
 
 
 @pytest.mark.parametrize("method", ["eagle3", "ngram"])
-def test_preemption_chunks_and_a_second_turn(run, folder_of, tmp_path, device, method):
-    drafter = eagle3(folder_of("gemma-e2b"), tmp_path) if method == "eagle3" else NGRAM
-    r = run("gemma-e2b", device, speculative_config=drafter, num_gpu_blocks_override=70)
+@pytest.mark.parametrize(("name", "blocks"), [("gemma-e2b", 70), ("nemotron-h", 110)])
+def test_preemption_chunks_and_a_second_turn(
+    run, folder_of, tmp_path, device, name, blocks, method
+):
+    drafter = eagle3(folder_of(name), tmp_path) if method == "eagle3" else NGRAM
+    r = run(name, device, speculative_config=drafter, num_gpu_blocks_override=blocks)
     r.generate([r.prompt(5 + 5 * i, seed=i) for i in range(16)], 70, **CORNERED)
     assert r.dialects_of_resuming() == {expected_dialect()}
     assert_some_accepted_and_some_not(r)

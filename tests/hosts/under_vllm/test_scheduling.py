@@ -12,9 +12,9 @@ vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
 def blocks_for_a_tight_pool(name):
     """Room to admit all 32 requests, but not to finish them."""
-    return {"windows": 130, "gemma-e2b": 130, "gemma-26b": 130, "overridden-groups": 220}.get(
-        name, 80
-    )
+    blocks = {"windows": 130, "gemma-e2b": 130, "gemma-26b": 130, "overridden-groups": 220}
+    blocks |= {"nemotron-h": 170, "qwen3.5": 170, "no-attention": 36}
+    return blocks.get(name, 80)
 
 
 @pytest.mark.parametrize(("name", "device"), [*vllm_models.on_each_device()])
@@ -32,10 +32,11 @@ def test_concurrency_preemption_and_prefix_hits(run, name, device):
 
     turn = trunk + list(first.outputs[0].token_ids) + r.prompt(7, seed=101)
     [second] = r.generate([turn], max_tokens=8)
-    # Later releases keep a window's blocks only where a prompt ends, or has been seen to fork.
-    has_window = any(group["window"] for group in r.engine.description["cache_groups"])
-    assert second.num_cached_tokens >= (96 if has_window else 128)
-    if has_window:
+    # Later releases keep windows and states only where a prompt ends, or has been seen to fork.
+    groups = r.engine.description["cache_groups"]
+    is_sparse = any(group["kind"] in ("window", "recurrent") for group in groups)
+    assert second.num_cached_tokens >= (96 if is_sparse else 128)
+    if is_sparse:
         r.generate([trunk[:70] + r.prompt(9, seed=102)], max_tokens=1)
 
     forks = r.generate([trunk[:70] + r.prompt(9, seed=i) for i in range(3)], max_tokens=8)

@@ -1,5 +1,6 @@
 """The models that run under vLLM. An entry in MODELS joins every scheduling test."""
 
+import importlib
 import json
 import os
 from collections.abc import Callable
@@ -63,6 +64,17 @@ def gemma(variant):
     return Model(make)
 
 
+def built(module, function, arguments=None, **changes):
+    """One of the parity tests' random models."""
+
+    def make(_, folder):
+        model = getattr(importlib.import_module(module), function)(**changes)
+        model.bfloat16().save_pretrained(folder)
+        return folder
+
+    return Model(make, arguments=arguments or {})
+
+
 def probe(**config):
     """Two cache groups of one kind, and a layer from another plugin."""
 
@@ -80,6 +92,9 @@ def probe(**config):
     return make
 
 
+# Shorter than would fill a page, so that short prompts cross several.
+SHORT_BLOCKS = {"mamba_block_size": 16}
+
 MODELS = {
     "smollm2": published("smollm2"),
     "gpt2": published("gpt2"),
@@ -90,6 +105,11 @@ MODELS = {
     "gemma-26b": gemma("26b"),
     "switch": Model(vllm_adapters.switch(shadow=False)),
     "shadow-residual": Model(vllm_adapters.switch(shadow=True)),
+    "nemotron-h": built("hybrid_models", "random_nemotron", SHORT_BLOCKS),
+    "no-attention": built(
+        "hybrid_models", "random_nemotron", SHORT_BLOCKS, hybrid_override_pattern="M-M"
+    ),
+    "qwen3.5": built("qwen3_5_models", "random_dense", SHORT_BLOCKS),
     "merged-groups": Model(probe()),
     "overridden-groups": Model(probe(block_size=8, cache_dtype=2), arguments={"block_size": None}),
 }

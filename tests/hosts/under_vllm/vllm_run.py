@@ -13,6 +13,13 @@ winter the lake freezes so hard that trucks can cross it. She opened the letter 
 understood what it asked of her. Copper conducts heat well, which is why cooks still prize it."""
 
 
+def assert_same(result, reference):
+    output = result.outputs[0]
+    assert list(output.token_ids) == reference.token_ids
+    logprobs = [{id: got.logprob for id, got in row.items()} for row in output.logprobs]
+    assert logprobs == reference.logprobs
+
+
 class Run:
     """One model under vLLM and in Ferrule's engine, and a record of what vLLM scheduled."""
 
@@ -36,16 +43,16 @@ class Run:
             settings["adapter"] = [each and each.lora_name for each in loras]
             for each in {*loras} - {None}:
                 self.engine.load_adapter(each.lora_name, each.lora_path)
+        for result, reference in zip(results, self.reference(prompts, **settings), strict=True):
+            assert_same(result, reference)
+        return results
+
+    def reference(self, prompts, **settings):
+        """What the engine gives for vLLM's settings."""
         if allowed := settings.pop("allowed_token_ids", None):
             others = {*range(self.engine.description["vocabulary"])} - {*allowed}
             settings["logit_bias"] = dict.fromkeys(others, -math.inf)
-        expected = self.engine.generate(prompts, top_k=0, top_p=1, **settings)
-        for result, reference in zip(results, expected, strict=True):
-            output = result.outputs[0]
-            assert list(output.token_ids) == reference.token_ids
-            logprobs = [{id: got.logprob for id, got in row.items()} for row in output.logprobs]
-            assert logprobs == reference.logprobs
-        return results
+        return self.engine.generate(prompts, top_k=0, top_p=1, **settings)
 
     def metric(self, name):
         return sum(each.value for each in self.llm.get_metrics() if each.name == f"vllm:{name}")

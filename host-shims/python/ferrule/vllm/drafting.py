@@ -30,7 +30,6 @@ class DraftingRunner(Runner):
     def __init__(self, model: StepModel, placed: Sequence[Placement], model_config: Any) -> None:
         super().__init__(model, placed, model_config)
         described = model.describe()
-        self._max_drafts: int = described["drafter"]["max_drafts"]
         self._max_length: int = model_config.max_model_len
         self._draft_groups = [
             (group, place.block_size)
@@ -70,14 +69,20 @@ class DraftingRunner(Runner):
                 request.tokens.extend(drafts)  # as history for the rows after them
                 tokens += request.tokens[request.computed : end + len(drafts)]
         if tokens:
-            starts = [each.request.computed for each in self._sequences]
+            sequences = self._sequences
+            requests = [each.request for each in sequences]
+            starts = [request.computed for request in requests]
+            lengths = [each.end + len(each.drafts) - each.request.computed for each in sequences]
             self._handle = self._model.forward(
                 tokens,
                 starts,
-                [each.end + len(each.drafts) - each.request.computed for each in self._sequences],
-                [each.rows for each in self._sequences],
-                [each.request.table_row for each in self._sequences],
-                self._switches((each.request for each in self._sequences), starts),
+                lengths,
+                [each.rows for each in sequences],
+                [request.table_row for request in requests],
+                self._switches(requests, starts),
+                self._snapshots(
+                    requests, starts, lengths, [len(each.drafts) for each in sequences]
+                ),
             )
         return True
 

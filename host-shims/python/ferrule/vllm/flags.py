@@ -72,8 +72,15 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
     "--calculate-kv-scales": ("cache_config.calculate_kv_scales", ()),
     "--kv-offloading-size": ("cache_config.kv_offloading_size", ()),
-    "--mamba-cache-dtype": ("cache_config.mamba_cache_dtype", ("auto",)),
-    "--mamba-ssm-cache-dtype": ("cache_config.mamba_ssm_cache_dtype", ("auto",)),
+    "--mamba-cache-dtype": ("cache_config.mamba_cache_dtype", ("auto", "float32")),
+    "--mamba-ssm-cache-dtype": ("cache_config.mamba_ssm_cache_dtype", ("auto", "float32")),
+    "--mamba-cache-mode": ("cache_config.mamba_cache_mode", ("none", "align")),
+    "--use-replayssm": ("cache_config.use_replayssm", ()),
+    "--mamba-backend": ("mamba_config.backend.value", ("triton",)),  # its default
+    "--mamba-prefill-backend": ("mamba_config.prefill_backend.value", ("triton",)),
+    "--mamba-ssu-algorithm": ("mamba_config.ssu_algorithm", ()),
+    "--enable-mamba-cache-stochastic-rounding": ("mamba_config.enable_stochastic_rounding", ()),
+    "--mamba-cache-philox-rounds": ("mamba_config.stochastic_rounding_philox_rounds", ()),
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", ()),
     "--offload-group-size": ("offload_config.prefetch.offload_group_size", ()),
     "--attention-backend": ("attention_config.backend", ()),
@@ -132,6 +139,16 @@ def _own_options(config: Any) -> dict[str, object]:
     return options
 
 
+def _refused_with_state(config: Any) -> Iterator[str]:
+    cache, scheduler = config.cache_config, config.scheduler_config
+    if scheduler.disable_hybrid_kv_cache_manager:
+        yield "--disable-hybrid-kv-cache-manager for a model with recurrent state"
+    if cache.enable_prefix_caching and not scheduler.enable_chunked_prefill:
+        yield "--no-enable-chunked-prefill with prefix caching of recurrent states"
+    if not cache.enable_prefix_caching and _look_up(cache, "mamba_cache_mode") == "align":
+        yield "--mamba-cache-mode align without prefix caching"
+
+
 def _refused(config: Any) -> Iterator[str]:
     for flag, (paths, honoured) in _LIMITED.items():
         for value in (_look_up(config, path) for path in paths.split()):
@@ -145,6 +162,8 @@ def _refused(config: Any) -> Iterator[str]:
             yield f"--lora-dtype {dtype} (adapters compute in the model's type)"
         if config.scheduler_config.scheduler_cls:
             yield "--scheduler-cls with --enable-lora"
+    if config.model_config.hf_config.has_state:
+        yield from _refused_with_state(config)
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
         yield "VLLM_USE_RUST_FRONTEND (that front end does not let Ferrule check a request)"
 

@@ -3,7 +3,6 @@
 The scheduler does not rely on it, and fails such a request too.
 """
 
-import traceback
 import weakref
 from typing import Any
 
@@ -17,16 +16,8 @@ _LEAST_SPARE = 16  # the model is not loaded, so an adapter is only a mapping of
 _adapters: "weakref.WeakKeyDictionary[Any, Adapters]" = weakref.WeakKeyDictionary()
 
 
-def _callers_variables() -> dict[str, Any]:
-    """vLLM does not pass a platform the request's LoRA, or the engine's config."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "process_inputs":
-            return frame.f_locals
-    return {}
-
-
-def check(prompt: list[int]) -> None:
-    variables = _callers_variables()
+def check(prompt: list[int], variables: dict[str, Any]) -> None:
+    """The variables are those of vLLM's function that has the request checked."""
     if not (lora := variables.get("lora_request")):
         return
     processor = variables["self"]

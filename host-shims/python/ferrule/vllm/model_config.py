@@ -105,6 +105,7 @@ class FerruleConfigParser(ConfigParserBase):
             max_position_embeddings=_longest_context(folder, described["max_context"]),
             default_context=described["max_context"],
             refused_tokens=described["refused_tokens"],
+            has_state=any(group["state_bytes"] for group in described["cache_groups"]),
             eos_token_id=described["end_tokens"] or None,
             dtype="bfloat16" if narrows else described["dtype"],
         )

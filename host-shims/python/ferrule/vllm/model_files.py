@@ -12,7 +12,7 @@ from ferrule._abi import Status
 from ferrule._errors import Error
 from ferrule._steps import OpenModel
 
-_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that Ferrule prefers
 _DESCRIBING = ("config.json", "generation_config.json", "tokenizer.json")
 
 
@@ -26,12 +26,15 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
         )
         return folder
 
-    folder = download(*_DESCRIBING, *([_INDEX] if weights else []))
-    index = Path(folder, _INDEX)
-    if weights and index.exists():
-        download(*set(json.loads(index.read_text())["weight_map"].values()))
-    elif weights:
-        download("model.safetensors")
+    folder = download(*_DESCRIBING)
+    for name in _WEIGHT_FILES if weights else ():
+        index = Path(folder, f"{name}.index.json")
+        download(name, index.name)
+        if Path(folder, name).exists():
+            break
+        if index.exists():
+            download(*set(json.loads(index.read_text())["weight_map"].values()))
+            break
     return folder
 
 

@@ -1,5 +1,6 @@
 """The platform that puts Ferrule's worker under vLLM's scheduler."""
 
+import traceback
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,21 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from ferrule.vllm import flags, seam
 
 _WORKER = "ferrule.vllm.worker.FerruleWorker"
+
+
+def _callers_variables() -> dict[str, Any]:
+    """vLLM does not pass a platform the request's LoRA, whether it streams, or the config."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "process_inputs":
+            return frame.f_locals
+    return {}
+
+
+def _align_state_cache(cache: Any) -> None:
+    """vLLM does this only for its own classes. In the default mode, older releases take a running
+    state for that of a prefix."""
+    if cache.enable_prefix_caching and hasattr(cache, "mamba_cache_mode"):
+        cache.mamba_cache_mode = "align"
 
 
 class FerrulePlatform(Platform):
@@ -55,14 +71,22 @@ class FerrulePlatform(Platform):
             cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
             refused = vllm_config.model_config.hf_config.refused_tokens
             cls._refused_tokens = {each["id"]: each["reason"] for each in refused}
+            if vllm_config.model_config.hf_config.has_state:
+                _align_state_cache(vllm_config.cache_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         # These need parts of vLLM that first need a platform.
+        from vllm.exceptions import VLLMValidationError
+
         from ferrule.vllm import lora_check, parameters
 
         parameters.check_request(processed_inputs, params, cls._vocabulary, cls._refused_tokens)
-        lora_check.check(processed_inputs["prompt_token_ids"])
+        variables = _callers_variables()
+        if variables.get("resumable") and variables["self"].model_config.hf_config.has_state:
+            # A turn can end before tokens that have already run, and a state cannot go back.
+            raise VLLMValidationError("Ferrule cannot stream input to a model with recurrent state")
+        lora_check.check(processed_inputs["prompt_token_ids"], variables)
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -13,6 +13,7 @@ from ferrule._steps import SAMPLE_ROW, StepModel, address
 from ferrule.vllm.adapters import Choice
 from ferrule.vllm.logprobs import PromptScores
 from ferrule.vllm.parameters import MOST_BIAS
+from ferrule.vllm.state_table import Blocks, StateTable
 
 Mask = npt.NDArray[np.uint32]
 
@@ -66,6 +67,8 @@ class Request:
         self.prompt_length = prompt_length
         self.computed = 0
         self.table_row = -1
+        self.states: StateTable | None = None
+        self.state_row: list[Blocks] = []  # what its row of the recurrent groups holds
         self.output_row = -1  # in the last step that sampled for it
         self.choice: Choice | None = None
         self._routed = self._carry = 0  # a count of tokens, and the carry after them

@@ -6,7 +6,7 @@ tokens by row, on the device, and only a row that needs its whole history waits 
 
 import random
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from ctypes import c_void_p
 from typing import Any
 
@@ -15,11 +15,12 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ferrule._abi import FR_NO_TOKEN, FR_ROW_LOGPROBS, FR_ROW_SCORE
 from ferrule._errors import Error
-from ferrule._steps import SAMPLE_ROW, StepModel, Switches
+from ferrule._steps import SAMPLE_ROW, Snapshots, StepModel, Switches
 from ferrule.vllm import logprobs, seam
 from ferrule.vllm.adapters import Choice
 from ferrule.vllm.cache import Placement
 from ferrule.vllm.request import Request
+from ferrule.vllm.state_table import StateTable
 
 _WANTS_INDEX = seam.has_field(ModelRunnerOutput, "req_id_to_index")
 _FIRST_PREVIOUS_TOKEN = -2  # FR_PREVIOUS_TOKEN(0); later rows count down
@@ -102,7 +103,10 @@ class Runner:
     def __init__(self, model: StepModel, placed: Sequence[Placement], model_config: Any) -> None:
         described = model.describe()
         self._model = model
-        self._tables = [(group, place.table) for group, place in enumerate(placed)]
+        states = sum(group["state_bytes"] > 0 for group in described["cache_groups"])
+        self._state_places = placed[:states]
+        self._tables = [(group, place.table) for group, place in enumerate(placed)][states:]
+        self._max_drafts: int = described["drafter"]["max_drafts"] if "drafter" in described else 0
         self._vocabulary: int = described["vocabulary"]
         self._max_outputs: int = described["limits"]["max_outputs"]
         self._routes: bool = described["routes"]
@@ -124,6 +128,8 @@ class Runner:
     def _add_blocks(self, request: Request, blocks: Sequence[Sequence[int]]) -> None:
         for group, table in self._tables:
             self._model.tables.append(request.table_row, group, blocks[table])
+        if request.states:
+            request.states.extend([blocks[place.table] for place in self._state_places])
 
     def _admit(
         self,
@@ -139,6 +145,8 @@ class Runner:
         request = Request(params, tokens, prompt_length, seed, self._vocabulary)
         request.table_row = self._model.tables.take_row()
         request.choice = choice
+        if self._state_places:
+            request.states = StateTable(self._state_places[0].block_size, self._max_drafts)
         self._has_switches |= choice is not None
         self._requests[request_id] = request
         self._scoring += request.scores is not None
@@ -168,10 +176,10 @@ class Runner:
         if scheduled.kv_cache_block_copies:
             self._model.copy_blocks(scheduled.kv_cache_block_copies)
 
-    def _switches(self, members: Iterable[Request], starts: list[int]) -> Switches | None:
+    def _switches(self, requests: list[Request], starts: list[int]) -> Switches | None:
         if not self._has_switches:
             return None
-        requests, carries = list(members), None
+        carries = None
         if self._routes:
             pairs = zip(requests, starts, strict=True)
             carries = array("Q", [each.carry_before(start, self._model) for each, start in pairs])
@@ -183,6 +191,27 @@ class Runner:
             carries, adapters, array("i", [each.start if each else 0 for each in choices])
         )
 
+    def _snapshots(
+        self, requests: list[Request], starts: list[int], counts: list[int], drafts: Sequence[int]
+    ) -> Snapshots | None:
+        """Also fills the recurrent groups' rows. The counts include any drafts."""
+        if not self._state_places:
+            return None
+        made = Snapshots(array("i"), array("i"))
+        for i, request in enumerate(requests):
+            assert request.states
+            guessed = drafts[i] if drafts else 0
+            end = starts[i] + counts[i] - guessed
+            source, targets = request.states.plan(starts[i], end, guessed)
+            made.counts.append(len(targets))
+            made.ends.extend(targets)
+            row = [source, *targets.values()]
+            if row != request.state_row:
+                request.state_row = row
+                for group, blocks in enumerate(zip(*row, strict=True)):
+                    self._model.tables.replace(request.table_row, group, blocks)
+        return made
+
     def _score(self, request_id: str, scores: logprobs.PromptScores, end: int) -> None:
         """Runs the prompt up to `end` in steps of its own, as many rows as have room for logits."""
         request = self._requests[request_id]
@@ -191,8 +220,9 @@ class Runner:
             count = min(end - start, self._max_outputs)
             tokens = request.tokens[start : start + count + 1].tolist()
             switches = self._switches([request], [start])
+            snapshots = self._snapshots([request], [start], [count], ())
             step = self._model.forward(
-                tokens[:-1], [start], [count], [count], [request.table_row], switches
+                tokens[:-1], [start], [count], [count], [request.table_row], switches, snapshots
             )
             rows = (SAMPLE_ROW.pack(0, 0, 0, 0, 0, flags, each, scores.top) for each in tokens[1:])
             self._model.sample(step, b"".join(rows))
@@ -266,9 +296,12 @@ class Runner:
             raise RuntimeError("vLLM scheduled tokens that it has not given to Ferrule's worker")
         handle = None
         if tokens:
-            running = (requests[id] for id, count in scheduled_counts.items() if count)
+            running = [requests[id] for id, count in scheduled_counts.items() if count]
             switches = self._switches(running, starts)
-            handle = self._model.forward(tokens, starts, counts, outputs, table_rows, switches)
+            snapshots = self._snapshots(running, starts, counts, ())
+            handle = self._model.forward(
+                tokens, starts, counts, outputs, table_rows, switches, snapshots
+            )
         members = Members(ids + unsampled_ids, sampled)
         return Step(self._model, handle, members, positions, prompt_scores)
 
@@ -288,7 +321,10 @@ class Runner:
         ones = [1] * len(starts)
         tokens = [*range(_FIRST_PREVIOUS_TOKEN, _FIRST_PREVIOUS_TOKEN - len(starts), -1)]
         switches = self._switches(members.sampled, starts)
-        handle = self._model.forward(tokens, starts, ones, ones, members.table_rows, switches)
+        snapshots = self._snapshots(members.sampled, starts, ones, ())
+        handle = self._model.forward(
+            tokens, starts, ones, ones, members.table_rows, switches, snapshots
+        )
         return Step(self._model, handle, members, [start + 1 for start in starts], {})
 
     def forward(self, scheduled: Any) -> bool:

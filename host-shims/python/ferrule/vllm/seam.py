@@ -39,6 +39,7 @@ _NEEDED = {
         "scheduled_spec_decode_tokens total_num_scheduled_tokens finished_req_ids "
         "kv_cache_block_copies",
     },
+    "vllm.v1.kv_cache_interface": {"MambaSpec": "block_size shapes dtypes"},
     "vllm.v1.outputs": {
         "AsyncModelRunnerOutput": "get_output",
         "DraftTokenIds": "req_ids draft_token_ids",

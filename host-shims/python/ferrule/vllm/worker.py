@@ -1,5 +1,6 @@
 """The worker that vLLM's executor calls, method by method, to start a model and run it."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -8,8 +9,8 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ferrule._errors import Error
-from ferrule._steps import StepModel
-from ferrule.vllm import adapters, flags, model_files
+from ferrule._steps import OpenModel, StepModel
+from ferrule.vllm import adapters, flags, model_files, state_pages
 from ferrule.vllm.cache import CachePlan
 from ferrule.vllm.drafting import DraftingRunner
 from ferrule.vllm.runner import Runner
@@ -42,6 +43,10 @@ class FerruleWorker(WorkerBase):
             options["draft"] = model_files.fetch(
                 drafter.model, revision=drafter.revision, **hub_options
             )
+        if self.model_config.hf_config.has_state:
+            with contextlib.closing(OpenModel(folder, options)) as unsplit:
+                groups = unsplit.describe()["cache_groups"]
+            options["state_group_layers"] = state_pages.layers_per_group(groups, self.vllm_config)
         self._model = StepModel(folder, options)
         on_cpu = self._model.describe()["device"]["kind"] == "cpu"
         if on_cpu and options["memory_fraction"] and flags.memory_is_defaulted(self.vllm_config):
@@ -61,6 +66,8 @@ class FerruleWorker(WorkerBase):
             described["dtype"],
             described["device"]["name"],
         )
+        if self.model_config.hf_config.has_state:
+            _logger.info("Ferrule's cache has %s", self._plan.summary())
         if "drafter" in described:
             _logger.info("Ferrule drafts with %(name)s, which %(summary)s", described["drafter"])
         for warning in described["warnings"]:
