@@ -18,6 +18,7 @@
 #define FRK_MAX_ROTARY_SIZE 64 /* by which a latent group's head may be larger */
 #define FRK_MAX_EXPANDED_SIZE 256
 #define FRK_MAX_HEADS_PER_TASK 8
+#define FRK_MAX_LATENT_HEADS_PER_TASK 16
 #define FRK_SPLIT_MULTIPLE 16
 
 /* Attention layers of one geometry, or recurrent layers, which share block ids. */

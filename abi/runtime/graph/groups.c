@@ -23,7 +23,8 @@ static cache_group derive_group(const graph *g, const node *attention, fr_dtype 
     }
     shape->kv_heads = stored_width / shape->head_size;
     shape->split_tokens = DEFAULT_SPLIT_TOKENS;
-    shape->heads_per_task = FRK_MAX_HEADS_PER_TASK;
+    shape->heads_per_task =
+        shape->latent_size ? FRK_MAX_LATENT_HEADS_PER_TASK : FRK_MAX_HEADS_PER_TASK;
     while (shape->heads / shape->kv_heads % shape->heads_per_task != 0) {
         shape->heads_per_task--;
     }
