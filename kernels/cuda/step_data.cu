@@ -1,5 +1,6 @@
 // Laying out a step's data and writing it to the staging buffer.
 #include "attention.cuh"
+#include "latent.cuh"
 #include "step_data.cuh"
 
 namespace {
@@ -217,8 +218,9 @@ size_t write_step(frk_device *device, const frk_step &step, const step_data &to)
                 group.table_starts[i] =
                     i < step.row_counts[set] ? starts[step.rows[set][i].sequence] : 0;
             }
-            device->attention_loads[g * FRK_ROW_SET_COUNT + set] = plan_attention(
-                device, program.groups[g], step.rows[set], step.row_counts[set], group);
+            auto plan = program.groups[g].latent_size ? plan_latent_attention : plan_attention;
+            device->attention_loads[g * FRK_ROW_SET_COUNT + set] =
+                plan(device, program.groups[g], step.rows[set], step.row_counts[set], group);
         }
     }
     std::copy_n(step.blocks, step.block_count, to.blocks);
