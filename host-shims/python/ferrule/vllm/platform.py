@@ -1,5 +1,6 @@
 """The platform that puts Ferrule's worker under vLLM's scheduler."""
 
+import inspect
 import traceback
 from typing import Any, ClassVar
 
@@ -13,10 +14,17 @@ _WORKER = "ferrule.vllm.worker.FerruleWorker"
 
 def _callers_variables() -> dict[str, Any]:
     """vLLM does not pass a platform the request's LoRA, whether it streams, or the config."""
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "process_inputs":
             return frame.f_locals
     return {}
+
+
+def _mislabels_states_when_async(cache: Any) -> bool:
+    """The releases that have cache modes then key a prompt's last state again, after the next step
+    has overwritten it."""
+    hits_within_blocks = cache.enable_prefix_caching and cache.prefix_match_unit
+    return bool(hits_within_blocks) and hasattr(cache, "mamba_cache_mode")
 
 
 def _align_state_cache(cache: Any) -> None:
@@ -50,6 +58,8 @@ class FerrulePlatform(Platform):
         model = vllm_config.model_config
         if model is not None and vllm_config.parallel_config.worker_cls != _WORKER:
             flags.check(vllm_config)
+            if model.hf_config.has_state and _mislabels_states_when_async(vllm_config.cache_config):
+                vllm_config.scheduler_config.async_scheduling = False
             if model.original_max_model_len is None:
                 model.max_model_len = min(model.max_model_len, model.hf_config.default_context)
             graph_mode = vllm_config.compilation_config.cudagraph_mode  # NONE, if it is set
