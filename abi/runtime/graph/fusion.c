@@ -131,6 +131,22 @@ static bool fuse_heads(graph *g, const node *attention) {
     return true;
 }
 
+/* Queries and compressed keys of one input are one product, whose heads are only copied. */
+static bool fuse_latent_inputs(graph *g, const node *attention) {
+    node_id queries = attention->inputs[0];
+    node_id compressed = input_of(g, attention->inputs[1]);
+    if (!available(g, queries, NODE_LINEAR) || !available(g, compressed, NODE_LINEAR) ||
+        input_of(g, queries) != input_of(g, compressed)) {
+        return true;
+    }
+    int32_t widths = graph_node(g, queries)->width | graph_node(g, compressed)->width | 64;
+    fusion fused = {.epilogue = FRK_HEADS,
+                    .head_size = widths & -widths,
+                    .segment_count = 2,
+                    .segments = {{queries, .result = queries}, {compressed, .result = compressed}}};
+    return add_fusion(g, fused, queries < compressed ? queries : compressed);
+}
+
 static bool is_activation(const node *n) {
     return n && n->kind == NODE_UNARY && n->unary.function < FR_SCALE;
 }
@@ -237,6 +253,9 @@ static bool fuse_into(graph *g, node_id id) {
     const node *n = graph_node(g, id);
     if (n->kind == NODE_ATTENTION) {
         return fuse_heads(g, n);
+    }
+    if (n->kind == NODE_LATENT_ATTENTION) {
+        return fuse_latent_inputs(g, n);
     }
     for (int side = 0; n->kind == NODE_BINARY && side < 2 && !n->fusion; side++) {
         node_id one = n->inputs[side];
