@@ -65,6 +65,7 @@ void accept_bytes(const checker *check, const void *device, size_t bytes) {
 /* As a share of the largest value, or of 1, which is the size of the terms of any sum here. */
 static double arithmetic_tolerance(const checker *check) {
     bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION ||
+                   check->op->kind == FRK_OP_LATENT_ATTENTION ||
                    check->op->kind == FRK_OP_EXPERTS || check->op->kind == FRK_OP_CROSS;
     if (product && check->rig->settings.compute == FR_BFLOAT16) {
         return 0x1p-6;

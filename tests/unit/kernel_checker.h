@@ -30,6 +30,8 @@ void rotate(const checker *check, const frk_rope *rope, double *head);
 double dot(const double *values, const void *stored, fr_dtype type, int32_t count);
 
 /* Each checks the current row of one kind of operation. */
+void check_latent_store(checker *check, const frk_latent_store *op);
+void check_latent_attention(checker *check, const frk_latent_attention *op);
 void check_route(checker *check, const frk_route *op);
 void check_experts(checker *check, const frk_experts *op);
 
