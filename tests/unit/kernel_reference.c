@@ -231,7 +231,10 @@ static void check_row(checker *check, const frk_op *op) {
         check_cross(check, &op->cross);
         break;
     case FRK_OP_LATENT_STORE:
+        check_latent_store(check, &op->latent_store);
+        break;
     case FRK_OP_LATENT_ATTENTION:
+        check_latent_attention(check, &op->latent_attention);
         break;
     case FRK_OP_STATE: /* test_step_drafting runs it */
     case FRK_OP_CALL:
