@@ -33,7 +33,10 @@ static int32_t query_width(latent_shape shape) {
 /* The store, and then the attention, which it returns. */
 static frk_op *add_pair(kernel_rig *rig, latent_shape shape, frk_cache_group group,
                         frk_view compressed, frk_view queries) {
+    bool misaligned = rig->misaligned;
+    rig->misaligned = false; /* a cache never is */
     frk_latent_store store = {.in = compressed, .cache = {rig_group(rig, group), 1}};
+    rig->misaligned = misaligned;
     store.norm = rig_rms_norm(rig, shape.latent);
     store.rope = rig_rope(rig, shape.rotary / 2, shape.heads % 2 == 0);
     frk_latent_attention op = {queries, store.rope, .key_size = shape.key_size,
@@ -122,14 +125,14 @@ static void any_block_size_and_split(void **state) {
 }
 
 static void gathered_wide_and_misaligned_views(void **state) {
-    for (int i = 0; i < 4; i++) {
+    enum { USUAL, WIDE, MISALIGNED_QUERIES, ALL_MISALIGNED, CASES };
+    for (int i = 0; i < CASES; i++) {
         kernel_rig *rig = rig_start(state, usual_limits);
-        rig->misaligned = i == 3;
-        frk_view compressed = rig_input(rig, small.latent + small.rotary, FR_FLOAT32);
-        rig->misaligned = i >= 2;
+        rig->misaligned = i >= MISALIGNED_QUERIES;
         frk_view queries =
-            rig_input(rig, query_width(small), i == 1 ? FR_FLOAT32 : rig_narrow_type(rig));
-        rig->misaligned = i == 3;
+            rig_input(rig, query_width(small), i == WIDE ? FR_FLOAT32 : rig_narrow_type(rig));
+        rig->misaligned = i == ALL_MISALIGNED;
+        frk_view compressed = rig_input(rig, small.latent + small.rotary, FR_FLOAT32);
         frk_op *op =
             add_pair(rig, small, geometry(small, FR_BFLOAT16), compressed, gathered(queries));
         op->rows = FRK_OUTPUT_ROWS;
