@@ -34,5 +34,7 @@ void check_latent_store(checker *check, const frk_latent_store *op);
 void check_latent_attention(checker *check, const frk_latent_attention *op);
 void check_route(checker *check, const frk_route *op);
 void check_experts(checker *check, const frk_experts *op);
+/* Checks a whole run and its snapshots, at its first row. */
+void check_mamba2(checker *check, const frk_mamba2 *op);
 
 #endif
