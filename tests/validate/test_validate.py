@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+import deepseek_models
 import eagle3_heads
 import gemma_models
 import granite_models
 import hybrid_models
+import qwen3_5_models
 
 ANYWHERE = ["exports", "batching", "prefix", "leftovers", "rollback", "drafts"]
 ON_CUDA = ["padding", "graphs", "devices"]
@@ -302,6 +304,9 @@ STATEFUL_AND_LATENT = {
         lambda: hybrid_models.random_nemotron(hybrid_override_pattern="M-M"),
     ),
     "granite-h": ("granite", hybrid_models.random_granite),
+    "qwen3.5": ("qwen3-5", qwen3_5_models.random_dense),
+    "qwen3.5 with experts": ("qwen3-5", qwen3_5_models.random_sparse),
+    "deepseek-v3": ("deepseek-v3", deepseek_models.random_model),
 }
 
 

@@ -31,7 +31,10 @@ def assert_some_accepted_and_some_not(r):
 
 
 @pytest.mark.parametrize("method", ["eagle3", "ngram"])
-@pytest.mark.parametrize(("name", "blocks"), [("gemma-e2b", 70), ("nemotron-h", 110)])
+@pytest.mark.parametrize(
+    ("name", "blocks"),
+    [("gemma-e2b", 70), ("nemotron-h", 110), ("qwen3.5", 110), ("deepseek-v3", 40)],
+)
 def test_preemption_chunks_and_a_second_turn(
     run, folder_of, tmp_path, device, name, blocks, method
 ):

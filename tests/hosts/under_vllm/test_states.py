@@ -28,9 +28,14 @@ def block_sizes(llm):
     return {getattr(each, "block_size", None) or each.kv_cache_spec.block_size for each in groups}
 
 
-def test_a_hit_never_finds_a_running_state(run):
-    """In older releases' default cache mode, a prompt's blocks are cached without being written."""
-    r = run(HYBRID, "cpu")
+def test_a_prompt_leaves_states_only_where_its_chunks_end(run):
+    """In older releases' default cache mode, vLLM takes a state for every block of a prompt, though
+    it has sized the cache for one, and caches them all."""
+    r = run(HYBRID, "cpu", max_model_len=512, max_num_batched_tokens=512)
+    r.generate([r.prompt(400, seed=0)], 1)
+    [admitted] = r.scheduled[0].scheduled_new_reqs
+    assert sorted(sum(map(bool, blocks)) for blocks in admitted.block_ids)[:3] == [1] * 3
+
     trunk = r.prompt(90, seed=1)
     r.generate([trunk], 30)
     prompts = [trunk[:length] + r.prompt(5, seed=2) for length in (85, 50, 50, 20, 20)]
@@ -39,7 +44,7 @@ def test_a_hit_never_finds_a_running_state(run):
 
 
 def test_attention_blocks_are_as_long_as_the_states(run):
-    """Given shorter ones, 0.30 ends its chunks between the lengths that it caches states for."""
+    """Given shorter ones, 0.26 does not start, and 0.30 caches states where no chunk ended."""
     r = run(HYBRID, "cpu", block_size=16, mamba_block_size=None, max_num_batched_tokens=90)
     trunk = r.prompt(150, seed=1)
     r.generate([trunk], 4)
@@ -119,7 +124,7 @@ def test_conversations_that_fork_stop_and_are_preempted(run, folder_of, tmp_path
 @pytest.mark.parametrize("caches_prefixes", [True, False])
 @pytest.mark.parametrize(
     ("shape", "groups", "block_size"),
-    [("nemotron-nano-9b-v2", 9, 992), ("nemotron-3-nano-30b-a3b", 12, 720)],
+    [("nemotron-nano-9b-v2", 9, 992), ("nemotron-3-nano-30b-a3b", 12, 720), ("qwen3.5-9b", 2, 816)],
 )
 def test_published_shapes_fill_their_pages(shape, groups, block_size, caches_prefixes):
     from ferrule.vllm import cache, state_pages

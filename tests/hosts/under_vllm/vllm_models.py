@@ -110,6 +110,7 @@ MODELS = {
         "hybrid_models", "random_nemotron", SHORT_BLOCKS, hybrid_override_pattern="M-M"
     ),
     "qwen3.5": built("qwen3_5_models", "random_dense", SHORT_BLOCKS),
+    "deepseek-v3": built("deepseek_models", "random_model"),
     "merged-groups": Model(probe()),
     "overridden-groups": Model(probe(block_size=8, cache_dtype=2), arguments={"block_size": None}),
 }

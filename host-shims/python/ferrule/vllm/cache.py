@@ -71,7 +71,7 @@ class CachePlan:
     def _attention_block_sizes(self, wanted: int, config: Any) -> list[int]:
         sizes = [group["block_size"] if _is_fixed(group) else wanted for group in self._attention]
         # Without its hybrid manager, vLLM has one block size for all. And where it caches states,
-        # some releases reuse the wrong ones if the sizes differ.
+        # older releases take the shortest block for the distance between them.
         if config.scheduler_config.disable_hybrid_kv_cache_manager or (
             self._states and self._caches_prefixes
         ):
