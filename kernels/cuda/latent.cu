@@ -168,7 +168,7 @@ void add_latent_needs(const frk_device *device, const frk_program &program,
     }
 }
 
-cudaError_t configure_latent_kernels(const frk_device *) {
+cudaError_t configure_latent_kernels() {
     cudaError_t result = allow_shared(latent_store_kernel, 0);
     result = result == cudaSuccess ? configure_latent_products() : result;
     return result == cudaSuccess ? configure_latent_attend() : result;
@@ -186,7 +186,7 @@ void enqueue_latent_store(pass &p, const frk_latent_store &op) {
              resolve_head_steps(p, steps));
 }
 
-fr_status enqueue_latent_attention(pass &p, const frk_latent_attention &op, fr_error *) {
+void enqueue_latent_attention(pass &p, const frk_latent_attention &op) {
     const frk_program &program = *p.device->program;
     const frk_cache_group &group = program.groups[op.cache.group];
     carver block = {p.device->workspace.partials, 0};
@@ -211,5 +211,4 @@ fr_status enqueue_latent_attention(pass &p, const frk_latent_attention &op, fr_e
     launch_absorb(p, arguments);
     launch_latent_attend(p, arguments, p.loads[op.cache.group * FRK_ROW_SET_COUNT + p.set]);
     launch_expand(p, arguments);
-    return FR_OK;
 }

@@ -41,13 +41,13 @@ struct latent_arguments {
 };
 
 void add_latent_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
-cudaError_t configure_latent_kernels(const frk_device *device);
+cudaError_t configure_latent_kernels();
 
 // As plan_attention. The first piece of every decoded row comes before all later pieces.
 attention_load plan_latent_attention(const frk_device *device, const frk_cache_group &group,
                                      const frk_row *rows, int32_t count, const group_data &work);
 void enqueue_latent_store(pass &p, const frk_latent_store &op);
-fr_status enqueue_latent_attention(pass &p, const frk_latent_attention &op, fr_error *error);
+void enqueue_latent_attention(pass &p, const frk_latent_attention &op);
 
 cudaError_t configure_latent_products();
 void launch_absorb(pass &p, const latent_arguments &arguments);

@@ -66,7 +66,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     CUDA_TRY(configure_cross_kernels(device));
     CUDA_TRY(configure_attention_kernels(device));
     CUDA_TRY(configure_expert_kernels());
-    CUDA_TRY(configure_latent_kernels(device));
+    CUDA_TRY(configure_latent_kernels());
     CUDA_TRY(configure_mamba2_kernels(device));
     return FR_OK;
 }
@@ -153,7 +153,7 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
     } else if (op.kind == FRK_OP_LATENT_STORE) {
         enqueue_latent_store(p, op.latent_store);
     } else if (op.kind == FRK_OP_LATENT_ATTENTION) {
-        FR_TRY(enqueue_latent_attention(p, op.latent_attention, error));
+        enqueue_latent_attention(p, op.latent_attention);
     } else if (op.kind == FRK_OP_MAMBA2) {
         enqueue_mamba2(p, op.mamba2);
     } else if (op.kind == FRK_OP_CALL) {
