@@ -11,6 +11,7 @@ import eagle3_heads
 import ferrule
 import hybrid_models
 import oracle
+import qwen3_5_models
 
 VOCABULARY, DRAFTS, SPACING = hybrid_models.VOCABULARY, 4, 32
 PROMPTS = [[i, *oracle.random_ids(length, VOCABULARY)] for i, length in enumerate((0, 9, 40, 150))]
@@ -19,6 +20,7 @@ MODELS = {
     "nemotron": hybrid_models.random_nemotron,
     "no attention": lambda: hybrid_models.random_nemotron(hybrid_override_pattern="M-M"),
     "granite": hybrid_models.random_granite,
+    "qwen3.5": lambda: qwen3_5_models.random_dense(vocab_size=VOCABULARY),
 }
 
 
