@@ -107,6 +107,9 @@ typedef struct frk_program {
     frk_drafter drafter;
     bool has_shadows;  /* steps may have shadow rows, which max_rows includes */
     bool has_adapters; /* so warm_up should expect deltas; any program may be given them */
+    /* Every sequence starts at position 0, and its last row is its one output row. No step has
+     * shadow rows or is captured. */
+    bool whole_sequences;
 } frk_program;
 
 /* The part of a program that one step runs. */
@@ -169,8 +172,36 @@ typedef struct frk_step {
     const int32_t *table_starts;
     const int32_t *blocks;
     size_t block_count;
-    bool may_capture; /* every layer allows this batch to replay a captured graph */
+    bool may_capture;           /* every layer allows this batch to replay a captured graph */
+    const int32_t *pool_starts; /* each sequence's first pooled position; NULL is 0 each */
+    float *results; /* from allocate_shared, for a copy of the output rows' logits; may be NULL */
 } frk_step;
+
+/* In a program of whole sequences. */
+FRK_INLINE int32_t frk_sequence_length(const frk_step *step, int32_t sequence) {
+    return step->rows[FRK_OUTPUT_ROWS][sequence].position + 1;
+}
+
+/* The end of the keys that bidirectional attention sees. They begin at frk_first_visible. */
+FRK_INLINE int32_t frk_end_of_visible(int32_t window, int32_t position, int32_t length) {
+    return window > 0 && window < length - position ? position + window : length;
+}
+
+FRK_INLINE float frk_distance_bias(const frk_bidirectional *op, int32_t head, int32_t distance) {
+    int32_t reach = op->bias_reach;
+    int32_t near = distance < -reach ? -reach : distance > reach ? reach : distance;
+    int32_t heads = op->queries.width / op->head_size;
+    return op->bias[(int32_t)op->buckets[reach + near] * heads + head];
+}
+
+/* What a mean's sum over the positions from first to before end is divided by. */
+FRK_INLINE float frk_pool_divisor(fr_pool_function function, int32_t first, int32_t end) {
+    float count = end > first ? (float)(end - first) : 1.0F;
+    if (function == FR_POOL_WEIGHTED_MEAN) {
+        return count * 0.5F * ((float)first + (float)end + 1.0F);
+    }
+    return function == FR_POOL_ROOT_MEAN ? sqrtf(count) : count;
+}
 
 /* Writes a run for each sequence and a target for each of all rows, for a recurrent group. A
  * program with such a group has no shadow rows. */
@@ -271,8 +302,8 @@ typedef struct frk_backend {
      * type. Otherwise, when computing in bfloat16, matrices are converted to it. */
     bool uses_host_memory;
     /* When computing in bfloat16, it takes bfloat16 views: as the output of a linear other than
-     * FRK_RESIDUAL, as the input of a linear without a norm, and as the queries, input or output of
-     * attention of either kind and of Mamba-2. */
+     * FRK_RESIDUAL, as the input of a linear without a norm, and as any input or output of
+     * attention of any kind and of Mamba-2. */
     bool narrows_activations;
 
     fr_status (*open)(const frk_settings *settings, frk_device **device, fr_error *error);
@@ -316,6 +347,9 @@ typedef struct frk_backend {
 } frk_backend;
 
 const frk_backend *frk_cpu_backend(void);
+
+/* The cores that the process may use. */
+int32_t frk_usable_cores(void);
 
 /* The one export of libferrule-cuda.so. */
 FR_API const frk_backend *frk_cuda_backend(void);

@@ -59,6 +59,8 @@ typedef struct frk_embed {
     frk_matrix table;
     bool by_position; /* instead of by token */
     frk_view out;
+    bool by_count; /* instead of either, as fr_embed_by_count says; needs whole sequences */
+    int32_t padding;
 } frk_embed;
 
 /* Copies each row's entry of frk_step.states. Padding rows get zeroes. */
@@ -144,6 +146,29 @@ typedef struct frk_attention {
     float soft_cap; /* scores become soft_cap * tanh(score / soft_cap); 0 is none */
     frk_view out;
 } frk_attention;
+
+/* As fr_bidirectional_desc says, on all rows, which are whole sequences. */
+typedef struct frk_bidirectional {
+    frk_view queries;
+    frk_view keys;
+    frk_view values;
+    int32_t head_size;
+    int32_t window;
+    float scale;
+    float soft_cap;
+    const float *bias;    /* [buckets][heads]; may be NULL */
+    const float *buckets; /* of the distances from -bias_reach to bias_reach */
+    int32_t bias_reach;
+    frk_view out;
+} frk_bidirectional;
+
+/* Runs on the output rows of whole sequences, and reads all rows. If no token is pooled, the first
+ * is that at position 0, the maximum is -INFINITY, and the means are zero. */
+typedef struct frk_pool {
+    frk_view in;               /* not gathered */
+    fr_pool_function function; /* not FR_POOL_LAST, which is any value on the output rows */
+    frk_view out;
+} frk_pool;
 
 /* Puts [norm(latent) | rope(rotary key)] in a latent group's cache, in that order. */
 typedef struct frk_latent_store {
@@ -324,6 +349,8 @@ typedef enum frk_op_kind {
     FRK_OP_LATENT_STORE,
     FRK_OP_LATENT_ATTENTION,
     FRK_OP_MAMBA2,
+    FRK_OP_BIDIRECTIONAL,
+    FRK_OP_POOL,
     FRK_OP_CALL,
 } frk_op_kind;
 
@@ -347,6 +374,8 @@ typedef struct frk_op {
         frk_latent_store latent_store;
         frk_latent_attention latent_attention;
         frk_mamba2 mamba2;
+        frk_bidirectional bidirectional;
+        frk_pool pool;
         frk_call call;
     };
 } frk_op;

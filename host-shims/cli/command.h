@@ -46,6 +46,7 @@ typedef struct command {
 extern const command bench_command;
 extern const command compose_command;
 extern const command download_command;
+extern const command embed_command;
 extern const command inspect_command;
 extern const command path_command;
 extern const command plugins_command;

@@ -11,8 +11,8 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &run_command,      &inspect_command, &validate_command, &bench_command, &compose_command,
-    &download_command, &plugins_command, &path_command,     NULL,
+    &run_command,     &embed_command,    &inspect_command, &validate_command, &bench_command,
+    &compose_command, &download_command, &plugins_command, &path_command,     NULL,
 };
 
 static void print_overview(FILE *stream) {

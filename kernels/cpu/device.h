@@ -115,6 +115,10 @@ size_t cpu_attention_scratch(const frk_program *program, const frk_cache_group *
 size_t cpu_attention_piece_floats(const frk_device *device);
 void cpu_attention(const cpu_run *run);
 
+/* bidirectional.c */
+size_t cpu_bidirectional_scratch(const frk_program *program, const frk_bidirectional *op);
+void cpu_bidirectional(const cpu_run *run);
+
 /* latent.c */
 size_t cpu_latent_scratch(const frk_program *program, const frk_op *op);
 size_t cpu_latent_space_bytes(const frk_program *program, const frk_op *op);
@@ -140,7 +144,7 @@ void cpu_heads(const cpu_run *run);
 float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsilon);
 /* out[i] = in[i] * factor * gain[i], where gain may be NULL and out may be in. */
 void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain);
-/* Embedding, normalising, routing, and the elementwise and reducing operations. */
+/* Embedding, normalising, routing, pooling, and the elementwise and reducing operations. */
 void cpu_rowwise(const cpu_run *run);
 
 /* route.c */

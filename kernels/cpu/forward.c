@@ -32,6 +32,8 @@ static size_t scratch_for(const frk_device *device, const frk_program *program, 
         return cpu_latent_scratch(program, op);
     case FRK_OP_MAMBA2:
         return cpu_mamba2_scratch(&op->mamba2);
+    case FRK_OP_BIDIRECTIONAL:
+        return cpu_bidirectional_scratch(program, &op->bidirectional);
     default:
         return 0;
     }
@@ -177,6 +179,9 @@ static fr_status run_op(const cpu_run *run, fr_error *error) {
     case FRK_OP_MAMBA2:
         cpu_mamba2(run);
         break;
+    case FRK_OP_BIDIRECTIONAL:
+        cpu_bidirectional(run);
+        break;
     default:
         cpu_rowwise(run);
     }
@@ -198,5 +203,9 @@ fr_status cpu_forward(frk_device *device, const frk_step *step, bool *replayed_g
         status = run.row_count > 0 ? run_op(&run, error) : FR_OK;
     }
     fesetenv(&hosts);
+    if (step->results) {
+        memcpy(step->results, frk_view_data(&pass.logits, step->slot),
+               (size_t)step->row_counts[FRK_OUTPUT_ROWS] * pass.logits.stride);
+    }
     return status;
 }

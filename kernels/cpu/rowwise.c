@@ -45,9 +45,21 @@ static int32_t token_of(const cpu_run *run, int32_t row) {
     return token == FR_NO_TOKEN ? 0 : token;
 }
 
+static int32_t count_of(const cpu_run *run, int32_t row, int32_t padding) {
+    const int32_t *own = run->step->tokens + run->rows[row].source;
+    int32_t count = 0;
+    for (int32_t back = 0; back <= run->rows[row].position; back++) {
+        count += own[-back] != padding;
+    }
+    return *own == padding ? 0 : count;
+}
+
 static void embed_row(const cpu_run *run, int32_t row) {
     const frk_embed *op = &run->op->embed;
     size_t entry = (size_t)(op->by_position ? run->rows[row].position : token_of(run, row));
+    if (op->by_count) {
+        entry = (size_t)op->padding + (size_t)count_of(run, row, op->padding);
+    }
     size_t width = (size_t)op->table.columns;
     float *out = cpu_view_row(run, &op->out, row);
     for (size_t i = 0; i < width; i++) {
@@ -137,6 +149,35 @@ static void reduce_row(const cpu_run *run, int32_t row) {
     }
 }
 
+static void pool_row(const cpu_run *run, int32_t row) {
+    const frk_pool *op = &run->op->pool;
+    int32_t origin = run->rows[row].source - run->rows[row].position;
+    int32_t end = run->rows[row].position + 1;
+    int32_t first = run->step->pool_starts ? run->step->pool_starts[row] : 0;
+    int32_t width = op->out.width;
+    float *out = cpu_view_row(run, &op->out, row);
+    if (op->function == FR_POOL_FIRST) {
+        const float *in = cpu_view_row(run, &op->in, origin + (first < end ? first : 0));
+        memcpy(out, in, (size_t)width * sizeof *out);
+        return;
+    }
+    bool takes_maximum = op->function == FR_POOL_MAX;
+    for (int32_t i = 0; i < width; i++) {
+        out[i] = takes_maximum ? -INFINITY : 0.0F;
+    }
+    for (int32_t position = first; position < end; position++) {
+        const float *in = cpu_view_row(run, &op->in, origin + position);
+        float weight = op->function == FR_POOL_WEIGHTED_MEAN ? (float)(position + 1) : 1.0F;
+        for (int32_t i = 0; i < width; i++) {
+            float larger = in[i] > out[i] || isnan(in[i]) ? in[i] : out[i];
+            out[i] = takes_maximum ? larger : out[i] + weight * in[i];
+        }
+    }
+    if (!takes_maximum) {
+        cpu_scale(out, out, width, 1.0F / frk_pool_divisor(op->function, first, end), NULL);
+    }
+}
+
 typedef struct rowwise_job {
     const cpu_run *run;
     void (*compute_row)(const cpu_run *run, int32_t row);
@@ -156,6 +197,8 @@ static rowwise_job job_for(const cpu_run *run) {
         return (rowwise_job){run, add_norm_row, op->add_norm.out.width};
     case FRK_OP_ROUTE:
         return (rowwise_job){run, cpu_route_row, op->route.scores.width * op->route.out.width};
+    case FRK_OP_POOL:
+        return (rowwise_job){run, pool_row, op->pool.out.width};
     case FRK_OP_UNARY:
         return (rowwise_job){run, unary_row, op->unary.in.width};
     case FRK_OP_BINARY:

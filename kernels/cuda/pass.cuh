@@ -69,6 +69,8 @@ struct step_data {
     int32_t *positions[FRK_ROW_SET_COUNT]; // -1 for padding
     int32_t *sources;                      // of the output rows
     const float **states;                  // null for padding; only with a drafter
+    int32_t *lengths;     // for each of all rows, of its sequence; only with whole sequences
+    int32_t *pool_starts; // for each output row; likewise
     int32_t *cache_positions[FRK_ROW_SET_COUNT]; // -1 for shadow rows too
     adapted_rows adapted[FRK_ROW_SET_COUNT];     // these two are not in a plain step
     delta_progress *progress;                    // by operation

@@ -28,6 +28,70 @@ __global__ void embed_kernel(frk_matrix table, const int32_t *indices, const int
     }
 }
 
+// A warp takes a row.
+__global__ void embed_by_count_kernel(frk_matrix table, int32_t padding, const int32_t *tokens,
+                                      const int32_t *positions, const int32_t *gather, int32_t rows,
+                                      view out) {
+    start_after_earlier_kernels();
+    int32_t row = blockIdx.x * warps + threadIdx.x / 32;
+    if (row >= rows) {
+        return;
+    }
+    const int32_t *own = tokens + (gather ? gather[row] : row);
+    int32_t count = 0;
+    for (int32_t back = threadIdx.x % 32; back <= positions[row]; back += 32) {
+        count += own[-back] != padding;
+    }
+    count = warp_reduce(count, add());
+    size_t index = padding + (*own == padding ? 0 : count);
+    const char *from =
+        static_cast<const char *>(table.data) + index * table.columns * frk_type_size(table.type);
+    for (int32_t i = threadIdx.x % 32 * 4; i < out.width; i += 4 * 32) {
+        store_four(out.row(row), out.type, i, out.width - i,
+                   load_four(from, table.type, i, out.width - i));
+    }
+}
+
+// Unlike fmaxf, this lets a NaN through to where it is reported.
+__device__ float larger_or_nan(float a, float b) { return a > b || isnan(a) ? a : b; }
+
+// A block takes 32 elements of a sequence. Each warp takes every eighth token, and the warps'
+// results are combined in order.
+__global__ void pool_kernel(view in, fr_pool_function function, const int32_t *sources,
+                            const int32_t *positions, const int32_t *pool_starts, view out) {
+    __shared__ float of_warp[warps][32];
+    start_after_earlier_kernels();
+    int32_t row = blockIdx.x;
+    int32_t origin = sources[row] - positions[row];
+    int32_t end = positions[row] + 1;
+    int32_t first = pool_starts[row];
+    if (function == FR_POOL_FIRST) {
+        first = first < end ? first : 0;
+        end = first + 1;
+    }
+    first = min(first, end);
+    int32_t element = blockIdx.y * 32 + threadIdx.x % 32;
+    bool exists = element < out.width;
+    float result = function == FR_POOL_MAX ? -INFINITY : 0;
+#pragma unroll 4
+    for (int32_t position = first + threadIdx.x / 32; exists && position < end; position += warps) {
+        float x = frk_load(in.row(origin + position), in.type, element);
+        x = function == FR_POOL_WEIGHTED_MEAN ? x * (position + 1) : x;
+        result = function == FR_POOL_MAX ? larger_or_nan(result, x) : result + x;
+    }
+    of_warp[threadIdx.x / 32][threadIdx.x % 32] = result;
+    __syncthreads();
+    if (threadIdx.x >= 32 || !exists) {
+        return;
+    }
+    for (int warp = 1; warp < warps; warp++) {
+        float x = of_warp[warp][threadIdx.x];
+        result = function == FR_POOL_MAX ? larger_or_nan(result, x) : result + x;
+    }
+    frk_store(out.row(row), out.type, element,
+              function == FR_POOL_MAX ? result : result / frk_pool_divisor(function, first, end));
+}
+
 __global__ void state_kernel(const float *const *states, const int32_t *gather, view out) {
     start_after_earlier_kernels();
     const float *from = states[gather ? gather[blockIdx.x] : blockIdx.x];
@@ -95,9 +159,8 @@ __global__ void binary_kernel(view left, view right, fr_binary_function function
 __global__ void reduce_kernel(view in, fr_reduce_function function, view out) {
     start_after_earlier_kernels();
     int32_t size = in.width / out.width;
-    // Unlike fmaxf, this lets a NaN through to where the sampler reports it.
     auto combine = [&](float a, float b) {
-        return function != FR_MAX ? a + b : a > b || isnan(a) ? a : b;
+        return function == FR_MAX ? larger_or_nan(a, b) : a + b;
     };
     for (int32_t run = threadIdx.x / 32; run < out.width; run += warps) {
         float result = function == FR_MAX ? -INFINITY : 0;
@@ -118,7 +181,11 @@ dim3 elementwise_grid(const pass &p, const frk_view &out) {
 
 void enqueue_embed(pass &p, const frk_embed &op) {
     const int32_t *none = nullptr;
-    if (op.by_position) {
+    if (op.by_count) {
+        p.launch(embed_by_count_kernel, divide_up(p.rows(), warps), threads, 0, op.table,
+                 op.padding, p.data.tokens, p.positions(),
+                 p.set == FRK_ALL_ROWS ? none : p.data.sources, p.rows(), p.resolve(op.out));
+    } else if (op.by_position) {
         p.launch(embed_kernel, p.rows(), threads, 0, op.table, p.positions(), none, none,
                  p.resolve(op.out));
     } else {
@@ -144,6 +211,10 @@ void enqueue_rowwise(pass &p, const frk_op &op) {
         return p.launch(op.normalise.norm.size > 512 ? norm_kernel<threads> : norm_kernel<32>,
                         p.rows(), threads, 0, p.resolve(op.normalise.in), op.normalise.norm,
                         p.resolve(op.normalise.out));
+    case FRK_OP_POOL:
+        return p.launch(pool_kernel, dim3(p.rows(), divide_up(op.pool.out.width, 32)), threads, 0,
+                        p.resolve(op.pool.in), op.pool.function, p.data.sources, p.positions(),
+                        p.data.pool_starts, p.resolve(op.pool.out));
     case FRK_OP_UNARY:
         return p.launch(unary_kernel, elementwise_grid(p, op.unary.out), threads, 0,
                         p.resolve(op.unary.in), op.unary.function, op.unary.parameter,

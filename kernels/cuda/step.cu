@@ -1,5 +1,6 @@
 // Preparing a program and running its steps, from captured graphs where a step allows.
 #include "attention.cuh"
+#include "bidirectional.cuh"
 #include "blas.cuh"
 #include "experts.cuh"
 #include "graphs.cuh"
@@ -65,6 +66,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     CUDA_TRY(configure_linear_kernels(device));
     CUDA_TRY(configure_cross_kernel());
     CUDA_TRY(configure_attention_kernels(device));
+    CUDA_TRY(configure_bidirectional_kernels(device));
     CUDA_TRY(configure_expert_kernels());
     CUDA_TRY(configure_latent_kernels(device));
     CUDA_TRY(configure_mamba2_kernels());
@@ -94,6 +96,11 @@ fr_status forward(frk_device *device, const frk_step *step, bool *replayed_graph
         FR_TRY(enqueue_pass(device, step->slot, shape, error));
     }
     *replayed_graph = graph != nullptr;
+    if (step->results) {
+        CUDA_TRY(cudaMemcpyAsync(step->results, frk_view_data(&program.logits, step->slot),
+                                 step->row_counts[FRK_OUTPUT_ROWS] * program.logits.stride,
+                                 cudaMemcpyDeviceToHost, device->stream));
+    }
     CUDA_TRY(cudaEventRecord(device->finished[step->slot], device->stream));
     return FR_OK;
 }
@@ -142,6 +149,8 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
         FR_TRY(enqueue_linear(p, index, error));
     } else if (op.kind == FRK_OP_ATTENTION) {
         enqueue_attention(p, op.attention);
+    } else if (op.kind == FRK_OP_BIDIRECTIONAL) {
+        enqueue_bidirectional(p, op.bidirectional);
     } else if (op.kind == FRK_OP_ADD_NORM) {
         enqueue_add_norm(p, index);
     } else if (op.kind == FRK_OP_CROSS) {

@@ -39,6 +39,15 @@ void write_rows(const frk_device *device, const frk_step &step, const step_data 
     }
 }
 
+void write_sequences(const frk_step &step, const step_data &to) {
+    for (int32_t s = 0, row = 0; s < step.sequence_count; s++) {
+        int32_t length = frk_sequence_length(&step, s);
+        std::fill_n(to.lengths + row, length, length);
+        to.pool_starts[s] = step.pool_starts ? step.pool_starts[s] : 0;
+        row += length;
+    }
+}
+
 // Returns the end of the window's tiles.
 delta_tile *write_window(const frk_row *rows, int32_t first, int32_t count, delta_tile *tiles) {
     delta_tile *end = tiles;
@@ -153,6 +162,8 @@ step_data lay_out_step(const frk_program &program, char *base, const step_shape 
     step.tokens = block.take<int32_t>(rows[FRK_ALL_ROWS]);
     step.states = block.take<const float *>(program.drafter.op_count ? rows[FRK_ALL_ROWS] : 0);
     step.sources = block.take<int32_t>(rows[FRK_OUTPUT_ROWS]);
+    step.lengths = block.take<int32_t>(program.whole_sequences ? rows[FRK_ALL_ROWS] : 0);
+    step.pool_starts = block.take<int32_t>(program.whole_sequences ? rows[FRK_OUTPUT_ROWS] : 0);
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {
         step.rows[set] = rows[set];
         step.positions[set] = step.cache_positions[set] = block.take<int32_t>(rows[set]);
@@ -201,6 +212,9 @@ size_t most_step_bytes(const frk_program &program) {
 size_t write_step(frk_device *device, const frk_step &step, const step_data &to) {
     const frk_program &program = *device->program;
     write_rows(device, step, to);
+    if (program.whole_sequences) {
+        write_sequences(step, to);
+    }
     if (to.kind != plain_step) {
         write_adaptation(device, step, to);
     }

@@ -179,13 +179,14 @@ static void build(fr_graph *g, const void *data) {
     if (kind->packaging == WITH_TOWERS) {
         refuse_placeholders(g, &s);
     }
-    if (kind->packaging == HEADLESS) {
-        fr_describe_only(g, "Gemma3TextModel is an embedding model, and those are not supported; "
-                            "its description is that of a causal language model of the same shape");
-    } else if (is_bidirectional(g)) {
+    bool embeds = kind->packaging == HEADLESS || fr_embeds(g);
+    if (embeds && kind->family == &gemma3) {
+        allow_bidirectional(g, &s);
+    }
+    if (!s.bidirectional && is_bidirectional(g)) {
         fr_refuse(g, FR_UNSUPPORTED,
                   "config.json: use_bidirectional_attention or is_causal asks for text to attend "
-                  "both ways, which is not supported");
+                  "both ways, which only a Gemma 3 that embeds can, by the first of those keys");
     }
 
     fr_enter(g, "model.embed_tokens");
@@ -193,6 +194,11 @@ static void build(fr_graph *g, const void *data) {
     fr_value x = fr_rounded_scale(g, fr_embed(g, table, FR_BY_TOKEN), sqrtf((float)s.hidden));
     fr_leave(g);
     x = decoder(g, &s, x);
+    if (embeds) {
+        fr_ignore(g, "lm_head.weight");
+        fr_set_hidden(g, x, s.vocabulary);
+        return;
+    }
 
     fr_enter(g, "lm_head");
     /* A stored head wins over the config, as in the reference: fine-tuning can untie it. */

@@ -35,6 +35,12 @@ static fr_value attend_and_store(fr_graph *g, const settings *s, const layer_sha
     if (s->family->generation == 4) {
         v = fr_norm(g, v, (fr_norm_desc){.size = shape->head_size, .epsilon = s->epsilon});
     }
+    if (s->bidirectional) {
+        return fr_bidirectional_attention(g, q, k, v,
+                                          (fr_bidirectional_desc){.head_size = shape->head_size,
+                                                                  .window = shape->window,
+                                                                  .scale = s->score_scale});
+    }
     return fr_attention(g, q, k, v,
                         (fr_attention_desc){.head_size = shape->head_size,
                                             .window = shape->window,

@@ -48,6 +48,17 @@ bool is_bidirectional(fr_graph *g) {
     return both_ways || !fr_config_bool_or(g, "is_causal", true);
 }
 
+void allow_bidirectional(fr_graph *g, settings *s) {
+    s->bidirectional = fr_config_bool_or(g, "use_bidirectional_attention", false);
+    int32_t width = size_unless_absent(g, "sliding_window", s->family->window);
+    if (s->bidirectional && width % 2 == 1) {
+        fr_warn(g,
+                "config.json: sliding_window is %d, which looks as if an old transformers had "
+                "halved %lld in saving it. It is halved again here, as transformers does",
+                width, 2 * ((long long)width - 1));
+    }
+}
+
 /* Finds the layer's entry in per_layer_config, whose keys are padded with zeros to the widest. */
 static bool find_overrides(fr_graph *g, int32_t layer, char entry[MAX_KEY]) {
     for (int digits = 1; digits <= MAX_LAYER_DIGITS; digits++) {
@@ -172,6 +183,8 @@ layer_shape read_layer_shape(fr_graph *g, const settings *s, int32_t layer) {
     };
     if (shape.type == SLIDING) {
         shape.window = size_unless_absent(g, "sliding_window", s->family->window);
+        /* Then the config gives the width of both sides together. */
+        shape.window = s->bidirectional ? shape.window / 2 + 1 : shape.window;
     }
     if (s->family->generation == 4) {
         shape.values_from_keys =

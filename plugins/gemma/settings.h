@@ -30,6 +30,7 @@ typedef struct settings {
     int32_t chosen_experts;
     int32_t expert_width;
     bool attention_bias;
+    bool bidirectional;
     fr_unary_function activation;
     float epsilon;
     float score_scale;
@@ -54,5 +55,8 @@ fr_rope_desc read_rope(fr_graph *g, const settings *s, const layer_shape *shape)
 float read_logit_cap(fr_graph *g, const settings *s);
 
 bool is_bidirectional(fr_graph *g);
+
+/* Lets use_bidirectional_attention take effect. */
+void allow_bidirectional(fr_graph *g, settings *s);
 
 #endif

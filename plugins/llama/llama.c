@@ -16,7 +16,7 @@ typedef enum window_rule {
  * reference does. Defaults of zero are derived from the other sizes. */
 typedef struct family {
     const char *model_type;
-    const char *class_name;
+    const char *class_stem; /* before "ForCausalLM", or "Model" for a checkpoint with no head */
     bool reads_attention_bias;
     bool reads_mlp_bias;
     bool qkv_bias;
@@ -31,16 +31,16 @@ typedef struct family {
 } family;
 
 static const family families[] = {
-    {"llama", "LlamaForCausalLM", .reads_attention_bias = true, .reads_mlp_bias = true,
+    {"llama", "Llama", .reads_attention_bias = true, .reads_mlp_bias = true,
      .default_epsilon = 1e-6},
-    {"mistral", "MistralForCausalLM", .windows = WINDOW_UNLESS_LISTED, .default_window = 4096,
+    {"mistral", "Mistral", .windows = WINDOW_UNLESS_LISTED, .default_window = 4096,
      .default_kv_heads = 8, .default_epsilon = 1e-6},
-    {"qwen2", "Qwen2ForCausalLM", .qkv_bias = true, .windows = WINDOW_IF_ENABLED,
-     .default_window = 4096, .default_kv_heads = 32, .default_epsilon = 1e-6},
-    {"qwen3", "Qwen3ForCausalLM", .reads_attention_bias = true, .head_norms = true,
+    {"qwen2", "Qwen2", .qkv_bias = true, .windows = WINDOW_IF_ENABLED, .default_window = 4096,
+     .default_kv_heads = 32, .default_epsilon = 1e-6},
+    {"qwen3", "Qwen3", .reads_attention_bias = true, .head_norms = true,
      .windows = WINDOW_IF_ENABLED, .default_window = 4096, .default_kv_heads = 32,
      .default_head_size = 128, .default_epsilon = 1e-6},
-    {"phi3", "Phi3ForCausalLM", .joined_projections = true, .partial_rope = true,
+    {"phi3", "Phi3", .joined_projections = true, .partial_rope = true,
      .windows = WINDOW_IN_EVERY_LAYER, .default_epsilon = 1e-5},
 };
 
@@ -115,8 +115,11 @@ static fr_kit_attention read_attention(fr_graph *g, const family *f, int32_t hid
     };
 }
 
-static void build(fr_graph *g, const void *data) {
-    const family *f = data;
+static void describe(fr_graph *g, const family *f, bool has_head) {
+    if (!has_head) {
+        fr_optional_prefix(g, "model.");
+        fr_ignore(g, "lm_head.weight");
+    }
     int32_t vocabulary = fr_config_size(g, "vocab_size");
     int32_t hidden = fr_config_size(g, "hidden_size");
     int32_t layers = fr_config_size(g, "num_hidden_layers");
@@ -142,16 +145,27 @@ static void build(fr_graph *g, const void *data) {
         fr_leave(g);
     }
     x = fr_rms_norm(g, fr_name(g, x, "model.norm.input"), "model.norm", hidden, epsilon);
-    fr_set_logits(g, fr_kit_head(g, x, table, vocabulary, false));
+    if (has_head) {
+        fr_set_logits(g, fr_kit_head(g, x, table, vocabulary, false));
+    } else {
+        fr_set_hidden(g, x, vocabulary);
+    }
     fr_ignore(g, "*.rotary_emb.inv_freq");
 }
 
+static void build(fr_graph *g, const void *data) { describe(g, data, !fr_embeds(g)); }
+
+static void build_headless(fr_graph *g, const void *data) { describe(g, data, false); }
+
 static void register_all(fr_registry *registry) {
-    for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
-        fr_add_architecture(registry, (fr_architecture){.model_type = families[i].model_type,
-                                                        .class_name = families[i].class_name,
-                                                        .build = build,
-                                                        .data = &families[i]});
+    for (size_t i = 0; i < 2 * sizeof families / sizeof families[0]; i++) {
+        const family *f = &families[i / 2];
+        char name[64];
+        (void)snprintf(name, sizeof name, "%s%s", f->class_stem, i % 2 ? "Model" : "ForCausalLM");
+        fr_add_architecture(registry, (fr_architecture){.model_type = f->model_type,
+                                                        .class_name = name,
+                                                        .build = i % 2 ? build_headless : build,
+                                                        .data = f});
     }
     static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = fr_kit_layer_input};
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);

@@ -11,6 +11,7 @@
 #include <ferrule/base.h>
 #include <ferrule/host/adapter.h>
 #include <ferrule/host/buffer.h>
+#include <ferrule/host/embedder.h>
 #include <ferrule/host/engine.h>
 #include <ferrule/host/model.h>
 #include <ferrule/host/prompt.h>

@@ -2,6 +2,7 @@
 #include "engine/loop.h"
 #include "engine/reply.h"
 #include "step/claim.h"
+#include "step/pooler.h"
 #include "support/boundary.h"
 #include "support/report.h"
 
@@ -64,6 +65,7 @@ fr_status fr_engine_create(fr_model *model, const fr_buffer *options, fr_engine 
                            fr_error *error) {
     REQUIRE_ARGUMENT(model, error);
     REQUIRE_ARGUMENT(engine, error);
+    FR_TRY(model_check_generates(model, "generate", error));
     FR_TRY(model_claim(model, error));
     fr_engine *created = allocate_engine(model);
     if (!created) {

@@ -1,9 +1,9 @@
 #include "engine/loop.h"
 
 #include "engine/reply.h"
+#include "support/thread.h"
 
 #include <ferrule/kit/error.h>
-#include <signal.h>
 
 static bool is_empty(const engine_batch *batch) { return batch->entry_count == 0; }
 static bool has_failed(const engine_batch *batch) { return batch->error.status != FR_OK; }
@@ -231,21 +231,9 @@ void engine_return_model(fr_engine *engine) {
 }
 
 fr_status engine_loop_start(fr_engine *engine, fr_error *error) {
-    /* The host's signals go to the host's threads. Faults stay open for its crash handlers. */
-    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
-    sigset_t blocked;
-    sigset_t previous;
-    sigfillset(&blocked);
-    for (size_t i = 0; i < COUNT_OF(faults); i++) {
-        sigdelset(&blocked, faults[i]);
-    }
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    int problem = pthread_create(&engine->thread, NULL, run, engine);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (problem != 0) {
+    if (!thread_start(&engine->thread, "ferrule-engine", run, engine)) {
         return FR_FAIL(error, FR_OUT_OF_MEMORY, "the system refused a thread for the engine");
     }
-    pthread_setname_np(engine->thread, "ferrule-engine");
     return FR_OK;
 }
 

@@ -138,6 +138,15 @@ static void describe_only(fr_graph *handle, const char *reason) {
     }
 }
 
+static void warn(fr_graph *handle, const char *message) {
+    graph *g = graph_of(handle);
+    char *copy = strdup(message ? message : "");
+    if (!copy || !ARRAY_PUSH(&g->warnings, copy)) {
+        free(copy);
+        builder_fail_memory(g);
+    }
+}
+
 static int32_t ok(fr_graph *handle) { return builder_ok(graph_of(handle)); }
 
 static int32_t requested_context(fr_graph *handle) { return graph_of(handle)->requested_context; }
@@ -203,14 +212,26 @@ static void set_logits(fr_graph *handle, fr_value logits) {
         return;
     }
     g->logits = builder_dense(g, logits).id;
+    g->vocabulary = graph_node(g, g->logits)->width;
+}
+
+const node *graph_head(const graph *g) {
+    const node *n = graph_node(g, g->logits);
+    while (n->kind == NODE_DENSE || n->kind == NODE_UNARY) {
+        n = graph_node(g, n->inputs[0]);
+    }
+    return n->kind == NODE_LINEAR ? n : NULL;
 }
 
 static void check_complete(graph *g) {
     if (g->scope_lengths.count > 0) {
         builder_fail(g, FR_PLUGIN_ERROR, "fr_enter has no matching fr_leave");
-    } else if (!g->logits || !g->context) {
+    } else if (!g->vocabulary || !g->context) {
         builder_fail(g, FR_PLUGIN_ERROR, "the plugin did not call %s",
-                     g->logits ? "fr_set_context" : "fr_set_logits");
+                     g->vocabulary ? "fr_set_context" : "fr_set_logits or fr_set_hidden");
+    } else if (g->whole_sequences && g->logits && !g->embeds) {
+        builder_fail(g, FR_UNSUPPORTED,
+                     "a layer needs each sequence whole, so the model can embed but not generate");
     } else if (g->requested_context > g->context) {
         builder_fail(g, FR_INVALID_ARGUMENT, "max_context is %d, but the model's context is %d",
                      g->requested_context, g->context);
@@ -223,7 +244,8 @@ static void check_complete(graph *g) {
             continue;
         }
         const tensor *table = graph_tensor(g, n->embed.table);
-        int32_t needed = n->embed.by_position ? g->context : graph_node(g, g->logits)->width;
+        int32_t needed = n->embed.by_position ? g->context : g->vocabulary;
+        needed += n->embed.by_count ? n->embed.padding + 1 : 0;
         if (table->rows < needed) {
             builder_fail(g, FR_BAD_FILE, "the table %s has %d rows, but there are %d %s",
                          table->name, table->rows, needed,
@@ -246,6 +268,7 @@ fr_status builder_start(graph *g, fr_error *error) {
         .width = width,
         .set_logits = set_logits,
         .describe_only = describe_only,
+        .warn = warn,
     };
     add_config_slots(&g->api);
     add_weight_slots(&g->api);
@@ -255,6 +278,7 @@ fr_status builder_start(graph *g, fr_error *error) {
     add_state_slots(&g->api);
     add_token_slots(&g->api);
     add_adapter_slots(&g->api);
+    add_encoder_slots(&g->api);
     g->handle.api = &g->api;
     g->values_by_name = json_object_new_object();
     g->weights_by_name = json_object_new_object();
@@ -268,6 +292,7 @@ fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
     FR_TRY(builder_start(g, error));
     builder->build(&g->handle, builder->data);
     check_complete(g);
+    g->embeds |= !g->logits;
     g->sealed = true;
     return graph_status(g, error);
 }
@@ -325,6 +350,13 @@ void graph_release(graph *g) {
     for (size_t i = 0; i < g->adapters.count; i++) {
         free(g->adapters.items[i].name);
     }
+    for (size_t i = 0; i < g->warnings.count; i++) {
+        free(g->warnings.items[i]);
+    }
+    free((void *)g->warnings.items);
+    json_object_put(g->pooling.documents);
+    json_object_put(g->pooling.prompts);
+    free(g->pooling.default_prompt);
     free(g->adapters.items);
     free((void *)g->transforms.items);
     free(g->deltas.items);

@@ -59,6 +59,11 @@ fr_value builder_constant_matrix(graph *g, float *elements, int32_t rows, int32_
  */
 fr_value builder_apply_stand_ins(graph *g, fr_value embedded, fr_value table);
 
+/* Checks the widths of attention's queries, keys and values; false and a fault if they do not fit.
+ */
+bool builder_check_attention(graph *g, int32_t head_size, fr_value queries, fr_value keys,
+                             fr_value values);
+
 fr_value builder_dense(graph *g, fr_value value);
 
 /* Names the value after the current scope, as a module's output is, if that name is free. */
@@ -79,5 +84,6 @@ void add_latent_slots(fr_graph_api *api);
 void add_state_slots(fr_graph_api *api);
 void add_token_slots(fr_graph_api *api);
 void add_adapter_slots(fr_graph_api *api);
+void add_encoder_slots(fr_graph_api *api);
 
 #endif

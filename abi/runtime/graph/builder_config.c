@@ -82,7 +82,7 @@ static int32_t config_length(fr_graph *handle, const char *key) {
 static const char *config_key(fr_graph *handle, const char *key, int32_t index) {
     json_object *map =
         key ? typed(handle, key, json_type_object, "an object") : graph_config(graph_of(handle));
-    if (!map) {
+    if (!json_object_is_type(map, json_type_object)) {
         return NULL;
     }
     json_object_iter entry;

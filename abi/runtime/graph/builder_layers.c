@@ -127,22 +127,29 @@ static fr_value add_attention(graph *g, node added, fr_attention_desc desc) {
     return kept->label ? mixed : builder_fail_memory(g);
 }
 
+bool builder_check_attention(graph *g, int32_t head_size, fr_value queries, fr_value keys,
+                             fr_value values) {
+    int32_t width = builder_operand(g, queries, "attention");
+    int32_t kv_width = builder_operand(g, keys, "attention");
+    int32_t value_width = builder_operand(g, values, "attention");
+    if (check_heads(g, head_size, width) && check_heads(g, head_size, kv_width) &&
+        (value_width != kv_width || width % kv_width != 0)) {
+        builder_fail(g, FR_BAD_FILE, "%d query heads cannot share %d key heads and %d value heads",
+                     width / head_size, kv_width / head_size, value_width / head_size);
+    }
+    return builder_ok(g);
+}
+
 static fr_value attention(fr_graph *handle, fr_value queries, fr_value keys, fr_value values,
                           const fr_attention_desc *theirs) {
     graph *g = graph_of(handle);
     fr_attention_desc desc;
-    int32_t width = builder_operand(g, queries, "attention");
-    int32_t kv_width = builder_operand(g, keys, "attention");
-    int32_t value_width = builder_operand(g, values, "attention");
     if (!builder_import(g, &desc, sizeof desc, theirs, "fr_attention_desc") ||
-        !check_heads(g, desc.head_size, width) || !check_heads(g, desc.head_size, kv_width)) {
+        !builder_check_attention(g, desc.head_size, queries, keys, values)) {
         return no_value;
     }
-    if (value_width != kv_width || width % kv_width != 0) {
-        return builder_fail(
-            g, FR_BAD_FILE, "%d query heads cannot share %d key heads and %d value heads",
-            width / desc.head_size, kv_width / desc.head_size, value_width / desc.head_size);
-    }
+    int32_t width = graph_node(g, queries.id)->width;
+    int32_t kv_width = graph_node(g, keys.id)->width;
     if (desc.window < 0 || !is_non_negative(desc.scale) || !is_non_negative(desc.soft_cap)) {
         return builder_fail(g, FR_BAD_FILE, "attention's window, scale or soft cap is negative");
     }

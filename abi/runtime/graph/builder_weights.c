@@ -139,6 +139,15 @@ fr_value builder_derive_row(graph *g, fr_value matrix_value, int32_t row) {
                                   .source_row = row});
 }
 
+static fr_value row(fr_graph *handle, fr_value matrix_value, int64_t index) {
+    graph *g = graph_of(handle);
+    const tensor *source = builder_tensor(g, matrix_value, true, "fr_row's matrix");
+    if (source && (index < 0 || index >= source->rows)) {
+        builder_fail(g, FR_BAD_FILE, "%s has no row %" PRId64, source->name, index);
+    }
+    return builder_ok(g) ? builder_derive_row(g, matrix_value, (int32_t)index) : (fr_value){0};
+}
+
 fr_value builder_constant_matrix(graph *g, float *elements, int32_t rows, int32_t columns) {
     return add_tensor(g, (tensor){NULL, TENSOR_CONSTANT, rows, columns, .elements = elements});
 }
@@ -176,6 +185,7 @@ void add_weight_slots(fr_graph_api *api) {
     api->matrix = matrix;
     api->vector = vector;
     api->stack = stack;
+    api->row = row;
     api->constant = constant;
     api->ignore = ignore;
     api->transposed_matrix = transposed_matrix;

@@ -52,11 +52,8 @@ static fr_value find_embedding(graph *g, node_id value) {
 }
 
 static void find_head(const graph *g, fr_draft_target *target) {
-    const node *n = graph_node(g, g->logits);
-    while (n->kind == NODE_DENSE || n->kind == NODE_UNARY) {
-        n = graph_node(g, n->inputs[0]);
-    }
-    if (n->kind == NODE_LINEAR && !n->linear.bias) {
+    const node *n = graph_head(g);
+    if (n && !n->linear.bias) {
         target->head.id = n->linear.matrix;
         target->head_input.id = n->inputs[0];
     }
@@ -132,8 +129,7 @@ static void finish(graph *g, fr_drafter *made, int32_t vocabulary) {
 
 fr_status graph_attach_drafter(graph *g, const hook_set *hooks, const fr_drafter_hook *hook,
                                json_object *config, fr_drafter *made, fr_error *error) {
-    fr_draft_target target = {FR_SIZED(fr_draft_target), graph_node(g, g->logits)->width,
-                              .begin = begin};
+    fr_draft_target target = {FR_SIZED(fr_draft_target), g->vocabulary, .begin = begin};
     value_list inputs = builder_layer_inputs(g, hooks);
     if (inputs.count > 0) {
         target.layer_inputs = inputs.items;

@@ -105,8 +105,7 @@ static fused_segment trace_head_steps(const graph *g, node_id id, int32_t head_s
 
 static node_id input_of(const graph *g, node_id id) { return graph_node(g, id)->inputs[0]; }
 
-static bool fuse_heads(graph *g, const node *attention) {
-    int32_t head_size = attention->attention.head_size;
+static bool fuse_heads(graph *g, const node *attention, int32_t head_size) {
     fused_segment traced[FRK_MAX_SEGMENTS] = {0};
     for (int i = 0; i < (attention->shares_stores ? 1 : FRK_MAX_SEGMENTS); i++) {
         traced[i] = trace_head_steps(g, attention->inputs[i], head_size);
@@ -236,7 +235,10 @@ static void fuse_post_norm(graph *g, node_id id) {
 static bool fuse_into(graph *g, node_id id) {
     const node *n = graph_node(g, id);
     if (n->kind == NODE_ATTENTION) {
-        return fuse_heads(g, n);
+        return fuse_heads(g, n, n->attention.head_size);
+    }
+    if (n->kind == NODE_BIDIRECTIONAL) {
+        return fuse_heads(g, n, n->bidirectional.head_size);
     }
     for (int side = 0; n->kind == NODE_BINARY && side < 2 && !n->fusion; side++) {
         node_id one = n->inputs[side];

@@ -1,7 +1,7 @@
 /* A model's forward pass as the plugin described it, and the passes that prepare it for a device:
  *
- *   graph_build -> graph_apply_transforms -> graph_find_demand -> graph_assign_groups
- *   -> graph_fuse -> graph_number_sites -> program.h */
+ *   graph_build -> graph_attach_pooler -> graph_apply_transforms -> graph_find_demand
+ *   -> graph_assign_groups -> graph_fuse -> graph_number_sites -> program.h */
 #ifndef FERRULE_GRAPH_GRAPH_H
 #define FERRULE_GRAPH_GRAPH_H
 
@@ -42,6 +42,8 @@ typedef enum node_kind {
     NODE_LATENT_STORE,
     NODE_LATENT_ATTENTION, /* of queries and a latent store */
     NODE_MAMBA2,
+    NODE_BIDIRECTIONAL, /* attention of queries, keys and values */
+    NODE_POOL,
     NODE_ADD_NORM, /* of a branch and a residual; only fusion makes these */
 } node_kind;
 
@@ -63,6 +65,8 @@ typedef struct node {
         struct {
             node_id table;
             bool by_position;
+            bool by_count;
+            int32_t padding;
         } embed;
         struct {
             node_id matrix, bias;
@@ -92,6 +96,8 @@ typedef struct node {
             frk_cache_layer cache;
         } latent; /* of both its kinds */
         fr_mamba2_desc mamba2;
+        fr_bidirectional_desc bidirectional;
+        fr_pool_function pool;
         fr_route_desc route;
         struct {
             node_id gate, up, down; /* stacks; the first two are one if they are joined */
@@ -188,6 +194,17 @@ typedef struct draft_nodes {
     node_id token_offsets;
 } draft_nodes;
 
+/* What a pooler reads, and what it has said. All zero in a model that generates. */
+typedef struct pooling {
+    const fr_pooling_hook *hook;
+    const char *folder;
+    checkpoint *files;      /* NULL if the model has no weights to read */
+    json_object *documents; /* while the hook runs: the configs that it has read */
+    json_object *prompts;   /* by name */
+    char *default_prompt;   /* a name, or NULL */
+    fr_pooler made;
+} pooling;
+
 /* Bytes of weights, for one step. */
 typedef struct weight_traffic {
     size_t shared; /* by all its rows */
@@ -209,6 +226,7 @@ typedef struct graph {
     json_object *unread_keys; /* if set, reading a top-level key of the config removes it here */
     const checkpoint *files;
     int32_t requested_context;
+    bool embeds; /* by the host's wish or the folder's, and once built also for lack of logits */
     tensor_table *table;
     const struct graph *adapted; /* the model's, if this graph is only an adapter's weights */
 
@@ -220,7 +238,12 @@ typedef struct graph {
 
     ARRAY(node) nodes;
     int32_t context;
-    node_id logits;
+    int32_t vocabulary;
+    node_id logits; /* or the embedding */
+    node_id hidden;
+    bool whole_sequences; /* some layer needs all of a sequence's tokens in one step */
+    pooling pooling;
+    ARRAY(char *) warnings;
     ARRAY(tap) taps;
     draft_nodes draft;
     ARRAY(refused_token) refused_tokens;
@@ -274,6 +297,16 @@ const char *graph_token_refusal(const graph *g, int32_t token);
 /* Settles the factors of fr_rounded_scale. */
 void graph_round_factors(graph *g, fr_dtype compute);
 
+/* Asks a pooler where the model is. The caller has set `runtime`, `table`, and the hook and folder
+ * of `pooling` in a graph that serves nothing else, releases it, and frees the path. */
+fr_status graph_locate_model(graph *g, char **path, fr_error *error);
+
+/* Makes the embedding the result. The caller has set the hook, folder and files of `pooling`. */
+fr_status graph_attach_pooler(graph *g, fr_error *error);
+
+/* The product that the logits come from, or NULL. */
+const node *graph_head(const graph *g);
+
 bool graph_drafter_recognises(graph *g, const fr_drafter_hook *hook, json_object *config);
 
 /* Comes after the taps, since all that follows is the drafter's. The caller releases `made` whether
@@ -284,7 +317,7 @@ fr_status graph_attach_drafter(graph *g, const hook_set *hooks, const fr_drafter
 /* Of the model's pass or the drafter's, once fused. */
 weight_traffic graph_traffic(const graph *g, bool of_drafter);
 
-void graph_find_demand(graph *g);
+fr_status graph_find_demand(graph *g, fr_error *error);
 
 /* Puts the layers that have state into recurrent groups of at most this many; 0 is any number. */
 fr_status graph_assign_states(graph *g, int32_t layers_per_group, fr_error *error);

@@ -127,7 +127,7 @@ static void restrict_capture(graph *g, fr_graph_capture allowed) {
 
 fr_status graph_assign_groups(graph *g, const hook_set *hooks, fr_dtype compute,
                               bool compute_is_named, fr_error *error) {
-    g->graph_capture = FR_CAPTURE_ALWAYS;
+    g->graph_capture = g->whole_sequences ? FR_CAPTURE_NEVER : FR_CAPTURE_ALWAYS;
     size_t recurrent_groups = g->groups.count;
     for (size_t id = 1; id < g->nodes.count; id++) {
         node *n = &g->nodes.items[id];

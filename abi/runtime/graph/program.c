@@ -202,6 +202,22 @@ static frk_mamba2 mamba2_of(const program *p, const node *n, frk_view in, frk_vi
                         .out = out};
 }
 
+static frk_bidirectional bidirectional_of(program *p, const node *n, frk_view queries,
+                                          frk_view out) {
+    const fr_bidirectional_desc *desc = &n->bidirectional;
+    return (frk_bidirectional){.queries = queries,
+                               .keys = view_of(p, n->inputs[1], FRK_ALL_ROWS, MAY_BE_NARROW),
+                               .values = view_of(p, n->inputs[2], FRK_ALL_ROWS, MAY_BE_NARROW),
+                               .head_size = desc->head_size,
+                               .window = desc->window,
+                               .scale = desc->scale,
+                               .soft_cap = desc->soft_cap,
+                               .bias = vector_data(p, desc->bias.id, 0),
+                               .buckets = vector_data(p, desc->buckets.id, 0),
+                               .bias_reach = node_at(p, desc->buckets.id)->width / 2,
+                               .out = out};
+}
+
 static fr_status push(program *p, node_id origin, frk_op op, fr_error *error) {
     return ARRAY_PUSH(&p->origins, origin) && ARRAY_PUSH(&p->ops, op) ? FR_OK
                                                                       : FR_FAIL_MEMORY(error);
@@ -246,17 +262,20 @@ static fr_status emit_copies(program *p, node_id id, fr_error *error) {
 static frk_op operation_of(program *p, node_id id) {
     const node *n = node_at(p, id);
     frk_row_set rows = rows_of(n);
-    bool mixes_tokens =
-        n->kind == NODE_ATTENTION || n->kind == NODE_LATENT_ATTENTION || n->kind == NODE_MAMBA2;
+    bool mixes_tokens = n->kind == NODE_ATTENTION || n->kind == NODE_LATENT_ATTENTION ||
+                        n->kind == NODE_MAMBA2 || n->kind == NODE_BIDIRECTIONAL;
     bool stores = n->kind == NODE_STORE || n->kind == NODE_LATENT_STORE;
     precision allowed = mixes_tokens ? MAY_BE_NARROW : WIDE;
-    frk_view in = n->input_count ? view_of(p, n->inputs[0], rows, allowed) : (frk_view){0};
+    frk_row_set read = n->kind == NODE_POOL ? FRK_ALL_ROWS : rows;
+    frk_view in = n->input_count ? view_of(p, n->inputs[0], read, allowed) : (frk_view){0};
     frk_view out = stores ? (frk_view){0} : view_of(p, id, rows, allowed);
     switch (n->kind) {
     case NODE_EMBED: {
         int32_t table_rows = graph_tensor(p->graph, n->embed.table)->rows;
         frk_matrix table = matrix_rows(p, n->embed.table, 0, table_rows);
-        return (frk_op){FRK_OP_EMBED, rows, .embed = {table, n->embed.by_position, out}};
+        return (frk_op){
+            FRK_OP_EMBED, rows,
+            .embed = {table, n->embed.by_position, out, n->embed.by_count, n->embed.padding}};
     }
     case NODE_STATE:
         return (frk_op){FRK_OP_STATE, rows, .state = {out}};
@@ -292,6 +311,11 @@ static frk_op operation_of(program *p, node_id id) {
         return latent_operation(p, n, in, out);
     case NODE_MAMBA2:
         return (frk_op){FRK_OP_MAMBA2, rows, .mamba2 = mamba2_of(p, n, in, out)};
+    case NODE_BIDIRECTIONAL:
+        return (frk_op){FRK_OP_BIDIRECTIONAL, rows,
+                        .bidirectional = bidirectional_of(p, n, in, out)};
+    case NODE_POOL:
+        return (frk_op){FRK_OP_POOL, rows, .pool = {in, n->pool, out}};
     case NODE_EXPERTS:
         return (frk_op){FRK_OP_EXPERTS, rows, .experts = experts_of(p, n, in, out)};
     default:

@@ -112,7 +112,7 @@ static void set_invocation(fr_graph *handle, const int32_t *tokens, int32_t coun
         builder_fail(g, FR_PLUGIN_ERROR, "set_invocation takes tokens, in a transform's load");
         return;
     }
-    int32_t vocabulary = graph_node(g->adapted, g->adapted->logits)->width;
+    int32_t vocabulary = g->adapted->vocabulary;
     for (int32_t i = 0; i < count; i++) {
         if (tokens[i] < 0 || tokens[i] >= vocabulary) {
             builder_fail(g, FR_BAD_FILE,

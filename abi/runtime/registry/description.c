@@ -59,6 +59,11 @@ static void report_plugin(report *out, const plugin *each) {
         report_string(out, NULL, each->transforms.items[i].name);
     }
     report_close(out);
+    report_open_list(out, "poolers");
+    for (size_t i = 0; i < each->poolers.count; i++) {
+        report_string(out, NULL, each->poolers.items[i].name);
+    }
+    report_close(out);
     report_open_list(out, "architectures");
     for (size_t i = 0; i < each->architectures.count; i++) {
         const architecture *offered = &each->architectures.items[i];

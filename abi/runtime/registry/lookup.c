@@ -24,18 +24,29 @@ static bool matches(const architecture *candidate, const char *model_type, json_
     return model_type ? strcmp(model_type, candidate->model_type) == 0 : has_class;
 }
 
-static fr_status refuse_unknown(const fr_runtime *runtime, const char *model_type,
-                                json_object *classes, fr_error *error) {
+/* The classes of this type, or with NULL, each type once. */
+static name_list list_known(const fr_runtime *runtime, const char *model_type) {
     name_list known = {0};
     for (size_t p = 0; p < runtime->plugins.count; p++) {
-        const plugin *owner = &runtime->plugins.items[p];
-        for (size_t a = 0; a < owner->architectures.count; a++) {
-            const architecture *each = &owner->architectures.items[a];
+        const architecture *offered = runtime->plugins.items[p].architectures.items;
+        for (size_t a = 0; a < runtime->plugins.items[p].architectures.count; a++) {
+            const char *type = offered[a].model_type;
             char name[2 * MAX_REGISTERED_NAME + 4];
-            (void)snprintf(name, sizeof name, "%s (%s)", each->model_type,
-                           each->class_name[0] ? each->class_name : "any class");
-            name_list_add(&known, name);
+            (void)snprintf(name, sizeof name, "%s (%s)", type, offered[a].class_name);
+            if (model_type ? strcmp(type, model_type) == 0
+                           : a == 0 || strcmp(type, offered[a - 1].model_type) != 0) {
+                name_list_add(&known, model_type ? name : type);
+            }
         }
+    }
+    return known;
+}
+
+static fr_status refuse_unknown(const fr_runtime *runtime, const char *model_type,
+                                json_object *classes, fr_error *error) {
+    name_list known = list_known(runtime, model_type);
+    if (known.count == 0) {
+        known = list_known(runtime, NULL);
     }
     name_list skipped = {0};
     for (size_t i = 0; i < runtime->skipped.count; i++) {

@@ -102,4 +102,5 @@ void plugin_release(plugin *loaded) {
     free(loaded->layers.items);
     free(loaded->drafters.items);
     free(loaded->transforms.items);
+    free(loaded->poolers.items);
 }

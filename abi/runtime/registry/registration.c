@@ -45,6 +45,7 @@ void report_capabilities(report *out, const hook_set *hooks) {
     }
     if (!hooks) {
         report_string(out, NULL, FR_DRAFTER_HOOK);
+        report_string(out, NULL, FR_POOLING_HOOK);
         report_string(out, NULL, FR_TRANSFORM_HOOK);
     }
     report_close(out);
@@ -157,6 +158,20 @@ static fr_status register_transform(plugin *owner, const char *model_type, const
     return ARRAY_PUSH(&owner->transforms, added) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
+static fr_status register_pooler(plugin *owner, const char *model_type, const void *table,
+                                 fr_error *error) {
+    fr_pooling_hook added;
+    char name[MAX_REGISTERED_NAME];
+    FR_TRY(import_struct(&added, sizeof added, table, "fr_pooling_hook", error));
+    FR_TRY(copy_name(name, added.name, "a pooler's name", error));
+    if (model_type || !added.build || !added.marker_file) {
+        return FR_FAIL(error, FR_PLUGIN_ERROR,
+                       "the pooler %s needs a build function and a marker file, and no model_type",
+                       name);
+    }
+    return ARRAY_PUSH(&owner->poolers, added) ? FR_OK : FR_FAIL_MEMORY(error);
+}
+
 static fr_status register_hook(plugin *owner, const char *model_type, const char *id,
                                const void *table, fr_hook_need need, fr_error *error) {
     if (is_hook(id, FR_DRAFTER_HOOK)) {
@@ -164,6 +179,9 @@ static fr_status register_hook(plugin *owner, const char *model_type, const char
     }
     if (is_hook(id, FR_TRANSFORM_HOOK)) {
         return register_transform(owner, model_type, table, error);
+    }
+    if (is_hook(id, FR_POOLING_HOOK)) {
+        return register_pooler(owner, model_type, table, error);
     }
     const struct known_hook *hook = find_hook(id);
     if (!hook) {
@@ -221,7 +239,8 @@ static void add_hook(fr_registry *handle, const char *model_type, const char *id
 
 static int32_t supports(fr_registry *handle, const char *id) {
     (void)handle;
-    return find_hook(id) || is_hook(id, FR_DRAFTER_HOOK) || is_hook(id, FR_TRANSFORM_HOOK);
+    return find_hook(id) || is_hook(id, FR_DRAFTER_HOOK) || is_hook(id, FR_TRANSFORM_HOOK) ||
+           is_hook(id, FR_POOLING_HOOK);
 }
 
 fr_status plugin_register(plugin *loading, fr_error *error) {

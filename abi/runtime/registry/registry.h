@@ -9,6 +9,7 @@
 #include <ferrule/ext/drafter.h>
 #include <ferrule/ext/dtypes.h>
 #include <ferrule/ext/metadata.h>
+#include <ferrule/ext/pooling.h>
 #include <ferrule/ext/prompt.h>
 #include <ferrule/ext/routing.h>
 #include <ferrule/ext/taps.h>
@@ -51,6 +52,7 @@ typedef struct plugin {
     ARRAY(registered_layer) layers;
     ARRAY(fr_drafter_hook) drafters;
     ARRAY(fr_transform_hook) transforms;
+    ARRAY(fr_pooling_hook) poolers;
 } plugin;
 
 typedef struct skipped_file {

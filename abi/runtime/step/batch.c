@@ -14,6 +14,12 @@ static fr_status check_sequence(const fr_model *model, int32_t sequence, int32_t
                        "sequence %d runs to %lld tokens, over the context of %d", sequence,
                        (long long)start + count, model->graph.context);
     }
+    if (model->graph.whole_sequences && (start != 0 || outputs != 1)) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "sequence %d has start %d and %d outputs, but this model takes each "
+                       "sequence whole: from 0, with one output",
+                       sequence, start, outputs);
+    }
     return FR_OK;
 }
 
@@ -38,6 +44,10 @@ static fr_status lay_out_rows(const fr_model *model, frk_row *const *rows, const
         int32_t count = batch->counts[s];
         int32_t outputs = batch->outputs ? batch->outputs[s] : 1;
         FR_TRY(check_sequence(model, s, batch->starts[s], count, outputs, error));
+        if (batch->pool_starts && batch->pool_starts[s] < 0) {
+            return FR_FAIL(error, FR_INVALID_ARGUMENT, "sequence %d has the pool start %d", s,
+                           batch->pool_starts[s]);
+        }
         frk_row end = {s, batch->starts[s] + count, out->row_counts[FRK_ALL_ROWS] + count};
         FR_TRY(add_rows(model, rows, out, FRK_ALL_ROWS, end, count, error));
         FR_TRY(add_rows(model, rows, out, FRK_OUTPUT_ROWS, end, outputs, error));
@@ -160,7 +170,8 @@ fr_status batch_lay_out(fr_model *model, int32_t slot, frk_row *const rows[FRK_R
                            .rows = {rows[FRK_ALL_ROWS], rows[FRK_OUTPUT_ROWS]},
                            .sequence_count = batch->sequence_count,
                            .table_starts = model->cache.table_starts,
-                           .blocks = model->cache.blocks};
+                           .blocks = model->cache.blocks,
+                           .pool_starts = batch->pool_starts};
     FR_TRY(lay_out_rows(model, rows, batch, laid_out, error));
     if (slot < FRK_SLOTS && graph_has_state(&model->graph)) {
         FR_TRY(snapshots_mark(rows[FRK_ALL_ROWS], batch, error));

@@ -77,6 +77,7 @@ static fr_status describe_program(const fr_model *model, const int32_t *block_si
         .max_context = g->context,
         .max_blocks = max_blocks < MAX_STEP_BLOCKS ? max_blocks : MAX_STEP_BLOCKS,
         .has_shadows = g->has_shadows,
+        .whole_sequences = g->whole_sequences,
     };
     return FR_OK;
 }

@@ -6,7 +6,8 @@
 
 fr_status model_claim(fr_model *model, fr_error *error) {
     if (atomic_exchange(&model->claimed, true)) {
-        return FR_FAIL(error, FR_WRONG_STATE, "the model already has an engine; destroy it first");
+        return FR_FAIL(error, FR_WRONG_STATE, "the model already has an %s; destroy it first",
+                       model->graph.embeds ? "embedder" : "engine");
     }
     return FR_OK;
 }

@@ -124,6 +124,8 @@ static void report_operation(report *out, const frk_op *op, const node *origin) 
         [FRK_OP_ROUTE] = "route",
         [FRK_OP_CROSS] = "cross",
         [FRK_OP_MAMBA2] = "mamba2",
+        [FRK_OP_BIDIRECTIONAL] = "bidirectional",
+        [FRK_OP_POOL] = "pool",
         [FRK_OP_LATENT_STORE] = "latent_store",
         [FRK_OP_LATENT_ATTENTION] = "latent_attention",
     };
@@ -195,6 +197,9 @@ static void report_warnings(report *out, const fr_model *model) {
     for (size_t i = 0; i < model->runtime->skipped.count; i++) {
         report_warning(out, "a plugin file was skipped: ", model->runtime->skipped.items[i].reason);
     }
+    for (size_t i = 0; i < model->graph.warnings.count; i++) {
+        report_warning(out, "", model->graph.warnings.items[i]);
+    }
     report_warning(out, "", model->rewriter.warning ? model->rewriter.warning : "");
     report_warning(out, "", model->device_warning);
     report_close(out);
@@ -240,6 +245,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_bool(&out, "exact", model->settings.backend.exact);
     report_capabilities(&out, &model->architecture->hooks);
     report_sizes(&out, model);
+    report_pooler(&out, model);
     report_generation(&out, &model->generation);
     report_rewriter(&out, &model->rewriter);
     report_refused_tokens(&out, &model->graph);

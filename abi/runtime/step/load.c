@@ -8,7 +8,9 @@
 enum {
     CPU_BATCH_TOKENS = 512,
     GPU_BATCH_TOKENS = 8192,
+    GPU_EMBEDDING_TOKENS = 16384,
     DEFAULT_SEQUENCES = 256,
+    SHORT_TEXT_TOKENS = 8,
     LEAST_DEFAULT_OUTPUTS = 64,
     OUTPUTS_FOR_DRAFTS = 128,
 };
@@ -18,12 +20,19 @@ static int32_t limit_or(int32_t given, int32_t fallback, int32_t most) {
     return limit < most ? limit : most;
 }
 
+static int32_t default_rows(const fr_model *model) {
+    const graph *g = &model->graph;
+    int32_t on_gpu = g->embeds ? GPU_EMBEDDING_TOKENS : GPU_BATCH_TOKENS;
+    int32_t rows = model->device.backend->uses_host_memory ? CPU_BATCH_TOKENS : on_gpu;
+    return g->whole_sequences && g->context > rows ? g->context : rows;
+}
+
 static void choose_limits(fr_model *model) {
     const model_settings *given = &model->settings;
-    bool on_cpu = model->device.backend->uses_host_memory;
-    int32_t rows =
-        limit_or(given->max_batch_tokens, on_cpu ? CPU_BATCH_TOKENS : GPU_BATCH_TOKENS, INT32_MAX);
-    int32_t sequences = limit_or(given->max_sequences, DEFAULT_SEQUENCES, rows);
+    int32_t rows = limit_or(given->max_batch_tokens, default_rows(model), INT32_MAX);
+    int32_t texts = model->graph.embeds ? rows / SHORT_TEXT_TOKENS : 0;
+    int32_t sequences =
+        limit_or(given->max_sequences, texts > DEFAULT_SEQUENCES ? texts : DEFAULT_SEQUENCES, rows);
     int32_t outputs = sequences > LEAST_DEFAULT_OUTPUTS ? sequences : LEAST_DEFAULT_OUTPUTS;
     outputs += model->drafter.plugin ? OUTPUTS_FOR_DRAFTS : 0;
     model->max_rows[FRK_ALL_ROWS] = rows;

@@ -6,6 +6,7 @@
 #include "graph/program.h"
 #include "step/claim.h"
 #include "step/drafter.h"
+#include "step/pooler.h"
 #include "step/prompt.h"
 #include "step/routing.h"
 
@@ -19,9 +20,12 @@ enum { MAX_STEP_BLOCKS = 1 << 24 };
 
 typedef enum device_choice { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
 
+typedef enum task_choice { TASK_AUTO, TASK_GENERATE, TASK_EMBED } task_choice;
+
 /* The host's options. A limit of 0 is left to the device's default. */
 typedef struct model_settings {
     device_choice device;
+    task_choice task;
     frk_settings backend; /* its compute type is the resolved one */
     fr_dtype named_dtype;
     bool dummy_weights;
@@ -55,6 +59,7 @@ struct fr_step {
     frk_adjustment *adjustments;
     uint32_t *masks;
     frk_sampling sampling;
+    float *embeddings;  /* in the place of all those, if the model embeds */
     bool shared_in_use; /* by work that has not been awaited */
 };
 
@@ -81,7 +86,8 @@ typedef struct model_cache {
 
 struct fr_model {
     fr_runtime *runtime;
-    char *folder;
+    char *named_folder; /* by the host */
+    char *folder;       /* of the config, weights and tokenizer: that one, or one within it */
     model_settings settings;
     json_object *config;
     const plugin *plugin;
@@ -91,6 +97,7 @@ struct fr_model {
     graph graph;
     program program;
     model_drafter drafter;
+    model_pooler pooler;
     adapter_set adapters;
     model_routing routing;
     generation_defaults generation;
@@ -100,7 +107,7 @@ struct fr_model {
 
     pthread_mutex_t tokenizer_lock;
     fr_tokenizer *tokenizer;
-    atomic_bool claimed; /* by an engine */
+    atomic_bool claimed; /* by an engine or an embedder */
 
     /* From fr_model_load on. */
     device device;

@@ -9,8 +9,12 @@ static fr_status read_config(fr_model *model, const char *folder, fr_error *erro
         return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder", folder);
     }
     /* Absolute, because the tokenizer is read later, when the host may have changed folder. */
-    model->folder = realpath(folder, NULL);
-    char *path = model->folder ? path_join(model->folder, "config.json") : NULL;
+    model->named_folder = realpath(folder, NULL);
+    if (!model->named_folder) {
+        return FR_FAIL_MEMORY(error);
+    }
+    FR_TRY(pooler_find(model, error));
+    char *path = path_join(model->folder, "config.json");
     fr_status status = path ? json_read_object(path, &model->config, error) : FR_FAIL_MEMORY(error);
     free(path);
     return status;
@@ -103,7 +107,7 @@ static fr_status compile(fr_model *model, fr_error *error) {
     const hook_set *hooks = &model->architecture->hooks;
     graph *g = &model->graph;
     graph_round_factors(g, settings->backend.compute);
-    graph_find_demand(g);
+    FR_TRY(graph_find_demand(g, error));
     FR_TRY(graph_assign_states(g, settings->state_group_layers, error));
     FR_TRY(graph_assign_groups(g, hooks, settings->backend.compute,
                                settings->named_dtype != FR_DTYPE_DEFAULT, error));
@@ -128,12 +132,14 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
                            .config_name = "config.json",
                            .files = &model->files,
                            .requested_context = model->settings.max_context,
+                           .embeds = pooler_is_wanted(model),
                            .table = &model->table};
     FR_TRY(graph_build(&model->graph, model->architecture, error));
     if (model->graph.cannot_run[0] && (model->settings.dummy_weights || model->files.files.count)) {
         return FR_FAIL(error, FR_UNSUPPORTED, "%s", model->graph.cannot_run);
     }
-    model->vocabulary = graph_node(&model->graph, model->graph.logits)->width;
+    model->vocabulary = model->graph.vocabulary;
+    FR_TRY(pooler_attach(model, error));
     FR_TRY(generation_read(model->folder, model->config, graph_config(&model->graph),
                            model->vocabulary, &model->generation, error));
     FR_TRY(graph_apply_transforms(&model->graph, &model->architecture->hooks, error));
@@ -204,6 +210,7 @@ void fr_model_close(fr_model *model) {
     rewriter_release(&model->rewriter);
     settings_release(&model->settings);
     free(model->folder);
+    free(model->named_folder);
     fr_runtime_destroy(model->runtime);
     free(model);
 }

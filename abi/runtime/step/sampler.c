@@ -193,6 +193,7 @@ static bool has_room(const fr_model *model, const row_request *request, int32_t 
 fr_status fr_step_sample(fr_step *step, const fr_sample_row *rows, uint32_t row_size,
                          fr_error *error) {
     FR_TRY(step_enter(step, error));
+    FR_TRY(model_check_generates(step->model, "be sampled", error));
     if (step->sampled) {
         return FR_FAIL(error, FR_WRONG_STATE, "the step has already been sampled");
     }

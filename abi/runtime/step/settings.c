@@ -28,9 +28,11 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     static const char *const dtype_names[] = {"auto", "float32", "bfloat16", NULL};
     static const fr_dtype dtypes[] = {FR_DTYPE_DEFAULT, FR_FLOAT32, FR_BFLOAT16};
     static const char *const instruction_sets[] = {"auto", "portable", "avx2", "avx512", NULL};
+    static const char *const tasks[] = {"auto", "generate", "embed", NULL};
     options_reader r;
     options_start(&r, options, error);
     read_device(&r, settings);
+    settings->task = (task_choice)options_choice(&r, "task", tasks);
     settings->named_dtype = dtypes[options_choice(&r, "dtype", dtype_names)];
     settings->backend.exact = options_bool(&r, "exact", false);
     settings->backend.threads = options_integer(&r, "threads", 1, MAX_THREADS, 0);

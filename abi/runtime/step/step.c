@@ -22,6 +22,12 @@ static void carve_arrays(fr_step *step) {
     size_t rows = (size_t)step->model->max_rows[FRK_OUTPUT_ROWS];
     frk_sampling *sampling = &step->sampling;
     step->shared_bytes = 0;
+    if (step->model->graph.embeds) {
+        const graph *g = &step->model->graph;
+        step->embeddings =
+            carve(step, rows * (size_t)graph_node(g, g->logits)->width * sizeof(float));
+        return;
+    }
     sampling->tokens = carve(step, rows * sizeof(int32_t));
     sampling->logprobs = carve(step, rows * sizeof(float));
     sampling->ranks = carve(step, rows * sizeof(int32_t));
@@ -104,6 +110,7 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
     FR_TRY(routing_settle(model, error));
     FR_TRY(batch_lay_out(model, chosen->sampling.slot, chosen->rows, &given, &laid_out, error));
     FR_TRY(batch_check_tokens(model, &laid_out, error));
+    laid_out.results = chosen->embeddings;
     frk_step routed = laid_out;
     FR_TRY(routing_apply(model, &given, &routed, error));
     fr_status status =
@@ -130,7 +137,8 @@ fr_status fr_step_forward(fr_model *model, const fr_batch *batch, fr_step **step
 fr_status fr_step_wait(fr_step *step, fr_step_result *result, fr_error *error) {
     FR_TRY(step_enter(step, error));
     FR_TRY(step_await(step, error));
-    fr_step_result ours = {sizeof ours, step->row_counts[FRK_OUTPUT_ROWS]};
+    fr_step_result ours = {sizeof ours, step->row_counts[FRK_OUTPUT_ROWS],
+                           .embeddings = step->embeddings};
     FR_TRY(draft_await(step, &ours, error));
     if (!result) {
         return FR_OK;
@@ -157,6 +165,7 @@ static fr_status read_rows(fr_step *step, const frk_view *view, int32_t first, i
 fr_status fr_step_read_logits(fr_step *step, int32_t first, int32_t count, float *logits,
                               fr_error *error) {
     FR_TRY(step_enter(step, error));
+    FR_TRY(model_check_generates(step->model, "give logits", error));
     int32_t rows = step->row_counts[FRK_OUTPUT_ROWS];
     if (first < 0 || count < 0 || count > rows - first) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT,

@@ -18,8 +18,8 @@ static bool is_blank(const char *text, size_t size) {
     return true;
 }
 
-fr_status json_parse_object(const char *text, size_t size, const char *origin, json_object **object,
-                            fr_error *error) {
+static fr_status parse(const char *text, size_t size, const char *origin, bool may_be_list,
+                       json_object **object, fr_error *error) {
     if (size > MAX_JSON_BYTES) {
         return FR_FAIL(error, FR_BAD_FILE, "%s has %zu bytes of JSON; the limit is %d", origin,
                        size, MAX_JSON_BYTES);
@@ -42,26 +42,41 @@ fr_status json_parse_object(const char *text, size_t size, const char *origin, j
         reason = "it ends early";
     } else if (problem != json_tokener_success) {
         reason = json_tokener_error_desc(problem);
-    } else if (!json_object_is_type(parsed, json_type_object)) {
+    } else if (!json_object_is_type(parsed, json_type_object) &&
+               !(may_be_list && json_object_is_type(parsed, json_type_array))) {
         reason = "it is another kind of value";
     } else if (!is_blank(text + end, size - end)) {
         reason = "more text follows it";
     }
     if (reason) {
         json_object_put(parsed);
-        return FR_FAIL(error, FR_BAD_FILE, "%s is not a JSON object: %s (at byte %zu)", origin,
-                       reason, end);
+        return FR_FAIL(error, FR_BAD_FILE, "%s is not a JSON object%s: %s (at byte %zu)", origin,
+                       may_be_list ? " or list" : "", reason, end);
     }
     *object = parsed;
     return FR_OK;
 }
 
-fr_status json_read_object(const char *path, json_object **object, fr_error *error) {
+fr_status json_parse_object(const char *text, size_t size, const char *origin, json_object **object,
+                            fr_error *error) {
+    return parse(text, size, origin, false, object, error);
+}
+
+static fr_status read_file(const char *path, bool may_be_list, json_object **object,
+                           fr_error *error) {
     mapped_file file;
     FR_TRY(file_map(path, &file, error));
-    fr_status status = json_parse_object(file.data, file.size, path, object, error);
+    fr_status status = parse(file.data, file.size, path, may_be_list, object, error);
     file_unmap(&file);
     return status;
+}
+
+fr_status json_read_object(const char *path, json_object **object, fr_error *error) {
+    return read_file(path, false, object, error);
+}
+
+fr_status json_read_object_or_list(const char *path, json_object **value, fr_error *error) {
+    return read_file(path, true, value, error);
 }
 
 static json_object *child(json_object *parent, const char *key) {

@@ -11,6 +11,7 @@
 fr_status json_parse_object(const char *text, size_t size, const char *origin, json_object **object,
                             fr_error *error);
 fr_status json_read_object(const char *path, json_object **object, fr_error *error);
+fr_status json_read_object_or_list(const char *path, json_object **value, fr_error *error);
 
 /* Follows a dotted path of keys and list indices, as in "rope_scaling.long_factor.3". NULL if
  * anything on the way is absent or null. */

@@ -20,6 +20,23 @@ static void print_sampling(const json_object *sampling) {
                tree_real(sampling, "repetition_penalty"));
 }
 
+static void print_embedding(const json_object *embedding) {
+    print_line("%-16s%s dimensions: %s", "embedding", tree_text(embedding, "dimensions"),
+               tree_text(embedding, "summary"));
+    print_line("%-16s%s (%s)", "pooler", tree_text(embedding, "pooler"),
+               tree_text(embedding, "plugin_path"));
+    json_object *prompts = tree_get(embedding, "prompts");
+    json_object_iter prompt;
+    json_object_object_foreachC(prompts, prompt) {
+        bool is_default = strcmp(prompt.key, tree_text(embedding, "default_prompt")) == 0;
+        if (json_object_get_string_len(prompt.val) > 0) {
+            print_line("%-16s%s%s: \"%s\"%s", "prompt", prompt.key, is_default ? " (default)" : "",
+                       json_object_get_string(prompt.val),
+                       tree_bool(embedding, "skips_prompt") ? ", not pooled" : "");
+        }
+    }
+}
+
 static void print_summary(const json_object *model) {
     double parameters = tree_real(model, "parameters");
     bool billions = parameters >= 1e9;
@@ -28,15 +45,20 @@ static void print_summary(const json_object *model) {
                tree_text(model, "plugin_path"));
     print_line("%-16s%.4g %s", "parameters", parameters / (billions ? 1e9 : 1e6),
                billions ? "billion" : "million");
-    print_line("%-16s%s (%s); a decode step reads %s", "weights",
+    print_line("%-16s%s (%s); a %sstep reads %s", "weights",
                format_bytes(tree_real(model, "weight_bytes")).text, tree_text(model, "weights"),
+               tree_get(model, "embedding") ? "" : "decode ",
                format_bytes(tree_real(model, "decode_bytes")).text);
     print_line("%-16s%s%s", "dtype", tree_text(model, "dtype"),
                tree_bool(model, "exact") ? ", exact" : "");
     print_line("%-16s%s", "vocabulary", tree_text(model, "vocabulary"));
     print_line("%-16s%s", "context", tree_text(model, "max_context"));
-    print_list("end tokens", tree_get(model, "end_tokens"));
-    print_sampling(tree_get(model, "sampling"));
+    if (tree_get(model, "embedding")) {
+        print_embedding(tree_get(model, "embedding"));
+    } else {
+        print_list("end tokens", tree_get(model, "end_tokens"));
+        print_sampling(tree_get(model, "sampling"));
+    }
     print_list("capabilities", tree_get(model, "capabilities"));
     print_line("%-16s%s", "graph capture", tree_text(model, "graph_capture"));
 }

@@ -37,6 +37,10 @@ static void print_plugin(const json_object *plugin) {
     for (size_t i = 0; i < tree_length(transforms); i++) {
         print_line("  transform     %s", tree_text_at(transforms, i));
     }
+    json_object *poolers = tree_get(plugin, "poolers");
+    for (size_t i = 0; i < tree_length(poolers); i++) {
+        print_line("  pooler        %s", tree_text_at(poolers, i));
+    }
 }
 
 static void print_skipped(const json_object *file) {
@@ -59,6 +63,6 @@ static fr_status list_plugins(const command_line *line, fr_error *error) {
 const command plugins_command = {
     .name = "plugins",
     .operands = "",
-    .summary = "List the plugins, with their architectures, layers, drafters and transforms",
+    .summary = "List the plugins, with what each of them registers",
     .run = list_plugins,
 };

@@ -1,7 +1,7 @@
 #include "hub/blob.h"
 
 #include "hub/files.h"
-#include "hub/progress.h"
+#include "progress.h"
 #include "terminal.h"
 
 #include <errno.h>
@@ -106,7 +106,7 @@ static fr_status complete(http_client *client, transfer *self, fr_error *error) 
     if (self->done < 0 || self->done > wanted->size) {
         FR_TRY(start_over(self, error));
     }
-    self->bar = progress_start(wanted->name, self->done, wanted->size);
+    self->bar = progress_start_download(wanted->name, self->done, wanted->size);
     fr_status status = request_with_retries(client, self, error);
     progress_finish(&self->bar, self->done);
     FR_TRY(status);

@@ -72,7 +72,9 @@ static fr_status ask_for_commit(repository *self, fr_error *error) {
     http_reply reply;
     FR_TRY(file_url(self, self->revision, "config.json", url, error));
     FR_TRY(http_head(self->client, url, &reply, error));
-    if (!describes_file(&reply)) {
+    /* An old embedding model has its config in a folder. The hub names the commit all the same. */
+    bool lacks_config = reply.status == HTTP_NOT_FOUND && is_commit(reply.commit);
+    if (!describes_file(&reply) && !lacks_config) {
         return http_refusal(&reply, url, error);
     }
     if (!is_commit(reply.commit)) {

@@ -15,7 +15,7 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any
 
-FR_ABI_VERSION = 0x0000_0002
+FR_ABI_VERSION = 0x0000_0003
 
 FR_ENCODE_BARE = 1 << 0
 FR_DECODE_KEEP_SPECIAL = 1 << 0
@@ -117,6 +117,7 @@ class fr_batch(SizedStructure):
         ("adapter_starts", c_void_p),
         ("snapshot_counts", c_void_p),
         ("snapshot_ends", c_void_p),
+        ("pool_starts", c_void_p),
     )
 
 
@@ -155,6 +156,7 @@ class fr_step_result(SizedStructure):
         ("top_logprobs", POINTER(c_float)),
         ("draft_counts", POINTER(c_int32)),
         ("drafts", POINTER(c_int32)),
+        ("embeddings", POINTER(c_float)),
     )
 
 
@@ -224,6 +226,22 @@ class fr_event(SizedStructure):
         ("preemptions", c_int32),
         ("accepted_drafts", c_int32),
         ("reserved", c_int32),
+    )
+
+
+class fr_embed_request(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("count", c_int32),
+        ("texts", c_char_p),
+        ("ends", c_void_p),
+        ("prompt", c_char_p),
+        ("prompt_name", c_char_p),
+        ("dimensions", c_int32),
+        ("reserved", c_int32),
+        ("vectors", c_void_p),
+        ("token_counts", c_void_p),
+        ("truncated", c_void_p),
     )
 
 
@@ -300,6 +318,8 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_step_read_draft_logits": (_handle, c_int32, c_void_p),
     "fr_step_wait": (_handle, POINTER(fr_step_result)),
     "fr_cache_copy_blocks": (_handle, c_int32, _ids, _ids, c_int32),
+    "fr_embedder_create": (_handle, _handle_out),
+    "fr_embedder_run": (_handle, POINTER(fr_embed_request)),
     "fr_engine_create": (_handle, _buffer, _handle_out),
     "fr_engine_submit": (_handle, POINTER(POINTER(fr_request)), c_int32, POINTER(c_uint64)),
     "fr_engine_poll": (_handle, c_uint64, c_int32, POINTER(POINTER(fr_event))),
@@ -320,4 +340,5 @@ DESTRUCTORS = (
     "fr_step_release",
     "fr_event_free",
     "fr_engine_destroy",
+    "fr_embedder_destroy",
 )

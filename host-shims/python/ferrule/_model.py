@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import POINTER, c_float, c_void_p
 from typing import TYPE_CHECKING, Any, overload
 
@@ -18,6 +18,7 @@ import numpy.typing as npt
 from ferrule import _abi, _adapters, _arguments, _audio, _chat, _hub, _settings
 from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._arguments import Ids, PathName
+from ferrule._embedder import Embedder
 from ferrule._engine import Submission
 from ferrule._errors import Error
 from ferrule._library import call, call_for_map, destroy, open_model, packed
@@ -60,6 +61,7 @@ class _Handles:
         self.folder = folder
         self.model = c_void_p()
         self.engine = c_void_p()
+        self.embedder = c_void_p()  # a model has one or the other
         self.lifetime = Lifetime("model", self._destroy)
         self.streams: weakref.WeakSet[Submission] = weakref.WeakSet()
         self.tokenizer_file: HeldTokenizerFile | None = None
@@ -70,7 +72,25 @@ class _Handles:
             submission.abandon()
         self.tokenizer_file = None
         destroy("fr_engine_destroy", self.engine)
+        destroy("fr_embedder_destroy", self.embedder)
         destroy("fr_model_close", self.model)
+
+    def start(self, engine_options: Mapping[str, object]) -> None:
+        if call_for_map("fr_model_describe", self.model)["task"] == "generate":
+            with packed(engine_options) as msgpack:
+                call("fr_engine_create", self.model, msgpack, self.engine)
+            return
+        for key, value in engine_options.items():
+            if value is not None and key != "prefix_cache":
+                raise Error(f"{key} is an option of the engine, and an embedding model has none")
+        call("fr_embedder_create", self.model, self.embedder)
+
+    def generating(self) -> contextlib.AbstractContextManager[None]:
+        """The lifetime, for a use of the engine."""
+        if self.embedder:
+            self.lifetime.check_open()
+            raise Error("this is an embedding model, so it can only embed", Status.UNSUPPORTED)
+        return self.lifetime.use()
 
     def tokenizer(self) -> BorrowedTokenizer:
         pointer = c_void_p()
@@ -115,8 +135,7 @@ class Model:
         try:
             with _naming_engine_options():
                 open_model(folder, plugins, model_options, handles.model)
-            with packed(engine_options) as msgpack:
-                call("fr_engine_create", handles.model, msgpack, handles.engine)
+            handles.start(engine_options)
             self.description = call_for_map("fr_model_describe", handles.model)
             self._default_sampling = fr_sampling()
             call("fr_model_default_sampling", handles.model, self._default_sampling)
@@ -132,6 +151,9 @@ class Model:
             wishes = self.description.get("audio", {}).get("recogniser", {})
             recogniser = TransformersRecogniser(folder, wishes)
         self._recogniser = recogniser
+        self._embedder = None
+        if handles.embedder:
+            self._embedder = Embedder(handles.embedder, handles.lifetime, self.description)
         if os.path.exists(tokenizer_file(folder)):
             handles.tokenizer_file = HeldTokenizerFile(folder)
 
@@ -155,6 +177,28 @@ class Model:
         with self._handles.lifetime.use():
             return self._handles.tokenizer().decode(ids, skip_special_tokens)
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        *,
+        prompt: str | None = None,
+    ) -> npt.NDArray[np.float32]:
+        """The vectors of the texts, as an array [len(texts), dimensions]; of one string, its own.
+
+        `prompt`, or else the model's prompt of that name, goes before each text. `dimensions` keeps
+        the first elements, and makes them unit length again if the model normalises.
+        """
+        is_one = isinstance(texts, str)
+        items = [texts] if is_one else _arguments.ordered_items("texts", "a list of strings", texts)
+        with self._handles.lifetime.use():
+            if not self._embedder:
+                message = 'this model generates; to pool its states, load it with task="embed"'
+                raise Error(message, Status.UNSUPPORTED)
+            vectors = self._embedder(items, prompt_name, dimensions, prompt)
+        return vectors.reshape(-1) if is_one else vectors
+
     def logits(self, ids: Ids, adapter: str | None = None) -> npt.NDArray[np.float32]:
         """The logits after each of the tokens, as an array [len(ids), vocabulary]."""
         tokens = _arguments.token_ids("ids", ids)
@@ -170,7 +214,7 @@ class Model:
             logits=logits.ctypes.data_as(POINTER(c_float)),
             logits_rows=len(tokens),
         )
-        with self._handles.lifetime.use():
+        with self._handles.generating():
             self._set_adapter(request, adapter)
             self._submission([request]).run()
         return logits
@@ -210,7 +254,7 @@ class Model:
         max_tokens=None fills the context.
         """
         prompts, is_list = _settings.split_prompts(prompt)
-        with self._handles.lifetime.use():
+        with self._handles.generating():
             named = _settings.by_name(max_tokens, positional, settings)
             requests = self._requests(prompts, named, is_list)
             if self._handles.tokenizer_loaded or not all(map(_needs_no_tokenizer, requests)):
@@ -231,7 +275,7 @@ class Model:
         prompts, is_list = _settings.split_prompts(prompt)
         if is_list:
             raise Error("stream takes one prompt; open a stream for each, and they run together")
-        with self._handles.lifetime.use():
+        with self._handles.generating():
             named = _settings.by_name(max_tokens, positional, settings)
             (request,) = self._requests(prompts, named, is_list)
             request.flags |= _abi.FR_REQUEST_STREAM
@@ -277,7 +321,7 @@ class Model:
             raise Error("chat takes audio as input_audio parts of a message's content")
         conversations, is_list = _chat.split_conversations(messages)
         choices = _settings.split_settings({"adapter": adapter}, len(conversations), is_list)
-        with self._handles.lifetime.use():
+        with self._handles.generating():
             prompts = [
                 self._chat.prompt(self.description, turns, choice["adapter"], chat_template_kwargs)
                 for turns, choice in zip(conversations, choices, strict=True)
@@ -298,14 +342,16 @@ class Model:
         self._change_adapters("fr_engine_unload_adapter", encoded)
 
     def statistics(self) -> dict[str, Any]:
-        """The model's counters and the engine's, in one dict."""
+        """The model's counters and the engine's or the embedder's, in one dict."""
         with self._handles.lifetime.use():
-            of_engine = call_for_map("fr_engine_statistics", self._handles.engine)
-            return of_engine | call_for_map("fr_model_statistics", self._handles.model)
+            of_model = call_for_map("fr_model_statistics", self._handles.model)
+            if self._embedder:
+                return of_model | self._embedder.counts
+            return call_for_map("fr_engine_statistics", self._handles.engine) | of_model
 
     def reset_prefix_cache(self) -> None:
         """Forgets every cached prefix."""
-        with self._handles.lifetime.use():
+        with self._handles.generating():
             call("fr_engine_reset_prefix_cache", self._handles.engine)
 
     def _requests(
@@ -339,7 +385,7 @@ class Model:
             request.flags |= _abi.FR_REQUEST_ADAPTER_START
 
     def _change_adapters(self, function: str, *arguments: bytes) -> None:
-        with self._handles.lifetime.use(), self._changing_adapters:
+        with self._handles.generating(), self._changing_adapters:
             try:
                 call(function, self._handles.engine, *arguments)
             finally:

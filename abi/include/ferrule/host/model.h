@@ -95,7 +95,7 @@ FR_API fr_status fr_model_measure_bandwidth(fr_model *model, double *bytes_per_s
 FR_API fr_status fr_model_statistics(const fr_model *model, fr_buffer *statistics, fr_error *error);
 
 /* [owner] Waits for the device, joins the model's threads and returns its memory. Its steps and
- * tokenizer go with it; destroy its engine first. */
+ * tokenizer go with it; destroy its engine or embedder first. */
 FR_API void fr_model_close(fr_model *model);
 
 #endif

@@ -5,7 +5,9 @@
  *
  *   fr_step_forward -> fr_step_sample -> fr_step_wait -> fr_step_release
  *
- * With a drafter, fr_step_draft and another fr_step_wait come before the release.
+ * With a drafter, fr_step_draft and another fr_step_wait come before the release. A model that
+ * embeds has no logits and is not sampled: fr_step_wait gives a vector for each output row. If its
+ * description says "whole_sequences", every start is 0 and every sequence has one output.
  *
  * Forward and sample submit work and may return before it is done. Work runs in the order of
  * submission. Two steps can be held at once, so the host can prepare one while the other runs.
@@ -60,6 +62,9 @@ typedef struct fr_batch {
     /* For each of those, end to end, the length of its sequence that it stands for: rising, above
      * `starts`, and within the step. NULL puts them after each of the sequence's last tokens. */
     const int32_t *snapshot_ends;
+    /* In a model that embeds, how many of the first tokens are left out of the pooling. NULL is 0
+     * each. */
+    const int32_t *pool_starts;
 } fr_batch;
 
 /* [owner] Submits the pass. Its output rows are the wanted rows of each sequence, in order. The
@@ -91,7 +96,8 @@ typedef struct fr_sample_row {
 /* [owner] Submits sampling for every output row, at most once for a step. rows has one entry for
  * each, row_size bytes apart (pass sizeof(fr_sample_row)); NULL makes them all greedy. The logits
  * are left as they were.
- * Errors: FR_INVALID_ARGUMENT for a setting or token out of range; FR_WRONG_STATE if repeated. */
+ * Errors: FR_INVALID_ARGUMENT for a setting or token out of range; FR_WRONG_STATE if repeated;
+ * FR_UNSUPPORTED if the model embeds. */
 FR_API fr_status fr_step_sample(fr_step *step, const fr_sample_row *rows, uint32_t row_size,
                                 fr_error *error);
 
@@ -133,14 +139,17 @@ typedef struct fr_step_result {
      */
     const int32_t *draft_counts; /* fewer than wanted where more would not pay */
     const int32_t *drafts;       /* FR_MAX_DRAFTS apart */
+    /* Since ABI 0.3. For each output row, end to end; NULL unless the model embeds. */
+    const float *embeddings;
 } fr_step_result;
 
 /* [owner] Waits for all that was submitted on the step. result may be NULL; otherwise the caller
- * sets its struct_size. Its arrays are NULL if the step was not sampled. */
+ * sets its struct_size. The arrays of sampling are NULL if the step was not sampled. */
 FR_API fr_status fr_step_wait(fr_step *step, fr_step_result *result, fr_error *error);
 
 /* [owner] Waits, then copies the logits of output rows [first, first + count), each as long as the
- * vocabulary. Errors: FR_INVALID_ARGUMENT for rows that the step does not have. */
+ * vocabulary. Errors: FR_INVALID_ARGUMENT for rows that the step does not have; FR_UNSUPPORTED if
+ * the model embeds. */
 FR_API fr_status fr_step_read_logits(fr_step *step, int32_t first, int32_t count, float *logits,
                                      fr_error *error);
 

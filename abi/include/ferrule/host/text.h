@@ -25,9 +25,9 @@ enum {
     FR_ENCODE_BARE = 1 << 0, /* add no start or end token, as after a chat template */
 };
 
-/* [any] Returns the ids as int32_t. The text may hold NUL.
+/* [any] Returns the ids as int32_t. The text may hold NUL, and is never truncated or padded.
  * Errors: FR_INVALID_ARGUMENT if it is not UTF-8, or for an unknown flag; FR_UNSUPPORTED if the
- * file would have it truncated, or its regex gives up on it; FR_BAD_FILE if it needs an unk_token
+ * file's regex gives up on it; FR_BAD_FILE if it needs an unk_token
  * that the vocabulary lacks. */
 FR_API fr_status fr_tokenizer_encode(const fr_tokenizer *tokenizer, const char *text, uint64_t size,
                                      uint32_t flags, fr_buffer *ids, fr_error *error);

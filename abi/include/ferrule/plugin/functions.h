@@ -1,4 +1,4 @@
-/* The functions that the elementwise and reducing layers offer. */
+/* The functions that the elementwise, reducing and pooling layers offer. */
 #ifndef FERRULE_PLUGIN_FUNCTIONS_H
 #define FERRULE_PLUGIN_FUNCTIONS_H
 
@@ -36,6 +36,17 @@ enum {
     FR_SUM = 0,
     FR_MEAN = 1,
     FR_MAX = 2,
+};
+
+/* From the vectors of a sequence's pooled tokens to one. */
+typedef int32_t fr_pool_function;
+enum {
+    FR_POOL_LAST = 0,
+    FR_POOL_FIRST = 1,
+    FR_POOL_MAX = 2,
+    FR_POOL_MEAN = 3,
+    FR_POOL_ROOT_MEAN = 4,     /* the sum over the square root of the count */
+    FR_POOL_WEIGHTED_MEAN = 5, /* each token weighs its position plus 1 */
 };
 
 #endif

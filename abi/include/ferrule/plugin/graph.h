@@ -30,6 +30,13 @@ FR_PRINTF(3) static inline void fr_refuse(fr_graph *g, fr_status status, const c
     g->api->refuse(g, status, message);
 }
 
+/* Adds to the warnings that the host shows. */
+FR_PRINTF(2) static inline void fr_warn(fr_graph *g, const char *pattern, ...) {
+    char message[1024];
+    FR_FORMAT_ARGUMENTS(message, pattern);
+    g->api->warn(g, message);
+}
+
 /* Refuses to run the model, with real or dummy weights. A config alone can still be inspected, and
  * shows the reason as a warning. */
 static inline void fr_describe_only(fr_graph *g, const char *reason) {
@@ -53,8 +60,18 @@ static inline int32_t fr_requested_context(fr_graph *g) { return g->api->request
 /* The longest sequence that this graph is right for. Every architecture must call it. */
 static inline void fr_set_context(fr_graph *g, int64_t tokens) { g->api->set_context(g, tokens); }
 
-/* Marks the result. Its width is the vocabulary. Every architecture must call it. */
+/* Marks the result. Its width is the vocabulary. Every architecture must call this or
+ * fr_set_hidden.
+ */
 static inline void fr_set_logits(fr_graph *g, fr_value logits) { g->api->set_logits(g, logits); }
+
+/* Whether the host or the folder asks for embeddings, so that the checkpoint may have no head. */
+static inline int32_t fr_embeds(fr_graph *g) { return g->api->embeds(g); }
+
+/* Ends a model that has no logits with its last hidden states, for ext/pooling.h. */
+static inline void fr_set_hidden(fr_graph *g, fr_value hidden, int64_t vocabulary) {
+    g->api->set_hidden(g, hidden, vocabulary);
+}
 
 /* Adapters that are part of the checkpoint */
 
@@ -137,6 +154,11 @@ static inline fr_value fr_vector(fr_graph *g, const char *name, int64_t size) {
     return g->api->vector(g, name, size);
 }
 
+/* One row of a weight from fr_matrix, as a vector. */
+static inline fr_value fr_row(fr_graph *g, fr_value matrix, int64_t index) {
+    return g->api->row(g, matrix, index);
+}
+
 /* A vector that the plugin computed from the config. */
 static inline fr_value fr_constant(fr_graph *g, const float *elements, int64_t size) {
     return g->api->constant(g, elements, size);
@@ -151,6 +173,13 @@ static inline void fr_ignore(fr_graph *g, const char *pattern) { g->api->ignore(
 /* The table's row for each token's id, or for its position. */
 static inline fr_value fr_embed(fr_graph *g, fr_value table, fr_embed_index index) {
     return g->api->embed(g, table, index);
+}
+
+/* The table's row padding + n for the nth token of a sequence, counting from 1. The token whose id
+ * is `padding` is not counted, and takes row `padding`. Each sequence must come whole in one step.
+ */
+static inline fr_value fr_embed_by_count(fr_graph *g, fr_value table, int32_t padding) {
+    return g->api->embed_by_count(g, table, padding);
 }
 
 /* matrix * x + bias, for a matrix of [outputs, inputs]. The bias is optional. */
@@ -230,6 +259,13 @@ static inline fr_value fr_attention(fr_graph *g, fr_value queries, fr_value keys
  * and stores nothing. `source` is what fr_attention returned for that layer. */
 static inline fr_value fr_shared_attention(fr_graph *g, fr_value queries, fr_value source) {
     return g->api->shared_attention(g, queries, source);
+}
+
+/* Only for a model that embeds. */
+static inline fr_value fr_bidirectional_attention(fr_graph *g, fr_value queries, fr_value keys,
+                                                  fr_value values, fr_bidirectional_desc desc) {
+    desc.struct_size = sizeof desc;
+    return g->api->bidirectional_attention(g, queries, keys, values, &desc);
 }
 
 static inline fr_value fr_latent_attention(fr_graph *g, fr_value queries, fr_value compressed,

@@ -49,6 +49,22 @@ typedef struct fr_attention_desc {
     const char *label;
 } fr_attention_desc;
 
+/* Attention in which a token sees those after it too. It has no cache, so each sequence must come
+ * whole in one step. The head counts follow from the inputs' widths. */
+typedef struct fr_bidirectional_desc {
+    uint32_t struct_size;
+    int32_t head_size; /* a multiple of 8, up to 512 */
+    int32_t window;    /* a query sees the keys that are less than this far away; 0 is all */
+    float scale;       /* these two are as in fr_attention_desc */
+    float soft_cap;
+    /* Optional: a matrix of [buckets, heads] that is added to the scores last, and a constant of
+     * 2n + 1 buckets, for a key from n before the query to n after. Keys further off take the
+     * end's.
+     */
+    fr_value bias;
+    fr_value buckets;
+} fr_bidirectional_desc;
+
 /* Causal attention that caches one short vector a token, from which every head's key and value
  * follow. Its second input is [latent | rotary key]; with c = RMSNorm(latent) * gain, head h's rows
  * of `expansion` turn c into [key | value]. Each head of the queries is [key_size | rotary], and is
@@ -215,6 +231,13 @@ typedef struct fr_graph_api {
     fr_value (*latent_attention)(fr_graph *graph, fr_value queries, fr_value compressed,
                                  const fr_latent_attention_desc *desc);
     fr_value (*mamba2)(fr_graph *graph, fr_value projected, const fr_mamba2_desc *desc);
+    void (*warn)(fr_graph *graph, const char *message);
+    int32_t (*embeds)(fr_graph *graph);
+    void (*set_hidden)(fr_graph *graph, fr_value hidden, int64_t vocabulary);
+    fr_value (*row)(fr_graph *graph, fr_value matrix, int64_t index);
+    fr_value (*embed_by_count)(fr_graph *graph, fr_value table, int32_t padding);
+    fr_value (*bidirectional_attention)(fr_graph *graph, fr_value queries, fr_value keys,
+                                        fr_value values, const fr_bidirectional_desc *desc);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */

@@ -1,4 +1,4 @@
-#include "hub/progress.h"
+#include "progress.h"
 
 #include "clock.h"
 #include "terminal.h"
@@ -23,7 +23,12 @@ static void draw(progress *self, int64_t done) {
     (void)fputs("\033[K", stderr);
 }
 
-progress progress_start(const char *name, int64_t done, int64_t total) {
+progress progress_start(int64_t total) {
+    return (progress){
+        .total = total, .started = monotonic_seconds(), .has_bar = isatty(STDERR_FILENO)};
+}
+
+progress progress_start_download(const char *name, int64_t done, int64_t total) {
     const char *verb = done > 0 ? "resuming" : "downloading";
     print_notice("%s %s (%s)", verb, name,
                  total < 0 ? "size unknown" : format_bytes((double)total).text);

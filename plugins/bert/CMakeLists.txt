@@ -1,0 +1,1 @@
+ferrule_add_plugin(bert bert.c)
