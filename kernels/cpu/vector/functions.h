@@ -52,10 +52,26 @@ INLINE vec vec_tanh(vec x) {
     return (vec)((vec_bits)(growth / (growth + 2.0F)) | sign);
 }
 
+/* x times the normal distribution's share below x. The tail is formula 7.1.26 of Abramowitz and
+ * Stegun, which is within 1e-7. */
+INLINE vec vec_gelu(vec x) {
+    const float terms[] = {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F};
+    vec size = (vec)((vec_bits)x & 0x7FFFFFFFU);
+    vec t = 1.0F / vec_multiply_add(size, vec_splat(0.3275911F * (float)M_SQRT1_2), vec_splat(1.0F));
+    vec series = vec_splat(1.061405429F);
+    UNROLL for (size_t i = 0; i < sizeof terms / sizeof *terms; i++) {
+        series = vec_multiply_add(series, t, vec_splat(terms[i]));
+    }
+    vec tail = 0.5F * t * series * vec_exp(-0.5F * x * x);
+    return x * VEC_SELECT(x < 0.0F, tail, 1.0F - tail);
+}
+
 INLINE vec vec_apply(vec x, fr_unary_function function, float parameter) {
     switch (function) {
     case FR_SILU:
         return vec_times_sigmoid(x, x);
+    case FR_GELU:
+        return vec_gelu(x);
     case FR_GELU_TANH: /* (1 + tanh(u)) / 2 is sigmoid(2u) */
         return vec_times_sigmoid(x, 2.0F * 0.79788456F * (x + 0.044715F * x * x * x));
     case FR_SIGMOID:
