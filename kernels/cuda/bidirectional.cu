@@ -274,7 +274,6 @@ __global__ __launch_bounds__(threads) void tensor_kernel(const __grid_constant__
 }
 
 struct variant {
-    int32_t size;
     void (*general)(arguments);
     void (*tensor)(arguments); // null if the sums would not fit in registers
     size_t shared_bytes;
@@ -282,7 +281,7 @@ struct variant {
 
 template <int size, int tile_keys>
 constexpr variant make_variant() {
-    return {size, general_kernel<size>, tensor_kernel<size, tile_keys>,
+    return {general_kernel<size>, tensor_kernel<size, tile_keys>,
             tiling<size, tile_keys>::shared_bytes};
 }
 
@@ -290,7 +289,7 @@ const variant variants[] = {make_variant<32, 64>(),
                             make_variant<64, 64>(),
                             make_variant<128, 64>(),
                             make_variant<256, 32>(),
-                            {FRK_MAX_HEAD_SIZE, general_kernel<FRK_MAX_HEAD_SIZE>}};
+                            {general_kernel<FRK_MAX_HEAD_SIZE>}};
 
 bool has_tensor_kernel(const frk_device *device, const variant &chosen) {
     return chosen.tensor && chosen.shared_bytes <= device->properties.sharedMemPerBlockOptin;
@@ -323,9 +322,7 @@ void enqueue_bidirectional(pass &p, const frk_bidirectional &op) {
                    p.rows(),
                    op.keys.width / op.head_size,
                    op.queries.width / op.keys.width};
-    const variant &chosen =
-        *std::find_if(std::begin(variants), std::end(variants),
-                      [&](const variant &each) { return each.size >= op.head_size; });
+    const variant &chosen = variants[op.head_size <= 32 ? 0 : 1 + size_class(op.head_size)];
     if (!p.device->settings.exact && has_tensor_kernel(p.device, chosen) &&
         is_aligned_bfloat16(a.queries) && is_aligned_bfloat16(a.keys) &&
         is_aligned_bfloat16(a.values) && is_aligned_bfloat16(a.out)) {

@@ -128,11 +128,11 @@ def test_a_quantised_config_is_described_with_a_warning(inspect):
     assert "quantised checkpoints are not supported" in warning
 
 
-def test_an_embedding_model_is_described_but_never_run(inspect):
+def test_a_window_that_was_halved_in_saving_gets_a_warning(inspect):
     config = gemma_models.settings_of(
         "gemma3", architectures=["Gemma3TextModel"], use_bidirectional_attention=True
     )
-    (warning,) = inspect(config)["warnings"]
-    assert "not run: Gemma3TextModel is an embedding model" in warning
-    with pytest.raises(ferrule.Error, match="Gemma3TextModel is an embedding model"):
-        inspect(config, dummy_weights=True)
+    assert inspect(config | {"sliding_window": 512})["warnings"] == []
+    (warning,) = inspect(config | {"sliding_window": 257})["warnings"]
+    assert "sliding_window is 257" in warning
+    assert "halved 512" in warning
