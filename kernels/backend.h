@@ -302,8 +302,8 @@ typedef struct frk_backend {
      * type. Otherwise, when computing in bfloat16, matrices are converted to it. */
     bool uses_host_memory;
     /* When computing in bfloat16, it takes bfloat16 views: as the output of a linear other than
-     * FRK_RESIDUAL, as the input of a linear without a norm, and as any input or output of
-     * attention of any kind and of Mamba-2. */
+     * FRK_RESIDUAL, as the input of a linear without a norm or of frk_add_norm, and as any input or
+     * output of attention of any kind and of Mamba-2. */
     bool narrows_activations;
 
     fr_status (*open)(const frk_settings *settings, frk_device **device, fr_error *error);

@@ -3,8 +3,9 @@
 
 namespace {
 
-constexpr int threads = staging_threads;
-
+// With fewer threads than staging_threads, the bits are the same if each still has one quad at
+// most.
+template <int threads>
 __global__ __launch_bounds__(threads) void add_norm_kernel(view in, frk_norm norm, view residual,
                                                            const float *scalar, view out,
                                                            handover next) {
@@ -43,6 +44,9 @@ __global__ __launch_bounds__(threads) void add_norm_kernel(view in, frk_norm nor
 
 void enqueue_add_norm(pass &p, int32_t op_index) {
     const frk_add_norm &op = p.device->program->ops[op_index].add_norm;
-    p.launch(add_norm_kernel, p.rows(), threads, 0, p.resolve(op.in), op.norm,
+    constexpr int few = staging_threads / 2;
+    bool is_narrow = op.out.width <= 4 * few;
+    p.launch(is_narrow ? add_norm_kernel<few> : add_norm_kernel<staging_threads>, p.rows(),
+             is_narrow ? few : staging_threads, 0, p.resolve(op.in), op.norm,
              p.resolve(op.residual), op.scalar, p.resolve(op.out), handover_from(p, op_index));
 }

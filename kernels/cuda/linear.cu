@@ -82,7 +82,7 @@ const frk_op *stager_of(const frk_device *device, const frk_program &program, in
     }
     const frk_op &op = program.ops[index];
     const frk_view &in = op.linear.in;
-    if (in.gathered || !op.linear.norm.size || !runs_on_tensor_cores(device, op.linear)) {
+    if (in.gathered || !needs_staging(device, op.linear)) {
         return nullptr;
     }
     auto makes_input = [&](const frk_op *maker, const frk_view &made) {
@@ -90,6 +90,10 @@ const frk_op *stager_of(const frk_device *device, const frk_program &program, in
                made.stride == in.stride;
     };
     const frk_op *before = &op - 1;
+    if (!op.linear.norm.size) {
+        bool is_norm = before->kind == FRK_OP_NORMALISE;
+        return is_norm && makes_input(before, before->normalise.out) ? before : nullptr;
+    }
     if (before->kind == FRK_OP_ADD_NORM) {
         return makes_input(before, before->add_norm.out) ? before : nullptr;
     }
@@ -295,7 +299,21 @@ void launch_finish(pass &p, const linear_arguments &a) {
     }
 }
 
+bool has_no_epilogue(const linear_arguments &a) {
+    const segment_arguments &only = a.segments[0];
+    return a.epilogue == FRK_PLAIN && a.activation == FR_IDENTITY && !only.bias && !a.square_sums &&
+           !a.deltas.progress && starts_on_16_bytes(only.out.data) && only.out.stride % 16 == 0;
+}
+
 fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
+    if (has_no_epilogue(whole)) {
+        const view &out = whole.segments[0].out;
+        whole.row_count = p.rows();
+        whole.partials = out.data;
+        whole.partial_type = out.type;
+        whole.partial_stride = (int32_t)(out.stride / frk_type_size(out.type));
+        return multiply_with_blas(p, whole, error);
+    }
     whole.splits = 1;
     whole.steps_per_block = 0;
     whole.partial_type = ends_as_bfloat16(whole) ? FR_BFLOAT16 : FR_FLOAT32;

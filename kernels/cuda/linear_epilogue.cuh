@@ -150,6 +150,17 @@ __device__ inline float4 activate(fr_unary_function function, float4 y) {
         auto silu = [](float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80))); };
         return {silu(y.x), silu(y.y), silu(y.z), silu(y.w)};
     }
+    if (function == FR_GELU_TANH) { // (1 + tanh(u)) / 2 is sigmoid(2u)
+        auto gelu = [](float x) {
+            float twice_u = x * fmaf(x * x, 2 * 0.79788456F * 0.044715F, 2 * 0.79788456F);
+            return __fdividef(x, 1 + __expf(fminf(-twice_u, 80)));
+        };
+        return {gelu(y.x), gelu(y.y), gelu(y.z), gelu(y.w)};
+    }
+    if (function == FR_GELU) {
+        auto gelu = [](float x) { return frk_apply_unary(FR_GELU, x, 0); };
+        return {gelu(y.x), gelu(y.y), gelu(y.z), gelu(y.w)};
+    }
 #pragma unroll 1
     for (int i = 0; function != FR_IDENTITY && i < 4; i++) {
         y = {y.y, y.z, y.w, frk_apply_unary(function, y.x, 0)};

@@ -1,5 +1,5 @@
-// The operations that need no product: one block for each row.
-#include "heads.cuh"
+// The operations that need no product: one block for each row, unless the kernel says otherwise.
+#include "linear.cuh"
 
 namespace {
 
@@ -114,7 +114,7 @@ __global__ void heads_kernel(view in, head_steps steps, view out) {
 
 // Each run goes to `team` threads: a warp, or the whole block.
 template <int team>
-__global__ void norm_kernel(view in, frk_norm norm, view out) {
+__global__ void norm_kernel(view in, frk_norm norm, view out, uint16_t *staged) {
     start_after_earlier_kernels();
     const char *from = in.row(blockIdx.x);
     auto mean_over_run = [&](int32_t first, auto term) {
@@ -135,8 +135,52 @@ __global__ void norm_kernel(view in, frk_norm norm, view out) {
             y = norm.gain ? y * norm.gain[i % norm.period] : y;
             y = norm.bias ? y + norm.bias[i % norm.period] : y;
             frk_store(out.row(blockIdx.x), out.type, i, y);
+            if (staged) {
+                frk_store(staged + (size_t)blockIdx.x * in.width, FR_BFLOAT16, i, y);
+            }
         }
     }
+}
+
+// For a norm over the whole of a short row of whole quads, which a warp keeps in its registers.
+template <int quads>
+__global__ void short_norm_kernel(view in, frk_norm norm, view out, uint16_t *staged,
+                                  int32_t rows) {
+    start_after_earlier_kernels();
+    int32_t row = blockIdx.x * warps + threadIdx.x / 32;
+    if (row >= rows) {
+        return;
+    }
+    float4 x[quads];
+    auto for_each_quad = [&](auto visit) {
+#pragma unroll
+        for (int q = 0; q < quads; q++) {
+            int32_t first = (q * 32 + threadIdx.x % 32) * 4;
+            if (first < in.width) {
+                visit(x[q], first);
+            }
+        }
+    };
+    const char *from = in.row(row);
+    for_each_quad([&](float4 &y, int32_t first) { y = load_four(from, in.type, first, 4); });
+    float sum = 0;
+    for_each_quad([&](float4 &y, int32_t) { sum += y.x + y.y + y.z + y.w; });
+    float shift = norm.centred ? -warp_reduce(sum, add()) / in.width : 0;
+    float squares = 0;
+    for_each_quad([&](float4 &y, int32_t) {
+        y = y + float4{shift, shift, shift, shift};
+        squares += sum_of_squares(y);
+    });
+    float scale = rsqrtf(warp_reduce(squares, add()) / in.width + norm.epsilon);
+    for_each_quad([&](float4 &y, int32_t first) {
+        y = y * scale;
+        y = norm.gain ? y * load_four(norm.gain, FR_FLOAT32, first, 4) : y;
+        y = norm.bias ? y + load_four(norm.bias, FR_FLOAT32, first, 4) : y;
+        store_four(out.row(row), out.type, first, 4, y);
+        if (staged) {
+            store_four(staged + (size_t)row * in.width, FR_BFLOAT16, first, 4, y);
+        }
+    });
 }
 
 __global__ void unary_kernel(view in, fr_unary_function function, float parameter, view out) {
@@ -195,6 +239,21 @@ void enqueue_embed(pass &p, const frk_embed &op) {
     }
 }
 
+// It also stages the input of a product that follows.
+void enqueue_norm(pass &p, const frk_op &whole) {
+    const frk_normalise &op = whole.normalise;
+    uint16_t *staged = handover_from(p, (int32_t)(&whole - p.device->program->ops)).input;
+    int32_t width = op.in.width;
+    if (op.norm.size == width && width % 4 == 0 && width <= 1024) {
+        p.launch(width <= 512 ? short_norm_kernel<4> : short_norm_kernel<8>,
+                 divide_up(p.rows(), warps), threads, 0, p.resolve(op.in), op.norm,
+                 p.resolve(op.out), staged, p.rows());
+    } else {
+        p.launch(op.norm.size > 512 ? norm_kernel<threads> : norm_kernel<32>, p.rows(), threads, 0,
+                 p.resolve(op.in), op.norm, p.resolve(op.out), staged);
+    }
+}
+
 } // namespace
 
 void enqueue_rowwise(pass &p, const frk_op &op) {
@@ -208,9 +267,7 @@ void enqueue_rowwise(pass &p, const frk_op &op) {
         return p.launch(heads_kernel, p.rows(), threads, 0, p.resolve(op.heads.in),
                         resolve_head_steps(p, op.heads.steps), p.resolve(op.heads.out));
     case FRK_OP_NORMALISE:
-        return p.launch(op.normalise.norm.size > 512 ? norm_kernel<threads> : norm_kernel<32>,
-                        p.rows(), threads, 0, p.resolve(op.normalise.in), op.normalise.norm,
-                        p.resolve(op.normalise.out));
+        return enqueue_norm(p, op);
     case FRK_OP_POOL:
         return p.launch(pool_kernel, dim3(p.rows(), divide_up(op.pool.out.width, 32)), threads, 0,
                         p.resolve(op.pool.in), op.pool.function, p.data.sources, p.positions(),

@@ -267,7 +267,11 @@ static frk_op operation_of(program *p, node_id id) {
     bool stores = n->kind == NODE_STORE || n->kind == NODE_LATENT_STORE;
     precision allowed = mixes_tokens ? MAY_BE_NARROW : WIDE;
     frk_row_set read = n->kind == NODE_POOL ? FRK_ALL_ROWS : rows;
-    frk_view in = n->input_count ? view_of(p, n->inputs[0], read, allowed) : (frk_view){0};
+    /* Whole sequences make steps long, and the branch's traffic then matters. */
+    bool narrows_branch = n->kind == NODE_ADD_NORM && p->graph->whole_sequences;
+    frk_view in = n->input_count
+                      ? view_of(p, n->inputs[0], read, narrows_branch ? MAY_BE_NARROW : allowed)
+                      : (frk_view){0};
     frk_view out = stores ? (frk_view){0} : view_of(p, id, rows, allowed);
     switch (n->kind) {
     case NODE_EMBED: {
