@@ -66,6 +66,7 @@ void accept_bytes(const checker *check, const void *device, size_t bytes) {
 static double arithmetic_tolerance(const checker *check) {
     bool product = check->op->kind == FRK_OP_LINEAR || check->op->kind == FRK_OP_ATTENTION ||
                    check->op->kind == FRK_OP_EXPERTS || check->op->kind == FRK_OP_CROSS;
+    product |= check->op->kind == FRK_OP_BIDIRECTIONAL;
     if (check->op->kind == FRK_OP_MAMBA2) { /* only a scan rounds what it multiplies */
         bool may_scan =
             check->op->mamba2.in.type == FR_BFLOAT16 && !rig_promises_same_bits(check->rig);

@@ -30,6 +30,9 @@ void rotate(const checker *check, const frk_rope *rope, double *head);
 double dot(const double *values, const void *stored, fr_dtype type, int32_t count);
 
 /* Each checks the current row of one kind of operation. */
+void check_bidirectional(checker *check, const frk_bidirectional *op);
+void check_pool(checker *check, const frk_pool *op);
+void check_embed_by_count(checker *check, const frk_embed *op);
 void check_route(checker *check, const frk_route *op);
 void check_experts(checker *check, const frk_experts *op);
 /* Checks a whole run and its snapshots, at its first row. */

@@ -192,8 +192,14 @@ static void check_row(checker *check, const frk_op *op) {
     case FRK_OP_MAMBA2:
         check_mamba2(check, &op->mamba2);
         break;
+    case FRK_OP_BIDIRECTIONAL:
+        check_bidirectional(check, &op->bidirectional);
+        break;
+    case FRK_OP_POOL:
+        check_pool(check, &op->pool);
+        break;
     case FRK_OP_EMBED:
-        check_embed(check, &op->embed);
+        (op->embed.by_count ? check_embed_by_count : check_embed)(check, &op->embed);
         break;
     case FRK_OP_LINEAR:
         check_linear(check, &op->linear);
