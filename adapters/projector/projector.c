@@ -114,7 +114,9 @@ static void build(fr_graph *g, const fr_pooling_target *target, fr_pooler *poole
     read_text_settings(&p);
     if (!next.type) {
         pooler->embedding = target->pool(g, pools_last ? FR_POOL_LAST : FR_POOL_MEAN, p.tokens);
-        note_stage(&p, "%s pooling, since there is no " MODULES, pools_last ? "lasttoken" : "mean");
+        note_stage(&p, "%s pooling", pools_last ? "lasttoken" : "mean");
+        fr_warn(g, "there is no " MODULES ", so the vectors come from %s and are not normalised",
+                pooler->summary);
     }
     for (int32_t i = 1; (next = read_module(g, target, i)).type; i++) {
         add_module(&p, next, i);

@@ -4,6 +4,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/test-plugins)
 ferrule_add_plugin(probe plugins/probe.c)
 ferrule_add_plugin(random_graph plugins/random_graph.c)
 ferrule_add_plugin(scripted plugins/scripted.c)
+ferrule_add_plugin(pooler plugins/pooler.c)
 ferrule_add_plugin(mistakes plugins/mistakes.c)
 
 ferrule_add_plugin(layers plugins/layers.c)

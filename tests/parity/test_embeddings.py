@@ -36,7 +36,9 @@ def check(folder, device, load=None, **options):
     assert_same_vectors(embed(folder, device, load=load, **options), expected)
     if device == "cuda":
         for exact in (False, True):
-            ours = embed(folder, device, "bfloat16", load={"exact": exact, **(load or {})}, **options)
+            ours = embed(
+                folder, device, "bfloat16", load={"exact": exact, **(load or {})}, **options
+            )
             models.assert_same_directions(ours, expected)
 
 
@@ -201,9 +203,13 @@ def test_a_checkpoint_with_a_head_and_no_modules(tmp_path):
     }
     expected = reference(tmp_path)
     safetensors.torch.save_file(old_names, path)
-    assert_same_vectors(embed(tmp_path), expected)
+    with pytest.warns(UserWarning, match="no modules.json.* mean pooling") as warnings:
+        model = ferrule.load(tmp_path, "cpu")
+    assert len(warnings) == 1
+    assert_same_vectors(model.embed(TEXTS), expected)
 
 
+@pytest.mark.filterwarnings("ignore:there is no modules.json")
 def test_any_language_model_can_be_asked_to_embed(tmp_path):
     """This plugin knows nothing of pooling, and has recurrent state to carry between chunks."""
     model = hybrid_models.random_nemotron(vocab_size=3000, max_position_embeddings=LIMIT)

@@ -132,7 +132,7 @@ def test_a_window_that_was_halved_in_saving_gets_a_warning(inspect):
     config = gemma_models.settings_of(
         "gemma3", architectures=["Gemma3TextModel"], use_bidirectional_attention=True
     )
-    assert inspect(config | {"sliding_window": 512})["warnings"] == []
-    (warning,) = inspect(config | {"sliding_window": 257})["warnings"]
+    assert not any("window" in w for w in inspect(config | {"sliding_window": 512})["warnings"])
+    warning = inspect(config | {"sliding_window": 257})["warnings"][0]
     assert "sliding_window is 257" in warning
     assert "halved 512" in warning

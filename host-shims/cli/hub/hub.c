@@ -144,6 +144,7 @@ static fr_status fetch_modules(const repository *source, const json_object *modu
 static fr_status fetch_files(const repository *source, bool weights, fr_error *error) {
     place root = {source, ""};
     bool has_modules;
+    FR_TRY(fetch(root, "config.json", &(bool){false}, error));
     FR_TRY(fetch(root, "modules.json", &has_modules, error));
     if (!has_modules) {
         return fetch_model(root, weights, error);
