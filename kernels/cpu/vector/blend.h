@@ -29,6 +29,7 @@ INLINE void blend_tile(const cpu_blend *job, int32_t first_row, int rows, size_t
         UNROLL for (size_t v = 0; v < vectors; v++) {
             size_t at = v * LANES * size;
             vec value = part ? vec_widen_part(stored, part, type) : vec_widen(stored + at, type);
+            value = vec_in_register(value);
             UNROLL for (int r = 0; r < rows; r++) {
                 sums[r][v] = vec_multiply_add(value, shares[r], sums[r][v]);
             }
