@@ -6,6 +6,7 @@
 
 enum {
     STRETCH_QUERIES = 256,
+    PREFETCH_KEYS = 8,
     BLOCK_QUERIES = 12,  /* that share one pass over the keys */
     PANEL_KEYS = 32,     /* whose elements lie together */
     BLEND_FLOATS = 4096, /* of values that stay in the first-level cache */
@@ -73,6 +74,10 @@ static void stage_keys(const attention_job *job, const stretch *part) {
     memset(part->keys + (count - 1) / PANEL_KEYS * PANEL_KEYS * size, 0,
            PANEL_KEYS * size * sizeof(float));
     for (size_t k = 0; k < count; k++) {
+        for (size_t i = 0; i < size && k + PREFETCH_KEYS < count; i += CPU_LINE_FLOATS) {
+            __builtin_prefetch(key + PREFETCH_KEYS * op->keys.stride / sizeof *key + i);
+            __builtin_prefetch(value + PREFETCH_KEYS * op->values.stride / sizeof *value + i);
+        }
         float *column = part->keys + k / PANEL_KEYS * PANEL_KEYS * size + k % PANEL_KEYS;
         for (size_t i = 0; i < size; i++) {
             column[i * PANEL_KEYS] = key[i];

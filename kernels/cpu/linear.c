@@ -118,8 +118,12 @@ static void multiply_panel(const linear_job *job, staging *staged, panel part) {
 }
 
 static void add_bias(float *sums, const frk_segment *segment, panel part) {
-    for (int32_t i = 0; i < part.outputs && segment->bias; i++) {
-        sums[i] += segment->bias[part.first + i];
+    if (!segment->bias) {
+        return;
+    }
+    const float *bias = segment->bias + part.first;
+    for (int32_t i = 0; i < part.outputs; i++) {
+        sums[i] += bias[i];
     }
 }
 

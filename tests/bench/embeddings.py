@@ -28,6 +28,11 @@ WORDS = " ".join(pydoc_data.topics.topics.values()).split()
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 LONG_TOKENS = 512
 SHORT_WORDS = range(4, 21)
+# For short texts and for long ones: how many, and the batch sizes that the peer may choose from.
+WORK = {
+    "cpu": [(128, [2, 4, 8, 16, 32]), (8, [1, 2, 8])],
+    "cuda": [(8192, [256, 1024, 4096]), (512, [32, 128, 512])],
+}
 
 
 def trained_tokenizer(is_gemma):
@@ -90,7 +95,7 @@ def compare(ours, theirs, texts, batch_sizes, rounds, clock):
         work(*arguments, **options)
         return clock() - start
 
-    sample = texts[: max(batch_sizes)]
+    sample = texts[: batch_sizes[1]]
     mine, expected = ours.embed(sample), theirs.encode(sample).astype(np.float32)
     cosines = (mine * expected).sum(axis=1) / np.linalg.norm(expected, axis=1)
     by_size = {size: timed(theirs.encode, texts, batch_size=size) for size in batch_sizes}
@@ -107,18 +112,15 @@ def compare(ours, theirs, texts, batch_sizes, rounds, clock):
 
 
 def measure(shape, options):
-    on_gpu = options.device == "cuda"
-    dtype = options.dtype or ("bfloat16" if on_gpu else "float32")
+    dtype = options.dtype or ("bfloat16" if options.device == "cuda" else "float32")
     clock = time.process_time if options.cpu_time else time.perf_counter
     with tempfile.TemporaryDirectory() as folder:
         theirs, tokenizer = build(shape, folder, options.device, getattr(torch, dtype))
         limits = {"threads": options.threads, "max_batch_tokens": options.max_batch_tokens}
         with ferrule.load(f"{folder}/saved", options.device, dtype, **limits) as ours:
             for is_long in (False, True):
-                counts = (8192, 512) if on_gpu else (256, 16)
-                texts = make_texts(tokenizer, is_long, counts[is_long])
-                largest = (4096, 256) if on_gpu else (128, 16)
-                sizes = [largest[is_long] // share for share in (16, 4, 2, 1)]
+                count, sizes = WORK[options.device][is_long]
+                texts = make_texts(tokenizer, is_long, count)
                 tokens = np.mean([len(each) for each in tokenizer.encode_batch(texts)])
                 result = compare(ours, theirs, texts, sizes, options.rounds, clock)
                 print(f"{shape}, {dtype}, {tokens:.0f} tokens a text: {result}", flush=True)
