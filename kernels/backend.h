@@ -316,11 +316,17 @@ typedef struct frk_backend {
     fr_status (*allocate)(frk_device *device, size_t bytes, void **address, fr_error *error);
     /* Waits for the device first. */
     void (*release)(frk_device *device, void *address, size_t bytes);
+    /* Waits for the device, and gives back an allocation's memory. Its addresses stay reserved
+     * until it is released, and commit backs them again, with memory of unknown content. */
+    void (*decommit)(frk_device *device, void *address, size_t bytes);
+    fr_status (*commit)(frk_device *device, void *address, size_t bytes, fr_error *error);
     /* Host memory that the device can also read and write. */
     fr_status (*allocate_shared)(frk_device *device, size_t bytes, void **address, fr_error *error);
     void (*release_shared)(frk_device *device, void *address, size_t bytes);
 
-    /* These two are finished with the host's memory when they return. */
+    /* Waits for a stream of the host's own. NULL in a backend that uses host memory. */
+    fr_status (*await_stream)(frk_device *device, void *stream, fr_error *error);
+    /* These two are finished with the host's memory, which may be on the device, on return. */
     fr_status (*upload)(frk_device *device, void *to, const void *from, size_t bytes,
                         fr_error *error);
     fr_status (*download)(frk_device *device, void *to, const void *from, size_t bytes,
@@ -336,6 +342,8 @@ typedef struct frk_backend {
     size_t (*workspace_bytes)(frk_device *device, const frk_program *program);
     fr_status (*prepare)(frk_device *device, const frk_program *program, void *workspace,
                          fr_error *error);
+    /* Sets the workspace up again, after its content was lost. Captured graphs stay. */
+    fr_status (*reset_workspace)(frk_device *device, fr_error *error);
     /* Does what first steps would do on demand; captures graphs only if may_capture. */
     fr_status (*warm_up)(frk_device *device, bool may_capture, fr_error *error);
 

@@ -77,6 +77,7 @@ static inline size_t cpu_grain(size_t elements) { return 16384 / (elements + 1) 
 size_t cpu_workspace_bytes(frk_device *device, const frk_program *program);
 fr_status cpu_prepare(frk_device *device, const frk_program *program, void *workspace,
                       fr_error *error);
+fr_status cpu_reset_workspace(frk_device *device, fr_error *error);
 fr_status cpu_warm_up(frk_device *device, bool may_capture, fr_error *error);
 fr_status cpu_forward(frk_device *device, const frk_step *step, bool *replayed_graph,
                       fr_error *error);
@@ -157,6 +158,8 @@ fr_status cpu_sample(frk_device *device, const frk_sampling *sampling, fr_error 
 /* memory.c */
 fr_status cpu_allocate(frk_device *device, size_t bytes, void **address, fr_error *error);
 void cpu_release(frk_device *device, void *address, size_t bytes);
+void cpu_decommit(frk_device *device, void *address, size_t bytes);
+fr_status cpu_commit(frk_device *device, void *address, size_t bytes, fr_error *error);
 fr_status cpu_copy(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error);
 fr_status cpu_fill_random(frk_device *device, void *to, fr_dtype type, size_t count, uint64_t seed,
                           float centre, float spread, fr_error *error);

@@ -101,17 +101,23 @@ static void *take(char **next, size_t elements) {
     return taken;
 }
 
+fr_status cpu_reset_workspace(frk_device *device, fr_error *error) {
+    (void)error;
+    for (int32_t slot = 0; slot < FRK_ALL_SLOTS; slot++) {
+        for (int32_t row = 0; row < device->program->max_rows[FRK_OUTPUT_ROWS]; row++) {
+            device->sampled[slot][row] = FR_NO_TOKEN;
+        }
+    }
+    return FR_OK;
+}
+
 fr_status cpu_prepare(frk_device *device, const frk_program *program, void *workspace,
                       fr_error *error) {
-    (void)error;
     workspace_plan plan = plan_workspace(device, program);
     char *next = workspace;
     device->program = program;
     for (int32_t slot = 0; slot < FRK_ALL_SLOTS; slot++) {
         device->sampled[slot] = take(&next, plan.row_list);
-        for (int32_t row = 0; row < program->max_rows[FRK_OUTPUT_ROWS]; row++) {
-            device->sampled[slot][row] = FR_NO_TOKEN;
-        }
     }
     device->row_list = take(&next, plan.row_list);
     for (int32_t i = 0; i < CPU_ROPE_TABLES; i++) {
@@ -124,7 +130,7 @@ fr_status cpu_prepare(frk_device *device, const frk_program *program, void *work
     device->targets = (float **)take(&next, plan.runs);
     device->scratch = take(&next, (size_t)device->threads * plan.scratch);
     device->scratch_floats = plan.scratch;
-    return FR_OK;
+    return cpu_reset_workspace(device, error);
 }
 
 static void touch_pages(const void *context, cpu_share *share) {

@@ -35,6 +35,20 @@ void cpu_release(frk_device *device, void *address, size_t bytes) {
     }
 }
 
+void cpu_decommit(frk_device *device, void *address, size_t bytes) {
+    (void)device;
+    madvise(address, mapped_bytes(bytes), MADV_DONTNEED);
+    mprotect(address, mapped_bytes(bytes), PROT_NONE);
+}
+
+fr_status cpu_commit(frk_device *device, void *address, size_t bytes, fr_error *error) {
+    (void)device;
+    if (mprotect(address, mapped_bytes(bytes), PROT_READ | PROT_WRITE) != 0) {
+        return FR_FAIL(error, FR_OUT_OF_MEMORY, "cannot commit %zu bytes of host memory", bytes);
+    }
+    return FR_OK;
+}
+
 fr_status cpu_copy(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error) {
     (void)device;
     (void)error;

@@ -1,4 +1,4 @@
-// Device memory. Addresses are reserved apart from the memory behind them, so that memory can later
+// Device memory. Addresses are reserved apart from the memory behind them, so that memory can
 // be given back and replaced without moving anything that a captured graph points to.
 #include "device.cuh"
 
@@ -43,6 +43,19 @@ CUresult commit(const frk_device *device, CUdeviceptr address, size_t size) {
     return result;
 }
 
+fr_status check_allocation(const frk_device *device, CUresult result, size_t bytes,
+                           fr_error *error) {
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+        size_t free_bytes = 0;
+        size_t total_bytes;
+        cudaMemGetInfo(&free_bytes, &total_bytes);
+        return FR_FAIL(error, FR_OUT_OF_MEMORY,
+                       "out of GPU memory: cannot allocate %.2f GB on %s, which has %.2f GB free",
+                       bytes / 1e9, device->properties.name, free_bytes / 1e9);
+    }
+    return check_driver(device, result, "allocating memory", error);
+}
+
 fr_status allocate(frk_device *device, size_t bytes, void **address, fr_error *error) {
     context_scope scope(device);
     size_t size = mapped_size(device, bytes);
@@ -53,25 +66,29 @@ fr_status allocate(frk_device *device, size_t bytes, void **address, fr_error *e
     if (result == CUDA_SUCCESS && (result = commit(device, reserved, size)) != CUDA_SUCCESS) {
         device->driver.unreserve(reserved, size);
     }
-    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-        size_t free_bytes = 0;
-        size_t total_bytes;
-        cudaMemGetInfo(&free_bytes, &total_bytes);
-        return FR_FAIL(error, FR_OUT_OF_MEMORY,
-                       "out of GPU memory: cannot allocate %.2f GB on %s, which has %.2f GB free",
-                       bytes / 1e9, device->properties.name, free_bytes / 1e9);
-    }
-    FR_TRY(check_driver(device, result, "allocating memory", error));
+    FR_TRY(check_allocation(device, result, bytes, error));
     *address = reinterpret_cast<void *>(reserved);
     return FR_OK;
 }
 
-void release(frk_device *device, void *address, size_t bytes) {
+void decommit(frk_device *device, void *address, size_t bytes) {
     context_scope scope(device);
     cudaStreamSynchronize(device->stream);
-    size_t size = mapped_size(device, bytes);
-    device->driver.unmap(reinterpret_cast<CUdeviceptr>(address), size);
-    device->driver.unreserve(reinterpret_cast<CUdeviceptr>(address), size);
+    device->driver.unmap(reinterpret_cast<CUdeviceptr>(address), mapped_size(device, bytes));
+}
+
+fr_status commit_again(frk_device *device, void *address, size_t bytes, fr_error *error) {
+    context_scope scope(device);
+    CUresult result =
+        commit(device, reinterpret_cast<CUdeviceptr>(address), mapped_size(device, bytes));
+    return check_allocation(device, result, bytes, error);
+}
+
+// Unmapping what is already decommitted fails, and does no harm.
+void release(frk_device *device, void *address, size_t bytes) {
+    context_scope scope(device);
+    decommit(device, address, bytes);
+    device->driver.unreserve(reinterpret_cast<CUdeviceptr>(address), mapped_size(device, bytes));
 }
 
 fr_status allocate_shared(frk_device *device, size_t bytes, void **address, fr_error *error) {
@@ -84,6 +101,12 @@ void release_shared(frk_device *device, void *address, size_t) {
     context_scope scope(device);
     cudaStreamSynchronize(device->stream);
     cudaFreeHost(address);
+}
+
+fr_status await_stream(frk_device *device, void *stream, fr_error *error) {
+    context_scope scope(device);
+    CUDA_TRY(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+    return FR_OK;
 }
 
 fr_status transfer(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error) {
@@ -171,6 +194,9 @@ void add_memory_functions(frk_backend *backend) {
     backend->measure_bandwidth = measure_bandwidth;
     backend->allocate = allocate;
     backend->release = release;
+    backend->decommit = decommit;
+    backend->commit = commit_again;
+    backend->await_stream = await_stream;
     backend->allocate_shared = allocate_shared;
     backend->release_shared = release_shared;
     backend->upload = transfer;

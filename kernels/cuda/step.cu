@@ -44,6 +44,14 @@ size_t workspace_bytes(frk_device *device, const frk_program *program) {
     return sizing.used;
 }
 
+fr_status reset_workspace(frk_device *device, fr_error *error) {
+    context_scope scope(device);
+    // The counters and the sampled tokens come first.
+    char *start = reinterpret_cast<char *>(device->workspace.counters);
+    CUDA_TRY(cudaMemsetAsync(start, 0, device->workspace.step_data - start, device->stream));
+    return FR_OK;
+}
+
 fr_status prepare(frk_device *device, const frk_program *program, void *workspace,
                   fr_error *error) {
     context_scope scope(device);
@@ -52,9 +60,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     device->program = program;
     carver block = {static_cast<char *>(workspace), 0};
     device->workspace = carve_workspace(device, *program, block);
-    // The counters and the sampled tokens come first.
-    size_t to_zero = device->workspace.step_data - block.base;
-    CUDA_TRY(cudaMemsetAsync(workspace, 0, to_zero, device->stream));
+    FR_TRY(reset_workspace(device, error));
     for (int slot = 0; slot < (program->drafter.op_count ? FRK_ALL_SLOTS : FRK_SLOTS); slot++) {
         CUDA_TRY(cudaMallocHost(&device->staging[slot], most_step_bytes(*program)));
     }
@@ -198,6 +204,7 @@ void forget_program(frk_device *device) {
 void add_step_functions(frk_backend *backend) {
     backend->workspace_bytes = workspace_bytes;
     backend->prepare = prepare;
+    backend->reset_workspace = reset_workspace;
     backend->warm_up = warm_up;
     backend->forward = forward;
     backend->sample = sample;

@@ -162,6 +162,8 @@ static fr_value layer_norm(fr_graph *g, const settings *s, fr_value x, const cha
     bool is_old = fr_has_weight(g, "gamma");
     fr_value gain = fr_vector(g, is_old ? "gamma" : "weight", s->hidden);
     fr_value bias = fr_vector(g, is_old ? "beta" : "bias", s->hidden);
+    fr_alias(g, gain, is_old ? "weight" : "gamma");
+    fr_alias(g, bias, is_old ? "bias" : "beta");
     fr_value y = fr_norm(
         g, x, (fr_norm_desc){.epsilon = s->epsilon, .centred = true, .gain = gain, .bias = bias});
     fr_leave(g);

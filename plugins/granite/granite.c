@@ -191,18 +191,27 @@ static fr_value shared_mlp(fr_graph *g, fr_value x, const fr_kit_mlp *block) {
 static fr_value experts(fr_graph *g, fr_value x, const decoder *d) {
     const fr_kit_experts *block = &d->experts;
     fr_enter(g, "block_sparse_moe");
-    const char *router = fr_has_weight(g, "router.layer.weight") ? "router.layer" : "router";
-    fr_value routing = fr_route(g, fr_linear(g, x, router, block->count, false),
-                                (fr_route_desc){.chosen = d->chosen_experts, .renormalise = true});
+    bool has_layer = fr_has_weight(g, "router.layer.weight");
+    fr_value scores = fr_linear(g, x, has_layer ? "router.layer" : "router", block->count, false);
+    fr_value router =
+        fr_matrix(g, has_layer ? "router.layer.weight" : "router.weight", block->count, d->hidden);
+    fr_alias(g, router, has_layer ? "router.weight" : "router.layer.weight");
+    fr_value routing =
+        fr_route(g, scores, (fr_route_desc){.chosen = d->chosen_experts, .renormalise = true});
     fr_value y;
-    if (fr_has_weight(g, "input_linear.weight")) {
+    if (fr_has_weight(g, "experts.0.gate_proj.weight")) {
+        y = fr_kit_gated_experts(g, x, routing, "experts", block);
+    } else {
+        static const char *const names[2][2] = {{"experts.gate_up_proj", "experts.down_proj"},
+                                                {"input_linear.weight", "output_linear.weight"}};
+        bool is_old = fr_has_weight(g, names[1][0]);
         fr_experts_desc desc = {.activation = block->activation};
         desc.gate_up =
-            fr_stack(g, "input_linear.weight", block->count, 2 * (int64_t)block->width, d->hidden);
-        desc.down = fr_stack(g, "output_linear.weight", block->count, d->hidden, block->width);
+            fr_stack(g, names[is_old][0], block->count, 2 * (int64_t)block->width, d->hidden);
+        desc.down = fr_stack(g, names[is_old][1], block->count, d->hidden, block->width);
+        fr_alias(g, desc.gate_up, names[!is_old][0]);
+        fr_alias(g, desc.down, names[!is_old][1]);
         y = fr_experts(g, x, routing, desc);
-    } else {
-        y = fr_kit_gated_experts(g, x, routing, "experts", block);
     }
     fr_leave(g);
     return y;

@@ -120,6 +120,8 @@ static fr_value routed_experts(fr_graph *g, fr_value x, fr_value routing, int32_
     desc.up = fr_stack(g, apart ? "*.up_proj.weight" : "up_proj", count, block->width, hidden);
     desc.down =
         fr_stack(g, apart ? "*.down_proj.weight" : "down_proj", count, hidden, block->width);
+    fr_alias(g, desc.up, apart ? "up_proj" : "*.up_proj.weight");
+    fr_alias(g, desc.down, apart ? "down_proj" : "*.down_proj.weight");
     fr_value y = fr_experts(g, x, routing, desc);
     fr_leave(g);
     return y;

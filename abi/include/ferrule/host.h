@@ -13,6 +13,7 @@
 #include <ferrule/host/buffer.h>
 #include <ferrule/host/embedder.h>
 #include <ferrule/host/engine.h>
+#include <ferrule/host/lifecycle.h>
 #include <ferrule/host/model.h>
 #include <ferrule/host/prompt.h>
 #include <ferrule/host/sampling.h>

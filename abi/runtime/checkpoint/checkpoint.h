@@ -17,6 +17,7 @@ typedef struct stored_tensor {
     const char *
         data; /* row-major, in one of the files; may be unaligned, and shared with another tensor */
     size_t bytes;
+    bool is_borrowed; /* data is in no file, so dropping its pages would lose them */
 } stored_tensor;
 
 typedef struct checkpoint {

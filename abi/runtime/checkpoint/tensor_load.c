@@ -21,13 +21,13 @@ static fr_dtype device_type(const tensor *each, device on, fr_dtype compute) {
                                                                    : each->stored_type;
 }
 
-static bool is_stored_as_needed(const tensor *each) {
+bool tensor_is_stored_as_needed(const tensor *each) {
     return each->stored && each->type == each->stored_type && each->kind == TENSOR_WEIGHT &&
            !each->transposed && !each->offsets_within;
 }
 
 static bool is_used_in_place(const tensor *each, device on) {
-    return on.backend->uses_host_memory && is_stored_as_needed(each) && !each->pieces &&
+    return on.backend->uses_host_memory && tensor_is_stored_as_needed(each) && !each->pieces &&
            !each->copied && (uintptr_t)each->stored->data % frk_type_size(each->type) == 0;
 }
 
@@ -78,12 +78,14 @@ static fr_status copy_from_file(const tensor *each, const stored_tensor *stored,
         size_t count = least(elements - done, CHUNK_ELEMENTS);
         const char *from = stored->data + done * from_size;
         const void *ready = from;
-        if (!is_stored_as_needed(each)) {
+        if (!tensor_is_stored_as_needed(each)) {
             convert(each, from, 1, chunk, count);
             ready = chunk;
         }
         FR_TRY(on.backend->upload(on.handle, to + done * to_size, ready, count * to_size, error));
-        file_drop_pages(from, count * from_size);
+        if (!stored->is_borrowed) {
+            file_drop_pages(from, count * from_size);
+        }
     }
     return FR_OK;
 }
@@ -132,7 +134,9 @@ static fr_status fill_transposed(const tensor *each, device on, void *chunk, fr_
                                       height * width * size, error));
         }
     }
-    file_drop_pages(each->stored->data, each->stored->bytes);
+    if (!each->stored->is_borrowed) {
+        file_drop_pages(each->stored->data, each->stored->bytes);
+    }
     return FR_OK;
 }
 
@@ -177,22 +181,33 @@ static fr_status fill_offsets(const tensor *each, device on, float *chunk, fr_er
             }
             chunk[i] = (float)offset;
         }
-        FR_TRY(on.backend->upload(on.handle, each->data + done * sizeof *chunk, chunk,
-                                  count * sizeof *chunk, error));
+        if (each->data) {
+            FR_TRY(on.backend->upload(on.handle, each->data + done * sizeof *chunk, chunk,
+                                      count * sizeof *chunk, error));
+        }
     }
     return FR_OK;
 }
 
-static fr_status fill(tensor_table *table, tensor *each, device on, void *chunk, fr_error *error) {
+static void note_zero_rows(const tensor *each) {
+    size_t bytes = (size_t)each->columns * frk_type_size(each->stored_type);
+    size_t rows = (size_t)each->rows;
+    for (size_t i = 0; each->zero_rows && each->stored && i < tensor_rows(each); i++) {
+        const char *row = each->pieces ? each->pieces[i / rows]->data + i % rows * bytes
+                                       : each->stored->data + i * bytes;
+        each->zero_rows[i] = row[0] == 0 && memcmp(row, row + 1, bytes - 1) == 0;
+    }
+}
+
+static fr_status fill(const tensor *each, device on, void *chunk, fr_error *error) {
+    note_zero_rows(each);
     if (each->kind == TENSOR_CONSTANT) {
         return on.backend->upload(on.handle, each->data, each->elements, device_bytes(each), error);
     }
     if (each->offsets_within) {
         return fill_offsets(each, on, chunk, error);
     }
-    if (is_used_in_place(each, on)) {
-        each->data = (char *)each->stored->data;
-        table->mapped_bytes += each->stored->bytes;
+    if (each->mapped) {
         return FR_OK;
     }
     if (!each->stored) {
@@ -203,6 +218,13 @@ static fr_status fill(tensor_table *table, tensor *each, device on, void *chunk,
     }
     return each->transposed ? fill_transposed(each, on, chunk, error)
                             : fill_from_file(each, on, chunk, error);
+}
+
+fr_status tensor_fill(const tensor *each, device on, fr_error *error) {
+    void *chunk = malloc(least(tensor_elements(each), CHUNK_ELEMENTS) * sizeof(float));
+    fr_status status = chunk ? fill(each, on, chunk, error) : FR_FAIL_MEMORY(error);
+    free(chunk);
+    return status;
 }
 
 fr_status tensor_table_load(tensor_table *table, device on, fr_dtype compute, fr_error *error) {
@@ -220,7 +242,13 @@ fr_status tensor_table_load(tensor_table *table, device on, fr_dtype compute, fr
     void *chunk = malloc(CHUNK_ELEMENTS * sizeof(float));
     fr_status status = chunk ? FR_OK : FR_FAIL_MEMORY(error);
     for (size_t i = 0; status == FR_OK && i < table->tensors.count; i++) {
-        status = fill(table, &table->tensors.items[i], on, chunk, error);
+        tensor *each = &table->tensors.items[i];
+        each->mapped = is_used_in_place(each, on);
+        if (each->mapped) {
+            each->data = (char *)each->stored->data;
+            table->mapped_bytes += each->stored->bytes;
+        }
+        status = fill(each, on, chunk, error);
     }
     free(chunk);
     return status;

@@ -11,10 +11,11 @@ const char *dtype_name(fr_dtype type) {
     return names[type];
 }
 
-size_t tensor_elements(const tensor *each) {
-    return (size_t)(each->stacked ? each->stacked : 1) * (size_t)(each->rows ? each->rows : 1) *
-           (size_t)each->columns;
+size_t tensor_rows(const tensor *each) {
+    return (size_t)(each->stacked ? each->stacked : 1) * (size_t)(each->rows ? each->rows : 1);
 }
+
+size_t tensor_elements(const tensor *each) { return tensor_rows(each) * (size_t)each->columns; }
 
 /* Writes "[2, 3]", with the dimensions of size 1 only if asked. */
 static name_list shape_text(const int64_t *shape, int32_t rank, bool with_ones) {
@@ -31,7 +32,7 @@ static name_list shape_text(const int64_t *shape, int32_t rank, bool with_ones) 
     return text;
 }
 
-static fr_status check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error) {
+fr_status tensor_check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error) {
     int32_t rows = wanted->source_rows ? wanted->source_rows : wanted->rows;
     const int64_t all[] = {wanted->stacked, wanted->transposed ? wanted->columns : rows,
                            wanted->transposed ? rows : wanted->columns};
@@ -97,7 +98,7 @@ static fr_status match_pieces(const tensor_table *table, const checkpoint *files
             name_list_add(missing, name);
             continue;
         }
-        FR_TRY(check_stored(stack, piece, error));
+        FR_TRY(tensor_check_stored(stack, piece, error));
         stack->stored = stack->stored ? stack->stored : piece;
         if (piece->type != stack->stored->type) {
             return FR_FAIL(error, FR_UNSUPPORTED, "the tensor %s is stored as %s, but %s as %s",
@@ -121,7 +122,7 @@ static fr_status match_weights(tensor_table *table, const checkpoint *files, boo
         }
         each->stored = each->name ? tensor_table_find_stored(table, files, each->name) : NULL;
         if (each->stored) {
-            FR_TRY(check_stored(each, each->stored, error));
+            FR_TRY(tensor_check_stored(each, each->stored, error));
             each->stored_type = each->offsets_within ? FR_FLOAT32 : each->stored->type;
             used[each->stored - files->tensors.items] = true;
         } else if (each->kind == TENSOR_WEIGHT) {
@@ -145,7 +146,7 @@ static bool fits(const tensor_table *table, const char *pattern, const char *nam
     return fnmatch(pattern, name, 0) == 0;
 }
 
-static bool is_ignored(const tensor_table *table, const char *name) {
+bool tensor_table_ignores(const tensor_table *table, const char *name) {
     for (size_t i = 0; i < table->ignored_patterns.count; i++) {
         if (fits(table, table->ignored_patterns.items[i], name)) {
             return true;
@@ -162,7 +163,7 @@ fr_status tensor_table_match(tensor_table *table, const checkpoint *files, name_
     }
     fr_status status = match_weights(table, files, used, error);
     for (size_t i = 0; i < files->tensors.count; i++) {
-        if (!used[i] && !is_ignored(table, files->tensors.items[i].name)) {
+        if (!used[i] && !tensor_table_ignores(table, files->tensors.items[i].name)) {
             name_list_add(unused, files->tensors.items[i].name);
         }
     }
@@ -170,9 +171,17 @@ fr_status tensor_table_match(tensor_table *table, const checkpoint *files, name_
     return status;
 }
 
+void tensor_region_drop_backup(tensor_region *region, device on) {
+    if (region->backup) {
+        on.backend->release_shared(on.handle, region->backup, region->bytes);
+        region->backup = NULL;
+    }
+}
+
 fr_status tensor_table_resize(tensor_table *table, device on, tensor_class kind, size_t bytes,
                               fr_error *error) {
     tensor_region *region = &table->regions[kind];
+    tensor_region_drop_backup(region, on);
     if (region->base) {
         on.backend->release(on.handle, region->base, region->bytes);
     }
@@ -206,7 +215,12 @@ void tensor_table_release(tensor_table *table) {
         free(table->tensors.items[i].name);
         free(table->tensors.items[i].elements);
         free(table->tensors.items[i].pieces);
+        free(table->tensors.items[i].zero_rows);
     }
+    for (size_t i = 0; i < table->aliases.count; i++) {
+        free(table->aliases.items[i].name);
+    }
+    free(table->aliases.items);
     for (size_t i = 0; i < table->ignored_patterns.count; i++) {
         free(table->ignored_patterns.items[i]);
     }

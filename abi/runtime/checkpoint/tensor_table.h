@@ -34,18 +34,30 @@ typedef struct tensor {
      * as float32, which holds them exactly. */
     int32_t offsets_within;
     float *elements; /* of a constant */
+    bool *zero_rows; /* of a delta's factor: which rows arrived as all zeroes. Otherwise NULL */
 
     fr_dtype stored_type;
     const stored_tensor *stored;  /* NULL for dummy weights */
     const stored_tensor **pieces; /* of a stack whose matrices are stored apart; or NULL */
     fr_dtype type;                /* on the device */
     char *data;                   /* on the device */
+    bool mapped;                  /* data lies in its file */
 } tensor;
 
 typedef struct tensor_region {
     char *base;
     size_t bytes;
+    bool asleep;  /* its addresses have no memory */
+    void *backup; /* in host memory; kept for the next sleep, since pinning takes seconds */
 } tensor_region;
+
+/* In the terms of fr_alias_rows. */
+typedef struct weight_alias {
+    char *name;
+    size_t tensor;
+    int32_t rows;
+    int32_t first_row;
+} weight_alias;
 
 /* A checkpoint may have `stored` where a name begins with `prefix`. */
 typedef struct spelling {
@@ -62,6 +74,7 @@ typedef struct tensor_table {
     ARRAY(tensor) tensors;
     ARRAY(char *) ignored_patterns;
     ARRAY(spelling) spellings;
+    ARRAY(weight_alias) aliases;
     tensor_region regions[TENSOR_CLASS_COUNT];
     size_t mapped_bytes; /* of weights that are used where they lie in their file */
 } tensor_table;
@@ -73,6 +86,19 @@ typedef struct device {
 } device;
 
 size_t tensor_elements(const tensor *each);
+/* Over all its matrices. A vector has one. */
+size_t tensor_rows(const tensor *each);
+
+/* Checks the shape, and that the type is one that can be loaded. */
+fr_status tensor_check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error);
+
+bool tensor_table_ignores(const tensor_table *table, const char *name);
+
+/* Whether its stored bytes are those that the device needs. */
+bool tensor_is_stored_as_needed(const tensor *each);
+
+/* Builds `data` from `stored`, as loading does. Token offsets with no `data` are only checked. */
+fr_status tensor_fill(const tensor *each, device on, fr_error *error);
 
 /* The checkpoint's tensor for a weight's full name, or NULL. */
 const stored_tensor *tensor_table_find_stored(const tensor_table *table, const checkpoint *files,
@@ -89,6 +115,8 @@ fr_status tensor_table_load(tensor_table *table, device on, fr_dtype compute, fr
 /* Replaces a class's region with one of this size, which may be 0. */
 fr_status tensor_table_resize(tensor_table *table, device on, tensor_class kind, size_t bytes,
                               fr_error *error);
+
+void tensor_region_drop_backup(tensor_region *region, device on);
 
 /* For a table of copied tensors, before their checkpoint is closed. */
 void tensor_table_forget_files(tensor_table *table);

@@ -109,6 +109,7 @@ static fr_status create_requests(fr_engine *engine, const fr_request *const *giv
 static fr_status enqueue(fr_engine *engine, const fr_request *const *given,
                          engine_request *const *requests, int32_t count, uint64_t *ids,
                          fr_error *error) {
+    FR_TRY(engine_await_runnable(engine, error));
     for (int32_t i = 0; i < count; i++) {
         fr_error cause;
         if (request_choose_adapter(requests[i], engine->model, given[i], &cause) != FR_OK) {

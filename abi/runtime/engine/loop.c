@@ -196,7 +196,7 @@ static void *run(void *argument) {
     const scheduler_counts *counts = &engine->scheduler.counts;
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
-        if (engine->borrowers > 0) {
+        if (engine->borrowers > 0 || engine->changing) {
             pthread_cond_broadcast(&engine->news);
         }
         if (engine->borrowers > 0 ||

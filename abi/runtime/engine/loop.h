@@ -27,7 +27,8 @@ struct fr_engine {
     const engine_request *copying_logits; /* whose buffer is being written, outside the lock */
     int32_t pollers;
     int32_t borrowers;
-    bool parked; /* the thread is between two steps, and waits for work */
+    bool changing; /* the model, for host/lifecycle.h; no request is taken meanwhile */
+    bool parked;   /* the thread is between two steps, and waits for work */
     bool stopping;
 };
 
@@ -39,6 +40,9 @@ void engine_loop_stop(fr_engine *engine);
 /* Takes the lock, at a time when the caller can be the model's owner. */
 void engine_borrow_model(fr_engine *engine);
 void engine_return_model(fr_engine *engine);
+
+/* With the lock held, waits out any change of the model. FR_WRONG_STATE if it then cannot run. */
+fr_status engine_await_runnable(fr_engine *engine, fr_error *error);
 
 /* With the lock held, follows up a change to the reply of a request that had not finished. True if
  * there is news to announce. */

@@ -356,6 +356,7 @@ void graph_release(graph *g) {
     free((void *)g->warnings.items);
     json_object_put(g->pooling.documents);
     json_object_put(g->pooling.prompts);
+    json_object_put(g->pooling.modules);
     free(g->pooling.default_prompt);
     free(g->adapters.items);
     free((void *)g->transforms.items);

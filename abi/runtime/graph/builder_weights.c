@@ -152,6 +152,36 @@ fr_value builder_constant_matrix(graph *g, float *elements, int32_t rows, int32_
     return add_tensor(g, (tensor){NULL, TENSOR_CONSTANT, rows, columns, .elements = elements});
 }
 
+static void alias(fr_graph *handle, fr_value weight, const char *name, int64_t rows,
+                  int64_t first_row) {
+    graph *g = graph_of(handle);
+    char full[FR_MAX_NAME];
+    if (!builder_full_name(g, name, full) || !builder_ok(g)) {
+        return;
+    }
+    bool is_tensor = weight.id > 0 && (size_t)weight.id < g->nodes.count &&
+                     graph_node(g, weight.id)->kind == NODE_TENSOR;
+    const tensor *named = is_tensor ? graph_tensor(g, weight.id) : NULL;
+    if (!named || named->kind != TENSOR_WEIGHT ||
+        (!named->stacked && (rows || strchr(full, '*')))) {
+        builder_fail(g, FR_PLUGIN_ERROR,
+                     "the alias %s needs a weight, and a stack if it has rows or a *", full);
+        return;
+    }
+    rows = rows ? rows : named->rows;
+    if (rows < 0 || rows > INT32_MAX || first_row < 0 || first_row > llabs(rows - named->rows)) {
+        builder_fail(g, FR_PLUGIN_ERROR, "the rows of the alias %s do not fit those of %s", full,
+                     named->name);
+        return;
+    }
+    weight_alias added = {strdup(full), graph_node(g, weight.id)->tensor, (int32_t)rows,
+                          (int32_t)first_row};
+    if (!added.name || !ARRAY_PUSH(&g->table->aliases, added)) {
+        free(added.name);
+        builder_fail_memory(g);
+    }
+}
+
 static void ignore(fr_graph *handle, const char *pattern) {
     graph *g = graph_of(handle);
     char *copy = strdup(pattern ? pattern : "");
@@ -188,6 +218,7 @@ void add_weight_slots(fr_graph_api *api) {
     api->row = row;
     api->constant = constant;
     api->ignore = ignore;
+    api->alias = alias;
     api->transposed_matrix = transposed_matrix;
     api->optional_prefix = optional_prefix;
     api->stored_prefix = stored_prefix;

@@ -202,6 +202,7 @@ typedef struct pooling {
     json_object *documents; /* while the hook runs: the configs that it has read */
     json_object *prompts;   /* by name */
     char *default_prompt;   /* a name, or NULL */
+    json_object *modules; /* the folders that it took weights from, each with its prefix after it */
     fr_pooler made;
 } pooling;
 

@@ -61,9 +61,17 @@ static int32_t read_config(fr_graph *handle, const char *file) {
 static void add_weights(fr_graph *handle, const char *folder) {
     graph *g = graph_of(handle);
     char *path = inner_path(g, folder);
+    char prefix[FR_MAX_NAME + 1];
+    (void)snprintf(prefix, sizeof prefix, "%s%s", g->scope, g->scope[0] ? "." : "");
+    const char *const noted[] = {folder, prefix};
+    for (size_t i = 0; path && i < COUNT_OF(noted); i++) {
+        json_object *text = json_object_new_string(noted[i]);
+        if (!text || json_object_array_add(g->pooling.modules, text) != 0) {
+            json_object_put(text);
+            builder_fail_memory(g);
+        }
+    }
     if (path && g->pooling.files) {
-        char prefix[FR_MAX_NAME + 1];
-        (void)snprintf(prefix, sizeof prefix, "%s%s", g->scope, g->scope[0] ? "." : "");
         fr_error cause;
         note_failure(g, checkpoint_attach(g->pooling.files, path, prefix, &cause), &cause);
     }
@@ -109,7 +117,9 @@ static fr_status make_target(graph *g, fr_pooling_target *target, fr_error *erro
                             .add_weights = add_weights, .pool = pool, .add_prompt = add_prompt};
     g->pooling.documents = json_object_new_array();
     g->pooling.prompts = json_object_new_object();
-    return g->pooling.documents && g->pooling.prompts ? FR_OK : FR_FAIL_MEMORY(error);
+    g->pooling.modules = json_object_new_array();
+    return g->pooling.documents && g->pooling.prompts && g->pooling.modules ? FR_OK
+                                                                            : FR_FAIL_MEMORY(error);
 }
 
 fr_status graph_locate_model(graph *g, char **path, fr_error *error) {

@@ -19,27 +19,21 @@ void graph_number_sites(graph *g) {
     }
 }
 
-/* The adapter's own matrix of a weight, on the device and in its file. Either may be NULL. */
+/* The adapter's own matrix of a weight. Its data is NULL until it is on the device. */
 typedef struct factor {
     const char *data;
-    const char *stored;
-    size_t stored_row_bytes;
+    const bool *zero_rows;
 } factor;
 
 static factor factor_of(const tensor *weight, int32_t adapter, int32_t first_row) {
     size_t index = weight->stacked ? (size_t)adapter - 1 : 0;
-    size_t skipped = (index * (size_t)weight->rows + (size_t)first_row) * (size_t)weight->columns;
-    size_t stored_size = frk_type_size(weight->stored_type);
-    return (factor){weight->data ? weight->data + skipped * frk_type_size(weight->type) : NULL,
-                    weight->stored && !weight->pieces ? weight->stored->data + skipped * stored_size
-                                                      : NULL,
-                    (size_t)weight->columns * stored_size};
+    size_t row = index * (size_t)weight->rows + (size_t)first_row;
+    size_t skipped = row * (size_t)weight->columns * frk_type_size(weight->type);
+    return (factor){weight->data ? weight->data + skipped : NULL, weight->zero_rows + row};
 }
 
 static bool are_zero(factor of, int32_t first_row, int32_t rows) {
-    const char *bytes = of.stored ? of.stored + (size_t)first_row * of.stored_row_bytes : NULL;
-    return bytes && bytes[0] == 0 &&
-           memcmp(bytes, bytes + 1, (size_t)rows * of.stored_row_bytes - 1) == 0;
+    return !memchr(of.zero_rows + first_row, false, (size_t)rows);
 }
 
 /* A checkpoint pads with zeroes the ranks, and the sites, that an adapter does not use. */

@@ -60,12 +60,16 @@ static bool find_site_shape(const graph *model, int32_t site, int32_t *inputs, i
 static const tensor *factor_of(graph *g, fr_value value, int32_t adapter) {
     bool known = value.id > 0 && (size_t)value.id < g->nodes.count &&
                  graph_node(g, value.id)->kind == NODE_TENSOR;
-    const tensor *factor = known ? graph_tensor(g, value.id) : NULL;
+    tensor *factor = known ? graph_tensor(g, value.id) : NULL;
     if (!factor || !factor->rows || factor->transposed ||
         (factor->stacked && adapter > factor->stacked)) {
         builder_fail(
             g, FR_PLUGIN_ERROR,
             "a delta takes weights from fr_matrix, or from an fr_stack with its adapter's");
+        return NULL;
+    }
+    if (!factor->zero_rows && !(factor->zero_rows = calloc(tensor_rows(factor), sizeof(bool)))) {
+        builder_fail_memory(g);
         return NULL;
     }
     return factor;

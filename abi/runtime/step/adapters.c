@@ -69,15 +69,22 @@ void adapters_close(fr_model *model) {
     free((void *)model->adapters.all.items);
 }
 
+fr_status adapters_bind_built_in(fr_model *model, fr_error *error) {
+    adapter_set *set = &model->adapters;
+    char *sites = set->built_in_sites.regions[TENSOR_DERIVED].base;
+    for (size_t i = 0; i < model->graph.adapters.count; i++) {
+        FR_TRY(write_sites(model, set->all.items[i], sites + i * sites_bytes(model), error));
+    }
+    return FR_OK;
+}
+
 fr_status adapters_load(fr_model *model, fr_error *error) {
     adapter_set *set = &model->adapters;
     FR_TRY(tensor_table_resize(&set->built_in_sites, model->device, TENSOR_DERIVED,
                                model->graph.adapters.count * sites_bytes(model), error));
-    char *sites = set->built_in_sites.regions[TENSOR_DERIVED].base;
-    for (size_t i = 0; i < set->all.count; i++) {
-        model_adapter *each = set->all.items[i];
-        FR_TRY(each->folder ? place_loaded(model, each, error)
-                            : write_sites(model, each, sites + i * sites_bytes(model), error));
+    FR_TRY(adapters_bind_built_in(model, error));
+    for (size_t i = model->graph.adapters.count; i < set->all.count; i++) {
+        FR_TRY(place_loaded(model, set->all.items[i], error));
     }
     for (size_t i = 0; i < set->all.count; i++) {
         let_go_of_files(set->all.items[i]);

@@ -37,6 +37,9 @@ void adapters_close(fr_model *model);
 fr_status adapters_load(fr_model *model, fr_error *error);
 void adapters_unload(fr_model *model);
 
+/* Points the built-in adapters at their weights again, after those have changed. */
+fr_status adapters_bind_built_in(fr_model *model, fr_error *error);
+
 /* NULL if there is none. For the owner. */
 const model_adapter *adapter_with_id(const fr_model *model, int32_t id);
 

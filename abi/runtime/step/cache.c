@@ -186,8 +186,7 @@ static fr_status lay_out(const fr_model *model, const fr_cache_layout *layout, m
     return cache->table_starts && cache->blocks ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
-/* Set bits are a NaN in every type of the cache. */
-static fr_status poison(device on, char *pages, size_t bytes, fr_error *error) {
+fr_status device_poison(device on, char *pages, size_t bytes, fr_error *error) {
     FR_TRY(on.backend->upload(on.handle, pages, &(uint32_t){UINT32_MAX}, sizeof(uint32_t), error));
     for (size_t done = sizeof(uint32_t); done < bytes; done *= 2) {
         size_t count = done < bytes - done ? done : bytes - done;
@@ -204,7 +203,7 @@ static fr_status allocate(fr_model *model, size_t cache_bytes, fr_error *error) 
     FR_TRY(tensor_table_resize(table, on, TENSOR_CACHE, cache_bytes, error));
     char *pages = table->regions[TENSOR_CACHE].base;
     if (model->settings.poison_cache && cache_bytes > 0) {
-        FR_TRY(poison(on, pages, cache_bytes, error));
+        FR_TRY(device_poison(on, pages, cache_bytes, error));
     }
     for (int32_t i = 0; pages && i < cache->arena_count; i++) {
         cache->arenas[i].pages = pages;
@@ -223,7 +222,7 @@ static fr_status allocate(fr_model *model, size_t cache_bytes, fr_error *error) 
                                error);
 }
 
-static fr_status check_no_step_held(const fr_model *model, fr_error *error) {
+fr_status model_check_no_step_held(const fr_model *model, fr_error *error) {
     for (int32_t slot = 0; slot < FRK_SLOTS; slot++) {
         if (model->steps[slot].held) {
             return FR_FAIL(error, FR_WRONG_STATE, "a step is still held; release it first");
@@ -236,7 +235,8 @@ fr_status fr_model_allocate_cache(fr_model *model, const fr_cache_layout *layout
     fr_cache_layout given;
     FR_TRY(model_check_loaded(model, error));
     FR_TRY(import_struct(&given, sizeof given, layout, "fr_cache_layout", error));
-    FR_TRY(check_no_step_held(model, error));
+    FR_TRY(model_check_no_step_held(model, error));
+    FR_TRY(model_check_awake(model, FR_WAKE_ALL, error));
     model_cache cache = {0};
     size_t bytes = 0;
     fr_status status = lay_out(model, &given, &cache, &bytes, error);
@@ -264,12 +264,12 @@ fr_status model_check_ready(const fr_model *model, fr_error *error) {
         return FR_FAIL(error, FR_WRONG_STATE,
                        "the model has no cache; call fr_model_allocate_cache first");
     }
-    return FR_OK;
+    return model_check_whole(model, error);
 }
 
 fr_status fr_model_warm_up(fr_model *model, fr_error *error) {
     FR_TRY(model_check_ready(model, error));
-    FR_TRY(check_no_step_held(model, error));
+    FR_TRY(model_check_no_step_held(model, error));
     model->cache.program.has_adapters = model->adapters.all.count > 0;
     bool may_capture = model->settings.graphs && model->graph.graph_capture != FR_CAPTURE_NEVER;
     return model->device.backend->warm_up(model->device.handle, may_capture, error);

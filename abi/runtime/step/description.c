@@ -272,5 +272,6 @@ fr_status fr_model_statistics(const fr_model *model, fr_buffer *statistics, fr_e
     report_integer(&out, "graph_steps", model->graph_step_count);
     report_integer(&out, "draft_steps", model->draft_step_count);
     report_integer(&out, "draft_graph_steps", model->draft_graph_step_count);
+    report_lifecycle(&out, model);
     return report_finish(&out, statistics, error);
 }

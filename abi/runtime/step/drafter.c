@@ -79,6 +79,9 @@ static fr_status attach(fr_model *model, fr_error *error) {
     bool has_folder = names_a_folder(model);
     FR_TRY(read_config(model, has_folder, error));
     FR_TRY(find_hook(model, has_folder, error));
+    if (has_folder && !(drafter->folder = realpath(settings->draft, NULL))) {
+        return FR_FAIL_MEMORY(error);
+    }
     if (has_folder && model->files.files.count > 0) {
         FR_TRY(checkpoint_attach(&model->files, settings->draft, DRAFTER_SCOPE ".", error));
     }
@@ -120,6 +123,7 @@ void drafter_release(model_drafter *drafter) {
         drafter->made.release(drafter->made.data);
     }
     json_object_put(drafter->config);
+    free(drafter->folder);
 }
 
 static bool allocate_arrays(model_drafter *drafter, size_t rows, size_t sequences) {

@@ -29,6 +29,7 @@ typedef struct model_drafter {
     const plugin *plugin; /* NULL if the model has no drafter */
     const fr_drafter_hook *hook;
     json_object *config;
+    char *folder; /* absolute; NULL if it has none */
     fr_drafter made;
     int32_t max_drafts;
 

@@ -100,6 +100,7 @@ void model_unload(fr_model *model) {
     drafter_unload(model);
     routing_unload(model);
     adapters_unload(model);
+    lifecycle_unload(model);
     free(model->adjustment_of_token);
     model->adjustment_of_token = NULL;
     model->device.backend->close(model->device.handle);

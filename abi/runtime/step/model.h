@@ -6,6 +6,7 @@
 #include "graph/program.h"
 #include "step/claim.h"
 #include "step/drafter.h"
+#include "step/lifecycle.h"
 #include "step/pooler.h"
 #include "step/prompt.h"
 #include "step/routing.h"
@@ -123,6 +124,7 @@ struct fr_model {
     int32_t last_slot;
     int32_t *adjustment_of_token; /* the sampler's index; all zero between rows */
     model_cache cache;
+    model_lifecycle lifecycle;
 
     atomic_int_fast64_t step_count;
     atomic_int_fast64_t row_totals[FRK_ROW_SET_COUNT];
@@ -141,8 +143,12 @@ fr_status model_open_device(fr_model *model, fr_error *error);
 
 /* FR_WRONG_STATE unless the model is loaded, and in this process. */
 fr_status model_check_loaded(const fr_model *model, fr_error *error);
-/* Likewise, and it has a cache. */
+/* Likewise, and it has a cache, is awake and lacks no weight. */
 fr_status model_check_ready(const fr_model *model, fr_error *error);
+fr_status model_check_no_step_held(const fr_model *model, fr_error *error);
+
+/* Fills memory with what is a NaN in every type, for the option "poison_cache". */
+fr_status device_poison(device on, char *pages, size_t bytes, fr_error *error);
 
 /* Undoes as much of fr_model_load as has happened. */
 void model_unload(fr_model *model);

@@ -38,6 +38,11 @@ FR_REQUEST_PROMPT_ONLY = 1 << 4
 FR_REQUEST_STREAM = 1 << 5
 FR_REQUEST_ADAPTER_START = 1 << 6
 
+FR_WAKE_WEIGHTS = 1 << 0
+FR_WAKE_CACHE = 1 << 1
+FR_WAIT_FOR_REQUESTS = 0
+FR_ABORT_REQUESTS = 1
+
 FR_UNFINISHED = 0
 FR_FINISH_STOP = 1
 FR_FINISH_LENGTH = 2
@@ -245,6 +250,21 @@ class fr_embed_request(SizedStructure):
     )
 
 
+class fr_tensor(SizedStructure):
+    _fields_ = (
+        ("struct_size", c_uint32),
+        ("rank", c_int32),
+        ("name", c_char_p),
+        ("type", c_char_p),
+        ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("on_device", c_int32),
+        ("reserved", c_int32),
+        ("stream", c_void_p),
+    )
+
+
 class fr_clip(SizedStructure):
     _fields_ = (
         ("struct_size", c_uint32),
@@ -278,6 +298,7 @@ _handle = c_void_p
 _handle_out = POINTER(c_void_p)
 _buffer = POINTER(fr_buffer)
 _ids = POINTER(c_int32)
+_tensors = (POINTER(POINTER(fr_tensor)), c_int32)
 _text_out = (POINTER(c_void_p), POINTER(c_uint64))
 
 # Each of these also takes an fr_error pointer last, and returns an fr_status.
@@ -306,6 +327,10 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
         POINTER(fr_adapter_choice),
     ),
     "fr_model_route": (_handle, POINTER(c_uint64), _ids, c_int32, _ids),
+    "fr_model_sleep": (_handle, c_int32),
+    "fr_model_wake": (_handle, c_uint32),
+    "fr_model_update_weights": (_handle, *_tensors),
+    "fr_model_reload": (_handle, c_char_p),
     "fr_tokenizer_open": (c_char_p, _handle_out),
     "fr_tokenizer_encode": (_handle, c_char_p, c_uint64, c_uint32, _buffer),
     "fr_tokenizer_decode": (_handle, _ids, c_uint64, c_uint32, _buffer),
@@ -327,6 +352,10 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_engine_reset_prefix_cache": (_handle,),
     "fr_engine_load_adapter": (_handle, c_char_p, c_char_p),
     "fr_engine_unload_adapter": (_handle, c_char_p),
+    "fr_engine_sleep": (_handle, c_int32, c_int32),
+    "fr_engine_wake": (_handle, c_uint32),
+    "fr_engine_update_weights": (_handle, *_tensors, c_int32),
+    "fr_engine_reload": (_handle, c_char_p, c_int32),
     "fr_engine_statistics": (_handle, _buffer),
 }
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 import numpy.typing as npt
 
-from ferrule import _abi, _adapters, _arguments, _audio, _chat, _hub, _settings
+from ferrule import _abi, _adapters, _arguments, _audio, _chat, _hub, _lifecycle, _settings
 from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._arguments import Ids, PathName
 from ferrule._embedder import Embedder
@@ -27,6 +27,7 @@ from ferrule._recogniser import TransformersRecogniser
 from ferrule._result import Result, defer_text
 from ferrule._settings import ChatSettings, Settings
 from ferrule._stream import Stream
+from ferrule._tensors import Tensors, Weights
 from ferrule._tokenizer import BorrowedTokenizer, HeldTokenizerFile, tokenizer_file
 
 if TYPE_CHECKING:
@@ -146,6 +147,7 @@ class Model:
         streams = self.description.get("streams", 1)
         self._built_in = _adapters.BuiltInAdapters(folder, streams, handles.encode_bare)
         self._changing_adapters = threading.Lock()
+        self._gate = _lifecycle.Gate()
         self._chat = _chat.Chat(folder, self._built_in, handles.encode_bare)
         if recogniser is None:
             wishes = self.description.get("audio", {}).get("recogniser", {})
@@ -196,7 +198,8 @@ class Model:
             if not self._embedder:
                 message = 'this model generates; to pool its states, load it with task="embed"'
                 raise Error(message, Status.UNSUPPORTED)
-            vectors = self._embedder(items, prompt_name, dimensions, prompt)
+            with self._gate.using():
+                vectors = self._embedder(items, prompt_name, dimensions, prompt)
         return vectors.reshape(-1) if is_one else vectors
 
     def logits(self, ids: Ids, adapter: str | None = None) -> npt.NDArray[np.float32]:
@@ -341,6 +344,37 @@ class Model:
         encoded = _arguments.c_string("the adapter's name", name)
         self._change_adapters("fr_engine_unload_adapter", encoded)
 
+    def sleep(self, level: int = 1, *, abort: bool = False) -> None:
+        """Gives the device's memory back. Level 1 keeps the weights on the host; 2 discards them.
+
+        Here, in reload() and in update_weights(), unfinished requests are awaited, or with `abort`
+        cancelled, and cached prefixes are forgotten.
+        """
+        self._change("sleep", _arguments.integer("level", level), abort=abort)
+
+    def wake(self, tags: str | Iterable[str] | None = None) -> None:
+        """Takes the memory of "weights", of "kv_cache" or of both again. It can be retried."""
+        self._change("wake", _lifecycle.wake_tags(tags))
+
+    def reload(self, path: PathName | None = None, *, abort: bool = False) -> None:
+        """Replaces every weight from a checkpoint of the same shapes, or from the model's own."""
+        folder = None if path is None else _hub.resolve(path, weights=True)
+        with self._handles.lifetime.use(), self._changing_adapters:
+            self._change_model("reload", folder, abort=abort)
+            earlier = self.description["warnings"]
+            self.description = call_for_map("fr_model_describe", self._handles.model)
+        for warning in self.description["warnings"]:
+            if warning not in earlier:
+                warnings.warn(warning, stacklevel=2)
+
+    def update_weights(self, weights: Weights, *, abort: bool = False) -> None:
+        """Replaces any of the weights by name, from numpy or DLPack arrays: a state_dict(), say.
+
+        All are checked before one is written, and none is read after the call.
+        """
+        tensors = Tensors(weights)
+        self._change("update_weights", *tensors.arguments, abort=abort)
+
     def statistics(self) -> dict[str, Any]:
         """The model's counters and the engine's or the embedder's, in one dict."""
         with self._handles.lifetime.use():
@@ -390,6 +424,20 @@ class Model:
                 call(function, self._handles.engine, *arguments)
             finally:
                 self.description = call_for_map("fr_model_describe", self._handles.model)
+
+    def _change(self, action: str, *arguments: object, abort: object = False) -> None:
+        # The lock keeps a description from being made meanwhile.
+        with self._handles.lifetime.use(), self._changing_adapters:
+            self._change_model(action, *arguments, abort=abort)
+
+    def _change_model(self, action: str, *arguments: object, abort: object) -> None:
+        unfinished = _lifecycle.unfinished(abort)
+        if self._embedder:
+            with self._gate.changing():
+                call(f"fr_model_{action}", self._handles.model, *arguments)
+        else:
+            ending = () if action == "wake" else (unfinished,)
+            call(f"fr_engine_{action}", self._handles.engine, *arguments, *ending)
 
     def _submission(self, requests: Sequence[fr_request]) -> Submission:
         return Submission(self._handles.engine, self._handles.lifetime, requests)

@@ -19,7 +19,9 @@ from ferrule._abi import (
     fr_step_result,
 )
 from ferrule._library import bind, call, call_for_map, destroy, open_model, to_exception
+from ferrule._lifecycle import wake_tags
 from ferrule._lifetime import when_collected
+from ferrule._tensors import Tensors, Weights
 
 # An fr_sample_row, without the cost of a ctypes object: the addresses of the settings, the bitmask
 # and the history; the lengths of the history and the prompt; flags, token and top_logprobs.
@@ -196,6 +198,19 @@ class StepModel(OpenModel):
 
     def warm_up(self) -> None:
         call("fr_model_warm_up", self._handle)
+
+    def sleep(self, level: int = 1) -> None:
+        call("fr_model_sleep", self._handle, level)
+
+    def wake(self, tags: Sequence[str] | None = None) -> None:
+        call("fr_model_wake", self._handle, wake_tags(tags))
+
+    def reload(self, folder: str | None = None) -> None:
+        call("fr_model_reload", self._handle, None if folder is None else os.fsencode(folder))
+
+    def update_weights(self, weights: Weights) -> None:
+        tensors = Tensors(weights)
+        call("fr_model_update_weights", self._handle, *tensors.arguments)
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies each source to its destination, in every arena."""

@@ -58,7 +58,8 @@ typedef struct fr_request {
 /* [any] Queues all of the requests, or none. Their ids are never 0. Text is tokenised on the
  * calling thread.
  * Errors: FR_INVALID_ARGUMENT for an empty prompt, one over the context or the cache, a token out
- * of range or a bad setting; FR_BUSY if the queue is full; those of fr_model_tokenizer and
+ * of range or a bad setting; FR_BUSY if the queue is full; FR_WRONG_STATE if the model is
+ * asleep or lacks weights; those of fr_model_tokenizer and
  * fr_model_choose_adapter. */
 FR_API fr_status fr_engine_submit(fr_engine *engine, const fr_request *const *requests,
                                   int32_t count, uint64_t *ids, fr_error *error);

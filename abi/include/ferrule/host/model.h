@@ -40,9 +40,9 @@ FR_API void fr_runtime_destroy(fr_runtime *runtime);
 FR_API fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer *options,
                                fr_model **model, fr_error *error);
 
-/* [any, but not during fr_model_load or fr_model_allocate_cache] What the model is and needs, as a
- * map: vocabulary, context, limits, cache groups, overrides, tensors, warnings and, once loaded,
- * its device. */
+/* [any, but not while the model is loading, allocating its cache or changing its weights] What the
+ * model is and needs, as a map: vocabulary, context, limits, cache groups, overrides, tensors,
+ * warnings and, once loaded, its device. */
 FR_API fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_error *error);
 
 /* [any] Checks a prompt's ids, so that a scheduler can refuse one request before it shares a step.

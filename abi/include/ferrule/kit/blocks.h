@@ -158,9 +158,15 @@ static inline fr_value fr_kit_gated_experts(fr_graph *g, fr_value x, fr_value ro
         desc.gate = fr_stack(g, "*.gate_proj.weight", block->count, block->width, hidden);
         desc.up = fr_stack(g, "*.up_proj.weight", block->count, block->width, hidden);
         desc.down = fr_stack(g, "*.down_proj.weight", block->count, hidden, block->width);
+        fr_alias_rows(g, desc.gate, "gate_up_proj", 2 * (int64_t)block->width, 0);
+        fr_alias_rows(g, desc.up, "gate_up_proj", 2 * (int64_t)block->width, block->width);
+        fr_alias(g, desc.down, "down_proj");
     } else {
         desc.gate_up = fr_stack(g, "gate_up_proj", block->count, 2 * (int64_t)block->width, hidden);
         desc.down = fr_stack(g, "down_proj", block->count, hidden, block->width);
+        fr_alias_rows(g, desc.gate_up, "*.gate_proj.weight", block->width, 0);
+        fr_alias_rows(g, desc.gate_up, "*.up_proj.weight", block->width, block->width);
+        fr_alias(g, desc.down, "*.down_proj.weight");
     }
     fr_value y = fr_experts(g, x, routing, desc);
     fr_leave(g);
@@ -174,6 +180,7 @@ static inline fr_value fr_kit_head(fr_graph *g, fr_value x, fr_value table, int3
     if (fr_config_bool_or(g, "tie_word_embeddings", tied_by_default) &&
         !fr_has_weight(g, "lm_head.weight")) {
         fr_value no_bias = {0};
+        fr_alias(g, table, "lm_head.weight");
         return fr_name(g, fr_matmul(g, x, table, no_bias), "lm_head");
     }
     return fr_linear(g, x, "lm_head", vocabulary, 0);

@@ -149,6 +149,19 @@ static inline fr_value fr_stack(fr_graph *g, const char *name, int64_t count, in
     return g->api->stack(g, name, count, rows, columns);
 }
 
+/* Another name by which an update or a reload may bring a weight, such as the one that a trainer
+ * has for it in memory. For a stack, a "*" in it stands for each matrix's index. */
+static inline void fr_alias(fr_graph *g, fr_value weight, const char *name) {
+    g->api->alias(g, weight, name, 0, 0);
+}
+
+/* Likewise for a stack, where the matrices of that name have another number of rows. The shorter
+ * kind lies within the longer, from first_row on. */
+static inline void fr_alias_rows(fr_graph *g, fr_value stack, const char *name, int64_t rows,
+                                 int64_t first_row) {
+    g->api->alias(g, stack, name, rows, first_row);
+}
+
 /* A vector can stand wherever a value can, as the same vector for every token. */
 static inline fr_value fr_vector(fr_graph *g, const char *name, int64_t size) {
     return g->api->vector(g, name, size);

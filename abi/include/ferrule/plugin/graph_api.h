@@ -238,6 +238,8 @@ typedef struct fr_graph_api {
     fr_value (*embed_by_count)(fr_graph *graph, fr_value table, int32_t padding);
     fr_value (*bidirectional_attention)(fr_graph *graph, fr_value queries, fr_value keys,
                                         fr_value values, const fr_bidirectional_desc *desc);
+    void (*alias)(fr_graph *graph, fr_value weight, const char *name, int64_t rows,
+                  int64_t first_row);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */

@@ -1,0 +1,81 @@
+/* Reading a checkpoint into a loaded model, from the same parts that opening it reads. */
+#include "step/model.h"
+#include "support/boundary.h"
+
+#include <stdlib.h>
+
+/* Without a prefix, opens the checkpoint. */
+static fr_status read_part(checkpoint *files, const char *folder, const char *inner,
+                           const char *prefix, fr_error *error) {
+    char *path = path_join(folder, inner);
+    if (!path) {
+        return FR_FAIL_MEMORY(error);
+    }
+    fr_status status = prefix ? checkpoint_attach(files, path, prefix, error)
+                              : checkpoint_open(path, files, error);
+    free(path);
+    return status;
+}
+
+static fr_status read_parts(const fr_model *model, const char *folder, checkpoint *files,
+                            fr_error *error) {
+    const char *outer = folder ? folder : model->named_folder;
+    if (!folder_exists(outer)) {
+        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder", outer);
+    }
+    size_t length = strlen(model->named_folder);
+    bool is_inner =
+        strncmp(model->folder, model->named_folder, length) == 0 && model->folder[length] == '/';
+    FR_TRY(read_part(files, folder ? folder : model->folder,
+                     folder && is_inner ? model->folder + length + 1 : "", NULL, error));
+    if (files->files.count == 0) {
+        return FR_FAIL(error, FR_NOT_FOUND,
+                       "%s has no weights: there is no model.safetensors, pytorch_model.bin or "
+                       "index of either",
+                       outer);
+    }
+    json_object *modules = model->graph.pooling.modules;
+    for (size_t i = 0; modules && i < json_object_array_length(modules); i += 2) {
+        FR_TRY(read_part(files, outer,
+                         json_object_get_string(json_object_array_get_idx(modules, i)),
+                         json_object_get_string(json_object_array_get_idx(modules, i + 1)), error));
+    }
+    return model->drafter.folder
+               ? checkpoint_attach(files, model->drafter.folder, DRAFTER_SCOPE ".", error)
+               : FR_OK;
+}
+
+static fr_status replace_from(fr_model *model, const checkpoint *files, change_extent extent,
+                              fr_error *error) {
+    incoming *tensors = calloc(files->tensors.count + 1, sizeof *tensors);
+    if (!tensors) {
+        return FR_FAIL_MEMORY(error);
+    }
+    for (size_t i = 0; i < files->tensors.count; i++) {
+        tensors[i].stored = files->tensors.items[i];
+    }
+    name_list unused = {0};
+    fr_status status =
+        lifecycle_replace(model, tensors, files->tensors.count, &unused, extent, error);
+    if (status == FR_OK && extent == CHECK_AND_CHANGE) {
+        model->unused_tensors = unused;
+    }
+    free(tensors);
+    return status;
+}
+
+fr_status model_reload(fr_model *model, const char *folder, change_extent extent, fr_error *error) {
+    FR_TRY(model_check_loaded(model, error));
+    FR_TRY(model_check_awake(model, FR_WAKE_WEIGHTS, error));
+    checkpoint files = {0};
+    fr_status status = read_parts(model, folder, &files, error);
+    if (status == FR_OK) {
+        status = replace_from(model, &files, extent, error);
+    }
+    checkpoint_close(&files);
+    return status;
+}
+
+fr_status fr_model_reload(fr_model *model, const char *folder, fr_error *error) {
+    return model_reload(model, folder, CHECK_AND_CHANGE, error);
+}
