@@ -128,8 +128,16 @@ def test_the_same_prompt_many_times_at_once(load):
     model = load()
     results = model.generate([PROMPTS[3]] * 6, 10, **SEEDED)
     assert outcomes(results) == outcomes([load().generate(PROMPTS[3], 10, **SEEDED)]) * 6
-    if len(model.description["cache_groups"]) > 1:  # only blocks show what is being computed
-        assert [each.cached_tokens for each in results] == [0] + [128] * 5
+    assert [each.cached_tokens for each in results] == [0] + [128] * 5
+
+
+def test_requests_that_part_after_a_prefix_and_arrive_together(load):
+    model = load(max_batch_tokens=2048)
+    prompts = [PROMPTS[3][:100] + [i] * 40 for i in range(6)]
+    results = model.generate(prompts, 4, **SEEDED)
+    assert outcomes(results) == outcomes(load(prefix_cache=False).generate(prompts, 4, **SEEDED))
+    shows_forks = model.description["cache_groups"][-1]["kind"] == "full"
+    assert [each.cached_tokens for each in results] == [0, 0] + [96 * shows_forks] * 4
 
 
 TIGHT = [

@@ -158,14 +158,6 @@ int32_t block_tables_match(block_tables *tables, int32_t row, const int32_t *tok
     return block_tables_shorten(tables, row, count);
 }
 
-bool block_tables_awaits(const block_tables *tables, int32_t row, int32_t hit, uint64_t step) {
-    if (tables->group_count == 0 || hit == 0) {
-        return false;
-    }
-    const block_pool *pool = &tables->groups[0].pool;
-    return block_pool_step(pool, ids_of(tables, 0, row)[hit / pool->block_size - 1]) == step;
-}
-
 void block_tables_reuse(block_tables *tables, int32_t row, int32_t hit) {
     for (int32_t g = 0; g < tables->group_count; g++) {
         table_group *group = &tables->groups[g];

@@ -48,9 +48,6 @@ int32_t block_tables_match(block_tables *tables, int32_t row, const int32_t *tok
 /* The longest such prefix within `hit`, which is no more than what was matched. */
 int32_t block_tables_shorten(const block_tables *tables, int32_t row, int32_t hit);
 
-/* Whether that prefix ends in a block that only this step fills. */
-bool block_tables_awaits(const block_tables *tables, int32_t row, int32_t hit, uint64_t step);
-
 /* Fills the row with that prefix. */
 void block_tables_reuse(block_tables *tables, int32_t row, int32_t hit);
 

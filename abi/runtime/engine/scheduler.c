@@ -2,6 +2,8 @@
 
 #include "engine/entropy.h"
 
+#include <string.h>
+
 static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
 static int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
 
@@ -225,6 +227,23 @@ static int32_t match_state(engine_scheduler *scheduler, const engine_request *re
     return hit;
 }
 
+/* Whether this batch takes a snapshot after the request's first `length` tokens, for another. */
+static bool is_being_snapshot(const engine_batch *batch, const engine_request *request,
+                              int32_t length) {
+    const int32_t *end = batch->snapshot_ends;
+    for (int32_t i = 0; i < batch->entry_count; i++) {
+        const engine_request *other = batch->entries[i].request;
+        for (int32_t k = 0; k < batch->entries[i].snapshots; k++) {
+            if (*end++ == length && length <= request_length(other) &&
+                memcmp(request_keys(other), request_keys(request),
+                       (size_t)length * sizeof(int32_t)) == 0) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 /* Takes the blocks for all of its tokens, or for a whole window, at once, so that no prefill is
  * begun only to be preempted by its own next chunk. */
 static bool admit(engine_scheduler *scheduler, const engine_batch *batch, engine_request *request) {
@@ -240,9 +259,9 @@ static bool admit(engine_scheduler *scheduler, const engine_batch *batch, engine
     state_tables_open(states, row, salt);
     int32_t shared = block_tables_match(tables, row, request_keys(request), reusable);
     int32_t reused = match_state(scheduler, request, row, shared);
-    /* Another request is computing this prefix now, and may have its state a step later. */
-    if (batch->entry_count > 0 && shared - reused >= scheduler->settings->states.spacing &&
-        states->in_use && block_tables_awaits(tables, row, shared, batch->number)) {
+    /* A step later, it can start from there. */
+    int32_t fork = states->in_use ? shared - shared % scheduler->settings->states.spacing : 0;
+    if (fork > reused && is_being_snapshot(batch, request, fork)) {
         block_tables_close(tables, row);
         return false;
     }
