@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,18 @@ def test_the_cache_in_use_is_what_the_window_holds(cli, config_only):
     flags = ("--prompt-tokens", 400, "--output-tokens", 500, "--repeats", 1, "--threads", 1)
     report = json.loads(cli.run("bench", config_only, "--device", "cpu", "--json", *flags).stdout)
     assert 64 <= report["memory"]["cache_bytes"] / (4 * 2 * 2 * 16 * 2) <= 64 + 2 * 16
+
+
+def test_recurrent_states_are_traffic_and_bound_the_batch(cli):
+    shape = Path(__file__).parents[1] / "bench" / "shapes" / "small-hybrid"
+    states, keys = json.loads(cli.run("inspect", shape, "--json").stdout)["cache_groups"]
+    words = ("bench", shape, "--device", "cpu", "--threads", 1, "--json", "--repeats", 1)
+    words += ("--prompt-tokens", 4, "--output-tokens", 1, "--option", "cache_states=2")
+    done = cli.run(*words, "--batch", "2,3")
+    report = json.loads(done.stdout)
+    of_sequence = 2 * states["state_bytes"] + (4 + 16) * keys["bytes_per_token"]
+    assert report["cases"][0]["decode_bytes_per_step"] == report["decode_bytes"] + 2 * of_sequence
+    assert re.findall(r"a batch of (\d) does not fit the cache", done.stderr) == ["3"]
 
 
 def test_a_drafter_is_timed_in_rounds(cli, config_only, tmp_path_factory, device):

@@ -123,7 +123,7 @@ static fr_status run_case(session *opened, const workload *work, json_object *re
     if (!tree_get(one, "decode_tokens_per_second")) {
         print_notice("warning: noise hid the decode time; raise --output-tokens");
     }
-    if (times.preemptions > 0) {
+    if (times.preemptions > 0 || times.lacks_states) {
         print_notice("warning: a batch of %d does not fit the cache, so its requests took turns",
                      work->batch);
     }

@@ -32,7 +32,7 @@ json_object *bench_report_start(const char *name, const json_object *model, doub
     return report;
 }
 
-/* The cache that a decode step reads for one sequence of this length. */
+/* The cache that a decode step reads for one sequence of this length. A state is written too. */
 static double cache_bytes_read(const json_object *model, double length) {
     json_object *groups = tree_get(model, "cache_groups");
     double bytes = 0;
@@ -40,6 +40,7 @@ static double cache_bytes_read(const json_object *model, double length) {
         json_object *group = json_object_array_get_idx(groups, i);
         double window = tree_real(group, "window");
         bytes += (window > 0 ? fmin(length, window) : length) * tree_real(group, "bytes_per_token");
+        bytes += 2 * tree_real(group, "state_bytes");
     }
     return bytes;
 }

@@ -98,6 +98,7 @@ static fr_status time_once(runner *self, int32_t max_tokens, double *seconds, fr
 typedef struct totals {
     int64_t steps;
     int64_t drafts;
+    int64_t states;
 } totals;
 
 /* Also adds the engine's acceptance so far to by_position, times the sign. */
@@ -108,7 +109,8 @@ static fr_status read_totals(runner *self, totals *now, acceptance *by_position,
     acceptance so_far = {0};
     acceptance_add(&so_far, statistics, 1);
     acceptance_add(by_position, statistics, sign);
-    *now = (totals){.steps = tree_integer(statistics, "steps")};
+    *now = (totals){.steps = tree_integer(statistics, "steps"),
+                    .states = tree_integer(statistics, "states_total")};
     for (size_t i = 0; i < so_far.positions; i++) {
         now->drafts += so_far.verified[i];
     }
@@ -154,6 +156,7 @@ static fr_status time_repeats(runner *self, double *samples, timing *result, fr_
         each_round[i] = rounds > 0 ? (longs[i] - shorts[i]) / rounds : 0;
         result->rounds += rounds / (double)repeats;
         result->drafts += drafts / (double)repeats;
+        result->lacks_states = end.states > 0 && end.states < self->work->batch;
     }
     result->prefill_seconds = median(prefills, repeats);
     result->decode_seconds = median(longs, repeats) - median(shorts, repeats);

@@ -21,6 +21,7 @@ typedef struct timing {
     double prefill_seconds;
     double decode_seconds; /* noise can make it negative if output_tokens is small */
     int64_t preemptions;
+    bool lacks_states;   /* there are fewer recurrent states than sequences */
     int64_t cache_bytes; /* the most seen in use during decode; 0 if it ended before a look */
     /* The rest only with a drafter. A round is one step of the engine, with its drafting. */
     double round_seconds;   /* 0 or less if noise hid it */
