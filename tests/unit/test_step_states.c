@@ -110,9 +110,13 @@ static void blocks_that_would_collide_are_refused(void **state) {
         int32_t blocks[COLUMNS];
         const char *message;
     } cases[] = {
-        {{3, 2}, "writes another state there"}, {{2, 3}, "writes another state there"},
-        {{3, 1}, "writes another state there"}, {{3, 4, 4}, "writes another state there"},
-        {{0, 3}, "block id 0 in column 0"},     {{3, 4, STATES + 3}, "in column 2"},
+        {{3, 2}, "writes another state there"},
+        {{2, 3}, "writes another state there"},
+        {{3, 1}, "writes another state there"},
+        {{3, 4, 4}, "writes another state there"},
+        {{0, 3}, "block id 0 in column 0"},
+        {{3, 4, STATES + 3}, "in column 2"},
+        {{3, STATES + 1}, "in group 1, but the step writes a recurrent state there"},
     };
     host *h = *state;
     plan(h, 0, 0, 5, (int32_t[COLUMNS]){0, 1});

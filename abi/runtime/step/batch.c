@@ -135,7 +135,9 @@ static fr_status list_blocks(fr_model *model, const fr_batch *batch, int32_t g, 
     for (int32_t column = first; column <= last; column++) {
         FR_TRY(batch_add_block(model, g, s, row, column, out, error));
     }
-    return FR_OK;
+    return out->slot < FRK_SLOTS
+               ? snapshots_check_apart(&model->cache, g, s, row + first, last - first + 1, error)
+               : FR_OK;
 }
 
 /* A batch is classed by its real query lengths, never by a padded size. */

@@ -158,6 +158,9 @@ fr_status batch_lay_out(fr_model *model, int32_t slot, frk_row *const rows[FRK_R
 /* Its two parts for recurrent groups: marking the rows, and listing the groups' blocks. */
 fr_status snapshots_mark(frk_row *rows, const fr_batch *batch, fr_error *error);
 fr_status snapshots_list(fr_model *model, const fr_batch *batch, frk_step *out, fr_error *error);
+/* After those, for valid blocks of a group of attention layers, which may share their arena. */
+fr_status snapshots_check_apart(const model_cache *cache, int32_t group, int32_t sequence,
+                                const int32_t *blocks, int32_t count, fr_error *error);
 /* The row of a sequence in a group's block table, which must have this many columns. */
 fr_status batch_table_row(const fr_batch *batch, int32_t group, int32_t sequence, int32_t columns,
                           const int32_t **row, fr_error *error);

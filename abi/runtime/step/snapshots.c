@@ -87,3 +87,17 @@ fr_status snapshots_list(fr_model *model, const fr_batch *batch, frk_step *out, 
     }
     return FR_OK;
 }
+
+fr_status snapshots_check_apart(const model_cache *cache, int32_t group, int32_t sequence,
+                                const int32_t *blocks, int32_t count, fr_error *error) {
+    const uint64_t *writers = cache->arenas[cache->group_arenas[group]].writers;
+    for (int32_t i = 0; writers && i < count; i++) {
+        if (writers[blocks[i]] >= cache->batch_number) {
+            return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                           "sequence %d has block %d in group %d, but the step writes a recurrent "
+                           "state there",
+                           sequence, blocks[i], group);
+        }
+    }
+    return FR_OK;
+}
