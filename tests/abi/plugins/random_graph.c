@@ -92,10 +92,25 @@ static fr_value experts_branch(tangle *t, fr_value x) {
     return fr_experts(t->g, x, routing, desc);
 }
 
+static fr_value latent_branch(tangle *t, fr_value x) {
+    static const float frequencies[] = {0.9F, 0.2F, 0.03F, 0.01F};
+    enum { HEADS = WIDTH / (2 * HEAD), LATENT = WIDTH - HEAD, VALUES = WIDTH / HEADS };
+    fr_value parts[2];
+    products(t, x, parts, 2);
+    fr_latent_attention_desc desc = {
+        .key_size = HEAD,
+        .value_size = VALUES,
+        .expansion = fr_matrix(t->g, "expansion", (int64_t)HEADS * (HEAD + VALUES), LATENT),
+        .gain = fr_vector(t->g, "latent_gain", LATENT),
+        .epsilon = 0.1F,
+        .frequencies = fr_constant(t->g, frequencies, HEAD / 2)};
+    return fr_latent_attention(t->g, parts[below(t, 6) ? 0 : 1], parts[1], desc);
+}
+
 static fr_value branch(tangle *t, fr_value x) {
-    int32_t kind = below(t, 6);
-    if (kind == 0) {
-        return experts_branch(t, x);
+    int32_t kind = below(t, 7);
+    if (kind == 0 || kind == 6) {
+        return kind ? latent_branch(t, x) : experts_branch(t, x);
     }
     return kind < 3 ? attention_branch(t, x) : mlp_branch(t, x);
 }
@@ -108,7 +123,7 @@ static void build(fr_graph *g, const void *data) {
     for (int32_t round = 0; round < ROUNDS; round++) {
         fr_value h = normed(&t, below(&t, 2) ? x : recent(&t), WIDTH);
         h = sometimes_keep(&t, branch(&t, h));
-        h = product(&t, h, WIDTH);
+        h = below(&t, 4) ? product(&t, h, WIDTH) : sometimes_keep(&t, experts_branch(&t, h));
         h = below(&t, 2) ? h : sometimes_keep(&t, fr_scale(g, h, 0.5F));
         if (below(&t, 5) == 0) {
             fr_value tail = fr_slice(g, recent(&t), 1, WIDTH - 5);
