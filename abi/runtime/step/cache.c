@@ -173,7 +173,7 @@ static fr_status lay_out(const fr_model *model, const fr_cache_layout *layout, m
     for (int32_t g = 0; cache->groups[g].state_floats; g++) {
         cache_arena *arena = &cache->arenas[cache->group_arenas[g]];
         if (!arena->writers) {
-            arena->writers = calloc((size_t)arena->block_count, sizeof *arena->writers);
+            arena->writers = calloc((size_t)arena->block_count + 1, sizeof *arena->writers);
         }
         if (!arena->writers) {
             return FR_FAIL_MEMORY(error);
