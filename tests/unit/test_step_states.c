@@ -73,7 +73,7 @@ static bool ends_in(host *h, int32_t start, int32_t source, const float *expecte
     plan(h, 0, start, LENGTH, (int32_t[COLUMNS]){source});
     h->snapshot_ends = NULL;
     assert_ok(forward(h, 1, &error));
-    return memcmp((const char *)h->logits, expected, sizeof h->logits) == 0;
+    return memcmp((const char *)h->logits, (const char *)expected, sizeof h->logits) == 0;
 }
 
 static void every_snapshot_resumes_its_own_length(void **state) {
