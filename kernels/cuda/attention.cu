@@ -3,22 +3,10 @@
 
 namespace {
 
-constexpr int32_t never_split = 1 << 30;
 constexpr int32_t shortest_piece = 64; // below this, merging costs more than splitting saves
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
     return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
-}
-
-// Calls visit(first, length) for each run of rows at consecutive positions of one sequence.
-template <typename Visit>
-void for_each_run(const frk_row *rows, int32_t count, Visit visit) {
-    for (int32_t first = 0, end = 0; first < count; first = end) {
-        do {
-            end++;
-        } while (end < count && frk_continues_run(rows, end));
-        visit(first, end - first);
-    }
 }
 
 // Looks no further than it must.

@@ -63,6 +63,19 @@ __device__ inline uint4 load_query_chunk(const view &queries, int32_t row, int32
             pack_bfloat16(high.z, high.w)};
 }
 
+constexpr int32_t never_split = 1 << 30;
+
+// Calls visit(first, length) for each run of rows at consecutive positions of one sequence.
+template <typename Visit>
+void for_each_run(const frk_row *rows, int32_t count, Visit visit) {
+    for (int32_t first = 0, end = 0; first < count; first = end) {
+        do {
+            end++;
+        } while (end < count && frk_continues_run(rows, end));
+        visit(first, end - first);
+    }
+}
+
 void add_attention_needs(const frk_program &program, workspace_needs &needs);
 cudaError_t configure_attention_kernels(const frk_device *device);
 

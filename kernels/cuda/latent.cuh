@@ -40,6 +40,11 @@ struct latent_arguments {
     }
 };
 
+inline fr_dtype latent_vector_type(const frk_device *device, const frk_cache_group &group) {
+    bool on_tensor_cores = device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
+    return on_tensor_cores ? FR_BFLOAT16 : FR_FLOAT32;
+}
+
 void add_latent_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
 cudaError_t configure_latent_kernels();
 

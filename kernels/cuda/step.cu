@@ -46,6 +46,13 @@ size_t workspace_bytes(frk_device *device, const frk_program *program) {
 fr_status prepare(frk_device *device, const frk_program *program, void *workspace,
                   fr_error *error) {
     context_scope scope(device);
+    int most_runs = device->properties.maxGridSize[1];
+    if (program->group_count && program->groups[0].state_floats &&
+        program->max_sequences > most_runs) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "max_sequences is %d, but with recurrent layers CUDA takes at most %d",
+                       program->max_sequences, most_runs);
+    }
     CUDA_TRY(cudaStreamSynchronize(device->stream));
     forget_program(device);
     device->program = program;

@@ -4,10 +4,6 @@
 
 enum { LENGTH = 40, STATES = 8, COLUMNS = 4 };
 
-static const char hybrid[] =
-    "\"model_type\": \"nemotron_h\", \"hybrid_override_pattern\": \"M*M\", \"head_dim\": 16, "
-    "\"mamba_num_heads\": 4, \"mamba_head_dim\": 16, \"ssm_state_size\": 16, \"n_groups\": 2";
-
 /* Two sequences of the same text. Both groups lie in one arena, and each has one block of keys. */
 typedef struct host {
     fr_model *model;
@@ -22,7 +18,7 @@ typedef struct host {
 
 static int set_up(void **state) {
     static host h;
-    h = (host){tiny_model_open(hybrid, "")};
+    h = (host){tiny_model_open(TINY_HYBRID, "")};
     const fr_cache_layout layout = {FR_SIZED(fr_cache_layout), 1, (const int32_t[]){STATES + 3},
                                     NULL, (const int32_t[]){0, LENGTH}};
     assert_ok(fr_model_load(h.model, &error));

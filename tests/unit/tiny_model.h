@@ -13,6 +13,11 @@ enum { TINY_VOCABULARY = 301, TINY_CONTEXT = 1024, TINY_WIDTH = 64, TINY_WINDOW 
     "\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"sliding_window\": 24, "            \
     "\"max_window_layers\": 1"
 
+/* A recurrent group and then a full one. */
+#define TINY_HYBRID                                                                                \
+    "\"model_type\": \"nemotron_h\", \"hybrid_override_pattern\": \"M*M\", \"head_dim\": 16, "     \
+    "\"mamba_num_heads\": 4, \"mamba_head_dim\": 16, \"ssm_state_size\": 16, \"n_groups\": 2"
+
 /* True if FERRULE_TEST_DEVICE asks for cuda. */
 bool testing_on_cuda(void);
 
