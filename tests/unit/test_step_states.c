@@ -4,10 +4,6 @@
 
 enum { LENGTH = 40, STATES = 8, COLUMNS = 4 };
 
-static const char hybrid[] =
-    "\"model_type\": \"nemotron_h\", \"hybrid_override_pattern\": \"M*M\", \"head_dim\": 16, "
-    "\"mamba_num_heads\": 4, \"mamba_head_dim\": 16, \"ssm_state_size\": 16, \"n_groups\": 2";
-
 /* Two sequences of the same text. Both groups lie in one arena, and each has one block of keys. */
 typedef struct host {
     fr_model *model;
@@ -22,7 +18,7 @@ typedef struct host {
 
 static int set_up(void **state) {
     static host h;
-    h = (host){tiny_model_open(hybrid, "")};
+    h = (host){tiny_model_open(TINY_HYBRID, "")};
     const fr_cache_layout layout = {FR_SIZED(fr_cache_layout), 1, (const int32_t[]){STATES + 3},
                                     NULL, (const int32_t[]){0, LENGTH}};
     assert_ok(fr_model_load(h.model, &error));
@@ -73,7 +69,7 @@ static bool ends_in(host *h, int32_t start, int32_t source, const float *expecte
     plan(h, 0, start, LENGTH, (int32_t[COLUMNS]){source});
     h->snapshot_ends = NULL;
     assert_ok(forward(h, 1, &error));
-    return memcmp((const char *)h->logits, expected, sizeof h->logits) == 0;
+    return memcmp((const char *)h->logits, (const char *)expected, sizeof h->logits) == 0;
 }
 
 static void every_snapshot_resumes_its_own_length(void **state) {
@@ -110,9 +106,13 @@ static void blocks_that_would_collide_are_refused(void **state) {
         int32_t blocks[COLUMNS];
         const char *message;
     } cases[] = {
-        {{3, 2}, "writes another state there"}, {{2, 3}, "writes another state there"},
-        {{3, 1}, "writes another state there"}, {{3, 4, 4}, "writes another state there"},
-        {{0, 3}, "block id 0 in column 0"},     {{3, 4, STATES + 3}, "in column 2"},
+        {{3, 2}, "writes another state there"},
+        {{2, 3}, "writes another state there"},
+        {{3, 1}, "writes another state there"},
+        {{3, 4, 4}, "writes another state there"},
+        {{0, 3}, "block id 0 in column 0"},
+        {{3, 4, STATES + 3}, "in column 2"},
+        {{3, STATES + 1}, "in group 1, but the step writes a recurrent state there"},
     };
     host *h = *state;
     plan(h, 0, 0, 5, (int32_t[COLUMNS]){0, 1});
