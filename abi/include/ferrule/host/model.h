@@ -52,9 +52,9 @@ FR_API fr_status fr_model_check_prompt(const fr_model *model, const int32_t *tok
 
 /* [owner] Opens the device and loads the weights. Does nothing if the model is loaded. From here
  * on the model belongs to this process: in a forked child, calls that use the device return
- * FR_WRONG_STATE. The CPU reads the weights from their mapped files for as long as the model is
- * open, so replace such a file by renaming another over it, never by writing into it.
- * Errors: FR_NOT_FOUND (no weights), FR_DEVICE_ERROR, FR_UNSUPPORTED (a layer or shape that the
+ * FR_WRONG_STATE. The CPU reads the weights from their mapped files until they are reloaded
+ * or the model closes, so replace such a file by renaming another over it, never by writing into
+ * it. Errors: FR_NOT_FOUND (no weights), FR_DEVICE_ERROR, FR_UNSUPPORTED (a layer or shape that the
  * device cannot run). */
 FR_API fr_status fr_model_load(fr_model *model, fr_error *error);
 
