@@ -130,6 +130,42 @@ static bool fuse_heads(graph *g, const node *attention, int32_t head_size) {
     return true;
 }
 
+/* Products of one input that go straight into a plugin's layer, as heads to which nothing is done.
+ * Narrow ones gain the most, and tend to come last. */
+static bool fuse_layer_inputs(graph *g, const node *call) {
+    enum { HEAD_SIZE = 16 };
+    fusion fused = {.epilogue = FRK_HEADS, .head_size = HEAD_SIZE};
+    node_id anchor = 0;
+    for (int32_t i = call->input_count - 1; i >= 0 && fused.segment_count < FRK_MAX_SEGMENTS; i--) {
+        node_id id = available(g, call->inputs[i], NODE_DENSE) ? input_of(g, call->inputs[i]) : 0;
+        const node *product = available(g, id, NODE_LINEAR);
+        if (product && product->width % HEAD_SIZE == 0 &&
+            (!anchor || input_of(g, id) == input_of(g, anchor))) {
+            anchor = anchor && anchor < id ? anchor : id;
+            memmove(fused.segments + 1, fused.segments,
+                    (size_t)fused.segment_count++ * sizeof *fused.segments);
+            fused.segments[0] = (fused_segment){id, .result = id};
+        }
+    }
+    return fused.segment_count < 2 || add_fusion(g, fused, anchor);
+}
+
+/* Queries and compressed keys of one input are one product, whose heads are only copied. */
+static bool fuse_latent_inputs(graph *g, const node *attention) {
+    node_id queries = attention->inputs[0];
+    node_id compressed = input_of(g, attention->inputs[1]);
+    if (!available(g, queries, NODE_LINEAR) || !available(g, compressed, NODE_LINEAR) ||
+        input_of(g, queries) != input_of(g, compressed)) {
+        return true;
+    }
+    int32_t widths = graph_node(g, queries)->width | graph_node(g, compressed)->width | 64;
+    fusion fused = {.epilogue = FRK_HEADS,
+                    .head_size = widths & -widths,
+                    .segment_count = 2,
+                    .segments = {{queries, .result = queries}, {compressed, .result = compressed}}};
+    return add_fusion(g, fused, queries < compressed ? queries : compressed);
+}
+
 static bool is_activation(const node *n) {
     return n && n->kind == NODE_UNARY && n->unary.function < FR_SCALE;
 }
@@ -239,6 +275,12 @@ static bool fuse_into(graph *g, node_id id) {
     }
     if (n->kind == NODE_BIDIRECTIONAL) {
         return fuse_heads(g, n, n->bidirectional.head_size);
+    }
+    if (n->kind == NODE_CALL) {
+        return fuse_layer_inputs(g, n);
+    }
+    if (n->kind == NODE_LATENT_ATTENTION) {
+        return fuse_latent_inputs(g, n);
     }
     for (int side = 0; n->kind == NODE_BINARY && side < 2 && !n->fusion; side++) {
         node_id one = n->inputs[side];
