@@ -10,9 +10,11 @@ import time
 from pathlib import Path
 
 import pytest
+from sentence_transformers.sentence_transformer import modules
 
 import deepseek_models
 import eagle3_heads
+import embedding_models
 import gemma_models
 import granite_models
 import hybrid_models
@@ -547,3 +549,36 @@ def test_auto_takes_the_gpu_for_a_cuda_only_layer_with_decode_graphs(validate, t
     report.expect(skipped=["devices"])
     report.says("graphs", "in 20 steps")
     report.says("devices", "no function for the CPU")
+
+
+WHOLE_SKIPS = ["prefix", "rollback", "padding", "graphs"]
+
+
+@pytest.mark.parametrize(
+    ("plugin", "model_type", "mode"),
+    [
+        ("bert", "mpnet", "mean"),
+        ("gemma", "gemma3_text", "mean"),
+        ("projector", "qwen3", "weightedmean"),
+        ("llama", "qwen3", "lasttoken"),
+    ],
+)
+def test_embedding_models(validate, llama, tmp_path, device, plugin, model_type, mode):
+    stages = [
+        modules.Pooling(embedding_models.WIDTH, mode),
+        modules.Dense(embedding_models.WIDTH, 9),
+    ]
+    model = embedding_models.save(tmp_path / "model", model_type, stages)
+    report = validate(llama.with_stem(plugin), model=model, device=device)
+    report.expect(skipped=WHOLE_SKIPS * (mode != "lasttoken") + ON_CUDA * (device == "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("name", "check"), [("one_sequence", "batching"), ("dirty_scratch", "leftovers")]
+)
+def test_mistakes_in_a_model_of_whole_sequences(validate, toy, name, check):
+    flags = ["--option", "task=embed", "--only", check]
+    validate(toy("sound"), *flags).expect()
+    report = validate(toy(name), *flags)
+    report.expect(failed=[check])
+    report.says(check, "packed with alone|used scratch with fresh")

@@ -68,7 +68,7 @@ static const char *obstacle(const fr_model *model) {
     if (model->settings.draft) {
         return "a model that embeds cannot have a draft";
     }
-    if (model->graph.transforms.count > 0 || model->architecture->hooks.routing.create) {
+    if (model->graph.transforms.count > 0) {
         return "a model that switches between adapters of its own cannot embed";
     }
     return NULL;

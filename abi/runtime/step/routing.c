@@ -9,6 +9,9 @@ fr_status routing_open(fr_model *model, fr_error *error) {
     if (hook->create) {
         hook->create(&model->graph.handle, &model->routing.router);
     }
+    if (model->routing.router.route) {
+        FR_TRY(model_check_generates(model, "route its tokens", error));
+    }
     return graph_status(&model->graph, error);
 }
 

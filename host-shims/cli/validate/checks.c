@@ -3,11 +3,16 @@
 #include <string.h>
 
 const check checks[] = {
-    {"exports", NEEDS_NOTHING, check_exports}, {"batching", NEEDS_MODEL, check_batching},
-    {"prefix", NEEDS_MODEL, check_prefix},     {"leftovers", NEEDS_MODEL, check_leftovers},
-    {"rollback", NEEDS_MODEL, check_rollback}, {"drafts", NEEDS_MODEL, check_drafts},
-    {"padding", NEEDS_GRAPHS, check_padding},  {"graphs", NEEDS_GRAPHS, check_graphs},
-    {"devices", NEEDS_CUDA, check_devices},    {0},
+    {"exports", NEEDS_NOTHING, check_exports, check_exports},
+    {"batching", NEEDS_MODEL, check_batching, check_whole_batching},
+    {"prefix", NEEDS_MODEL, check_prefix},
+    {"leftovers", NEEDS_MODEL, check_leftovers, check_whole_leftovers},
+    {"rollback", NEEDS_MODEL, check_rollback},
+    {"drafts", NEEDS_MODEL, check_drafts},
+    {"padding", NEEDS_GRAPHS, check_padding},
+    {"graphs", NEEDS_GRAPHS, check_graphs},
+    {"devices", NEEDS_CUDA, check_devices, check_devices},
+    {0},
 };
 
 static fr_status meet_need(check_need need, const survey *found, fr_error *reason) {
@@ -38,7 +43,8 @@ static fr_status check_in_child(const void *context, outcome *out) {
     rig host = {.tested = job->tested, .out = out};
     fr_status status = job->which->need >= NEEDS_MODEL ? rig_open(&host) : FR_OK;
     if (status == FR_OK) {
-        status = job->which->run(&host);
+        check_function *run = host.whole_sequences ? job->which->run_whole : job->which->run;
+        status = run ? run(&host) : CHECK_SKIP(&host, "the model takes each sequence whole");
     }
     rig_end(&host);
     return status;

@@ -22,6 +22,7 @@ typedef struct check {
     const char *name; /* NULL ends the table */
     check_need need;
     check_function *run;
+    check_function *run_whole; /* instead, for a model of whole sequences; NULL skips the check */
 } check;
 
 extern const check checks[];
@@ -35,6 +36,8 @@ check_function check_drafts;
 check_function check_padding;
 check_function check_graphs;
 check_function check_devices;
+check_function check_whole_batching;
+check_function check_whole_leftovers;
 
 /* Evaluates to FR_OK, with a message that says what was compared. */
 #define CHECK_PASSED(self, ...) FR_FAIL(&(self)->out->result, FR_OK, __VA_ARGS__)

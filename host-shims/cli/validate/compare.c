@@ -4,7 +4,7 @@
 #include <string.h>
 
 static bool same_bits(const rig *self, const void *a, const void *b) {
-    return memcmp(a, b, (size_t)self->vocabulary * sizeof(float)) == 0;
+    return memcmp(a, b, (size_t)self->width * sizeof(float)) == 0;
 }
 
 bool same_bits_at(const rig *self, const sequence *expected, const sequence *actual,
@@ -15,7 +15,7 @@ bool same_bits_at(const rig *self, const sequence *expected, const sequence *act
 row_difference compare_row(const rig *self, const sequence *expected, const sequence *actual,
                            int32_t position) {
     row_difference found = {0};
-    for (int32_t token = 0; token < self->vocabulary; token++) {
+    for (int32_t token = 0; token < self->width; token++) {
         double wanted = expected->logits[position][token];
         double got = actual->logits[position][token];
         found.largest = got == wanted ? found.largest : fmax(found.largest, fabs(got - wanted));
@@ -47,6 +47,17 @@ fr_status require_same_bits(rig *self, const sequence *expected, const sequence 
         compared++;
     }
     return compared ? FR_OK : outcome_fail(out, "", "while %s: no logits came", out->activity);
+}
+
+fr_status require_difference(rig *self, const sequence *one, const sequence *other) {
+    if (!same_bits(self, one->logits[one->length - 1], other->logits[other->length - 1])) {
+        return FR_OK;
+    }
+    return outcome_fail(self->out,
+                        "A layer does not write its output, or the result is not connected to the "
+                        "tokens.",
+                        "while %s: the embedding is the same whatever the tokens",
+                        self->out->activity);
 }
 
 fr_status require_variety(rig *self, const sequence *run) {

@@ -24,4 +24,7 @@ fr_status require_same_bits(rig *self, const sequence *expected, const sequence 
 /* Logits that are the same at every position would agree with any other run. */
 fr_status require_variety(rig *self, const sequence *run);
 
+/* The same for whole sequences, which have one output each. */
+fr_status require_difference(rig *self, const sequence *one, const sequence *other);
+
 #endif

@@ -12,6 +12,7 @@ enum {
     PAST_WINDOW = 96, /* enough for whole blocks to leave the window before the watched positions */
     WIDEST_WINDOW = 1 << 16,
     WIDEST_SPLIT = 1024,
+    UNSEEN_WINDOW = 512, /* assumed of bidirectional layers, which no cache group describes */
     MAX_OUTPUTS = 128,
     TOKENS_PER_SWITCH = 9,
     ADAPTER_START = 3,
@@ -37,9 +38,12 @@ int32_t draw_below(uint64_t *state, int32_t limit) {
 static void choose_lengths(rig *self) {
     const json_object *model = self->opened.description;
     int32_t context = (int32_t)tree_integer(model, "max_context");
-    int32_t window = 0;
+    const json_object *embedding = tree_get(model, "embedding");
+    self->whole_sequences = tree_bool(embedding, "whole_sequences");
+    int32_t window = self->whole_sequences ? UNSEEN_WINDOW : 0;
     int32_t split = 0;
     self->vocabulary = (int32_t)tree_integer(model, "vocabulary");
+    self->width = embedding ? (int32_t)tree_integer(embedding, "dimensions") : self->vocabulary;
     self->group_count = (int32_t)tree_length(tree_get(model, "cache_groups"));
     self->groups = allocated(calloc((size_t)self->group_count + 1, sizeof *self->groups));
     for (int32_t g = 0; g < self->group_count; g++) {
@@ -110,6 +114,9 @@ fr_status rig_open(rig *self) {
     tree_set_bool(options, "graphs", false);
     tree_set_integer(options, "max_sequences", RIG_SEQUENCES);
     tree_set_integer(options, "max_outputs", MAX_OUTPUTS);
+    if (self->whole_sequences) {
+        tree_set_integer(options, "max_context", self->long_length);
+    }
     tree_set_integer(options, "max_batch_tokens",
                      self->long_length + RIG_SEQUENCES * RIG_SHORT_LENGTH);
     return find_switches(self);
@@ -323,7 +330,7 @@ static fr_status submit(rig *self, const piece *pieces, int32_t count, fr_step *
 /* Minus infinity is how a model forbids a token. */
 static fr_status require_numbers(rig *self, const sequence *of, int32_t position) {
     bool any_finite = false;
-    for (int32_t token = 0; token < self->vocabulary; token++) {
+    for (int32_t token = 0; token < self->width; token++) {
         float logit = of->logits[position][token];
         if (isnan(logit) || logit == INFINITY) {
             return outcome_fail(self->out, self->nan_cause ? self->nan_cause : not_a_number,
@@ -340,7 +347,9 @@ static fr_status require_numbers(rig *self, const sequence *of, int32_t position
 }
 
 static fr_status collect(rig *self, const piece *pieces, int32_t count, fr_step *step) {
-    FR_TRY(fr_step_wait(step, NULL, &self->out->result));
+    fr_step_result result = {FR_SIZED(fr_step_result)};
+    size_t bytes = (size_t)self->width * sizeof(float);
+    FR_TRY(fr_step_wait(step, &result, &self->out->result));
     for (int32_t s = 0, row = 0; s < count; row += pieces[s++].rejected) {
         sequence *of = pieces[s].of;
         of->computed += pieces[s].count;
@@ -348,8 +357,14 @@ static fr_status collect(rig *self, const piece *pieces, int32_t count, fr_step 
         for (int32_t position = of->computed - pieces[s].outputs; position < of->computed;
              position++) {
             free(of->logits[position]);
-            of->logits[position] = allocated(malloc((size_t)self->vocabulary * sizeof(float)));
-            FR_TRY(fr_step_read_logits(step, row++, 1, of->logits[position], &self->out->result));
+            of->logits[position] = allocated(malloc(bytes));
+            if (result.embeddings) {
+                memcpy(of->logits[position],
+                       (const char *)result.embeddings + (size_t)row++ * bytes, bytes);
+            } else {
+                FR_TRY(
+                    fr_step_read_logits(step, row++, 1, of->logits[position], &self->out->result));
+            }
             FR_TRY(require_numbers(self, of, position));
         }
     }
@@ -379,6 +394,15 @@ fr_status rig_step(rig *self, const piece *pieces, int32_t count) {
 fr_status rig_advance(rig *self, sequence *of, int32_t most) {
     piece alone = next_piece(of, most);
     return rig_step(self, &alone, 1);
+}
+
+fr_status rig_run_whole(rig *self, sequence *const *sequences, int32_t count) {
+    piece pieces[RIG_SEQUENCES];
+    for (int32_t s = 0; s < count; s++) {
+        pieces[s] = (piece){sequences[s], sequences[s]->length, 1, 0};
+    }
+    rig_free_blocks(self);
+    return rig_step(self, pieces, count);
 }
 
 bool rig_has_graphs(const rig *self) {

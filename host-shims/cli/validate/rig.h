@@ -59,6 +59,8 @@ typedef struct rig {
     int32_t max_drafts;       /* 0 without a drafter */
     int32_t draft_vocabulary; /* 0 unless it is a network */
     int32_t vocabulary;
+    int32_t width; /* of the logits, or of the embedding that stands in for them */
+    bool whole_sequences;
     int32_t *switches; /* the tokens that the model's router does something with */
     int32_t switch_count;
     int32_t window_length; /* well past every window, as far as the context allows */
@@ -95,6 +97,9 @@ fr_status rig_step(rig *self, const piece *pieces, int32_t count);
 
 /* One step of next_piece alone. */
 fr_status rig_advance(rig *self, sequence *of, int32_t most);
+
+/* One step of all their tokens, with an output for each one's last. It frees every block first. */
+fr_status rig_run_whole(rig *self, sequence *const *sequences, int32_t count);
 
 /* Whether loading with the option "graphs" can make steps replay them. */
 bool rig_has_graphs(const rig *self);

@@ -47,6 +47,10 @@ bool subject_drafts(const subject *self, const json_object *model) {
     return strcmp(tree_text(tree_get(model, "drafter"), "plugin_path"), self->plugin) == 0;
 }
 
+bool subject_pools(const subject *self, const json_object *model) {
+    return strcmp(tree_text(tree_get(model, "embedding"), "plugin_path"), self->plugin) == 0;
+}
+
 static bool uses_transform(const json_object *model, const char *name) {
     json_object *applied = tree_get(model, "transforms");
     json_object *adapters = tree_get(model, "adapters");
@@ -61,7 +65,8 @@ static bool uses_transform(const json_object *model, const char *name) {
 }
 
 static fr_status require_use(const subject *self, const json_object *model, outcome *out) {
-    if (strcmp(tree_text(model, "plugin_path"), self->plugin) == 0 || subject_drafts(self, model)) {
+    if (strcmp(tree_text(model, "plugin_path"), self->plugin) == 0 || subject_drafts(self, model) ||
+        subject_pools(self, model)) {
         return FR_OK;
     }
     json_object *plugin = NULL;

@@ -41,6 +41,8 @@ fr_status subject_describe_plugin(const subject *self, json_object **plugin, fr_
 
 /* Whether the plugin is the described model's drafter. */
 bool subject_drafts(const subject *self, const json_object *model);
+/* Or its pooler. */
+bool subject_pools(const subject *self, const json_object *model);
 
 /* The names of the plugin's layers that the model calls, or does not; the caller puts the list. */
 json_object *list_layers(const json_object *plugin, const json_object *model, bool called);

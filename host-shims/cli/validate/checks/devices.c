@@ -30,6 +30,10 @@ static fr_status run_prompts_and_decodes(rig *self, sequence **sequences) {
     outcome_announce(self->out, "running on %s", tree_text(self->opened.model_options, "device"));
     sequences[0] = rig_sequence(self, 1, self->long_length);
     sequences[1] = rig_sequence(self, 2, SHORT_LENGTH);
+    if (self->whole_sequences) {
+        FR_TRY(rig_run_whole(self, sequences, SEQUENCES));
+        return require_difference(self, sequences[0], sequences[1]);
+    }
     for (int32_t step = 0; step <= DECODES; step++) {
         piece pieces[SEQUENCES];
         for (int32_t s = 0; s < SEQUENCES; s++) {

@@ -81,6 +81,7 @@ static fr_status summarise(rig *self, const json_object *plugin) {
     const json_object *model = self->opened.description;
     bool serves = strcmp(tree_text(model, "plugin_path"), self->tested->plugin) == 0;
     const char *role = subject_drafts(self->tested, model) ? "drafts for" : "has a layer in";
+    role = subject_pools(self->tested, model) ? "pools" : role;
     json_object *unused = list_layers(plugin, model, false);
     char *names = tree_join(unused);
     bool any_unused = tree_length(unused) > 0;

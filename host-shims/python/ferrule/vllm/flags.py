@@ -41,7 +41,6 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--device-ids": ("parallel_config.assigned_physical_gpu_ids", ()),
     "--numa-bind": ("parallel_config.numa_bind", ()),
     "--async-scheduling-depth": ("scheduler_config.async_scheduling_depth", (2,)),
-    "--runner": ("model_config.runner_type", ("generate",)),
     "--convert": ("model_config.convert_type", ("none",)),
     "--model-impl": ("model_config.model_impl", ("auto",)),
     "--model-class-overrides": ("model_config.model_class_overrides", ()),
@@ -149,6 +148,22 @@ def _refused_with_state(config: Any) -> Iterator[str]:
         yield "--mamba-cache-mode align without prefix caching"
 
 
+def _refused_in_embedding(config: Any) -> Iterator[str]:
+    model = config.model_config
+    for name, source in model._pooler_config_sources.items():
+        if source == "user":
+            yield f"--pooler-config.{name} (the folder's modules decide)"
+    if model.hf_config.embedding["whole_sequences"]:
+        if config.scheduler_config.enable_chunked_prefill:
+            yield "--enable-chunked-prefill for a model that takes each text whole"
+        if config.cache_config.enable_prefix_caching:
+            yield "--enable-prefix-caching for a model that takes each text whole"
+    if config.lora_config:
+        yield "--enable-lora for an embedding model"
+    if model.hf_config.has_state:
+        yield "an embedding model with recurrent state"
+
+
 def _refused(config: Any) -> Iterator[str]:
     for flag, (paths, honoured) in _LIMITED.items():
         for value in (_look_up(config, path) for path in paths.split()):
@@ -162,6 +177,11 @@ def _refused(config: Any) -> Iterator[str]:
             yield f"--lora-dtype {dtype} (adapters compute in the model's type)"
         if config.scheduler_config.scheduler_cls:
             yield "--scheduler-cls with --enable-lora"
+    embeds = bool(config.model_config.hf_config.embedding)
+    if (runner := config.model_config.runner_type) != ("pooling" if embeds else "generate"):
+        yield f"--runner {runner}"
+    elif embeds:
+        yield from _refused_in_embedding(config)
     if config.model_config.hf_config.has_state:
         yield from _refused_with_state(config)
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):

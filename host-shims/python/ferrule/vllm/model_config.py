@@ -45,6 +45,29 @@ class FerruleWithAudioForCausalLM(FerruleForCausalLM, SupportsMultiModal):
         return audio.Info.marker
 
 
+class FerruleEmbeddingModel(torch.nn.Module):
+    """Never built either."""
+
+    is_pooling_model = True
+
+    def __init__(self, vllm_config: object, prefix: str = "") -> None:
+        raise NotImplementedError("the model runs in Ferrule's worker, and has no torch module")
+
+    def embed_input_ids(self, input_ids: object) -> None: ...
+
+    def forward(self, input_ids: object, positions: object) -> None: ...
+
+
+def _embedding_fields(embedding: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "architectures": [FerruleEmbeddingModel.__name__],
+        "embedding": embedding,
+        "embedding_size": embedding["dimensions"],
+        "is_matryoshka": True,  # or vLLM refuses `dimensions`
+        "is_causal": not embedding["whole_sequences"],  # which decides on chunks and prefix hits
+    }
+
+
 def _longest_context(folder: Path, default: int) -> int:
     """Some models give more than their default context to a host that asks for it."""
     offered = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings")
@@ -75,7 +98,7 @@ def _neutral_fields(**fields: Any) -> dict[str, Any]:
     # Nothing that runs depends on the sizes. vLLM divides the heads by a parallel size before
     # Ferrule can refuse that flag, so their number has many divisors.
     sizes = {"hidden_size": 6720, "num_attention_heads": 6720, "num_hidden_layers": 1}
-    return {"architectures": [FerruleForCausalLM.__name__], **sizes, **fields}
+    return {"architectures": [FerruleForCausalLM.__name__], "embedding": None, **sizes, **fields}
 
 
 class FerruleConfigParser(ConfigParserBase):
@@ -109,7 +132,9 @@ class FerruleConfigParser(ConfigParserBase):
             eos_token_id=described["end_tokens"] or None,
             dtype="bfloat16" if narrows else described["dtype"],
         )
-        if "audio" in described:
+        if "embedding" in described:
+            fields |= _embedding_fields(described["embedding"])
+        elif "audio" in described:
             stub = FerruleWithAudioForCausalLM.__name__
             fields |= {"audio": described["audio"], "architectures": [stub]}
         return fields, FerruleConfig(**fields)
@@ -119,5 +144,6 @@ def register() -> None:
     for prefix in ("", "Eagle3"):  # vLLM derives the name of a drafter's class
         ModelRegistry.register_model(prefix + FerruleForCausalLM.__name__, FerruleForCausalLM)
     ModelRegistry.register_model(FerruleWithAudioForCausalLM.__name__, FerruleWithAudioForCausalLM)
+    ModelRegistry.register_model(FerruleEmbeddingModel.__name__, FerruleEmbeddingModel)
     for stock_format in ("hf", "mistral"):  # those that --config-format auto can choose
         register_config_parser(stock_format)(FerruleConfigParser)

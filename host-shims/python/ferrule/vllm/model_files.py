@@ -14,6 +14,12 @@ from ferrule._steps import OpenModel
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that Ferrule prefers
 _DESCRIBING = ("config.json", "generation_config.json", "tokenizer.json")
+_MODULES = "modules.json"
+_DESCRIBING_MODULES = (
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "tokenizer_config.json",
+)
 
 
 def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
@@ -26,15 +32,25 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
         )
         return folder
 
-    folder = download(*_DESCRIBING)
-    for name in _WEIGHT_FILES if weights else ():
-        index = Path(folder, f"{name}.index.json")
-        download(name, index.name)
-        if Path(folder, name).exists():
-            break
-        if index.exists():
-            download(*set(json.loads(index.read_text())["weight_map"].values()))
-            break
+    def download_weights(within: str) -> None:
+        for name in (os.path.join(within, each) for each in _WEIGHT_FILES):
+            index = Path(folder, f"{name}.index.json")
+            download(name, f"{name}.index.json")
+            if Path(folder, name).exists():
+                break
+            if index.exists():
+                shards = set(json.loads(index.read_text())["weight_map"].values())
+                download(*(os.path.join(within, each) for each in shards))
+                break
+
+    folder = download(*_DESCRIBING, _MODULES)
+    places = [""]
+    if Path(folder, _MODULES).exists():
+        places = [each["path"] for each in json.loads(Path(folder, _MODULES).read_text())]
+        names = (*_DESCRIBING, *_DESCRIBING_MODULES)
+        download(*(os.path.join(within, name) for within in {"", *places} for name in names))
+    for within in places if weights else ():
+        download_weights(within)
     return folder
 
 

@@ -67,15 +67,25 @@ def _check_values(params: Any) -> None:
         _refuse("skip_reading_prefix_cache", "prompt_logprobs needs the whole prompt computed")
 
 
-def check_request(inputs: Any, params: Any, vocabulary: int, refused: dict[int, str]) -> None:
+def check_sampling(params: Any, vocabulary: int) -> None:
     if not isinstance(params, SamplingParams):
         _refuse("pooling", "this model generates text")
-    if inputs["type"] != "token":
-        _refuse(f"{inputs['type']} input", "the prompt must be text or token ids")
     _check_fields(params)
     _check_values(params)
+    for name in ("logit_bias", "allowed_token_ids"):
+        _check_ids(name, getattr(params, name), vocabulary)
+
+
+def check_pooling(params: Any, embedding: dict[str, Any]) -> None:
+    if isinstance(params, SamplingParams):
+        _refuse("sampling", "this model only embeds")
+    if params.use_activation is False and embedding["normalises"]:
+        _refuse("use_activation", "this model's own last stage normalises")
+
+
+def check_prompt(inputs: Any, vocabulary: int, refused: dict[int, str]) -> None:
+    if inputs["type"] != "token":
+        _refuse(f"{inputs['type']} input", "the prompt must be text or token ids")
     _check_ids("prompt", inputs["prompt_token_ids"], vocabulary)
     for token in refused.keys() & inputs["prompt_token_ids"] if refused else ():
         _refuse("prompt", f"it has token id {token}: {refused[token]}")
-    for name in ("logit_bias", "allowed_token_ids"):
-        _check_ids(name, getattr(params, name), vocabulary)

@@ -60,6 +60,8 @@ class FerrulePlatform(Platform):
             flags.check(vllm_config)
             if model.hf_config.has_state and _mislabels_states_when_async(vllm_config.cache_config):
                 vllm_config.scheduler_config.async_scheduling = False
+            if embedding := model.hf_config.embedding:
+                model.pooler_config.use_activation = embedding["normalises"]
             if model.original_max_model_len is None:
                 model.max_model_len = min(model.max_model_len, model.hf_config.default_context)
             graph_mode = vllm_config.compilation_config.cudagraph_mode  # NONE, if it is set
@@ -91,8 +93,13 @@ class FerrulePlatform(Platform):
 
         from ferrule.vllm import lora_check, parameters
 
-        parameters.check_request(processed_inputs, params, cls._vocabulary, cls._refused_tokens)
         variables = _callers_variables()
+        embedding = variables["self"].model_config.hf_config.embedding if variables else None
+        if embedding:
+            parameters.check_pooling(params, embedding)
+        else:
+            parameters.check_sampling(params, cls._vocabulary)
+        parameters.check_prompt(processed_inputs, cls._vocabulary, cls._refused_tokens)
         if variables.get("resumable") and variables["self"].model_config.hf_config.has_state:
             # A turn can end before tokens that have already run, and a state cannot go back.
             raise VLLMValidationError("Ferrule cannot stream input to a model with recurrent state")

@@ -34,7 +34,7 @@ _NEEDED = {
         "CachedRequestData": "req_ids new_block_ids num_computed_tokens",
         "GrammarOutput": "structured_output_request_ids grammar_bitmask",
         "NewRequestData": "req_id prompt_token_ids prefill_token_ids sampling_params block_ids "
-        "num_computed_tokens lora_request",
+        "num_computed_tokens lora_request pooling_params",
         "SchedulerOutput": "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens "
         "scheduled_spec_decode_tokens total_num_scheduled_tokens finished_req_ids "
         "kv_cache_block_copies",
@@ -45,7 +45,7 @@ _NEEDED = {
         "DraftTokenIds": "req_ids draft_token_ids",
         "LogprobsLists": "logprob_token_ids logprobs sampled_token_ranks",
         "LogprobsTensors": "logprob_token_ids logprobs selected_token_ranks",
-        "ModelRunnerOutput": "req_ids sampled_token_ids logprobs prompt_logprobs_dict",
+        "ModelRunnerOutput": "req_ids sampled_token_ids logprobs prompt_logprobs_dict pooler_output",
     },
     "vllm.v1.worker.worker_base": {
         "CompilationTimes": "",

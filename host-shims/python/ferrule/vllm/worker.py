@@ -13,6 +13,7 @@ from ferrule._steps import OpenModel, StepModel
 from ferrule.vllm import adapters, flags, model_files, state_pages
 from ferrule.vllm.cache import CachePlan
 from ferrule.vllm.drafting import DraftingRunner
+from ferrule.vllm.embedding import EmbeddingRunner
 from ferrule.vllm.runner import Runner
 
 _logger = init_logger("vllm.ferrule")  # under vLLM's name, for its handlers
@@ -21,7 +22,7 @@ _logger = init_logger("vllm.ferrule")  # under vLLM's name, for its handlers
 class FerruleWorker(WorkerBase):
     _model: StepModel
     _plan: CachePlan
-    _runner: Runner
+    _runner: Runner | EmbeddingRunner
     _adapters: adapters.Adapters
     _shares_memory = False
 
@@ -70,11 +71,15 @@ class FerruleWorker(WorkerBase):
             _logger.info("Ferrule's cache has %s", self._plan.summary())
         if "drafter" in described:
             _logger.info("Ferrule drafts with %(name)s, which %(summary)s", described["drafter"])
+        if (embedding := described.get("embedding")) and (
+            prompt := embedding["prompts"].get(embedding["default_prompt"])
+        ):
+            _logger.warning("vLLM adds no default prompt, so start each text with %r", prompt)
         for warning in described["warnings"]:
             _logger.warning("Ferrule: %s", warning)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return ("embed",) if self.model_config.hf_config.embedding else ("generate",)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return self._plan.specs()
@@ -102,6 +107,9 @@ class FerruleWorker(WorkerBase):
             [place.arena for place in placed],
             [place.block_size for place in placed],
         )
+        if self.model_config.hf_config.embedding:
+            self._runner = EmbeddingRunner(self._model, placed)
+            return
         kind = DraftingRunner if self.speculative_config else Runner
         self._runner = kind(self._model, placed, self.model_config)
 
@@ -112,9 +120,12 @@ class FerruleWorker(WorkerBase):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         """Returning None has vLLM call sample_tokens next."""
+        if isinstance(self._runner, EmbeddingRunner):
+            return self._runner.run(scheduler_output)
         return None if self._runner.forward(scheduler_output) else EMPTY_MODEL_RUNNER_OUTPUT
 
     def sample_tokens(self, grammar_output: Any) -> Any:
+        assert isinstance(self._runner, Runner)
         return self._runner.sample(grammar_output)
 
     def take_draft_token_ids(self) -> Any:
