@@ -87,7 +87,10 @@ def save_backbone(folder, model_type, auto=transformers.AutoModel, **changes):
     document = tokenizer_files.llama2(post_processor=tokenizer_files.template([1], [2]))
     tokenizer_files.write(document, folder)
     named = {"pad_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    edit(Path(folder, "tokenizer_config.json"), named | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    edit(
+        Path(folder, "tokenizer_config.json"),
+        named | {"tokenizer_class": "PreTrainedTokenizerFast"},
+    )
     return folder
 
 

@@ -45,7 +45,8 @@ _NEEDED = {
         "DraftTokenIds": "req_ids draft_token_ids",
         "LogprobsLists": "logprob_token_ids logprobs sampled_token_ranks",
         "LogprobsTensors": "logprob_token_ids logprobs selected_token_ranks",
-        "ModelRunnerOutput": "req_ids sampled_token_ids logprobs prompt_logprobs_dict pooler_output",
+        "ModelRunnerOutput": "req_ids sampled_token_ids logprobs prompt_logprobs_dict "
+        "pooler_output",
     },
     "vllm.v1.worker.worker_base": {
         "CompilationTimes": "",
