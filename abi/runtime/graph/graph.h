@@ -228,6 +228,7 @@ typedef struct graph {
     const checkpoint *files;
     int32_t requested_context;
     bool embeds; /* by the host's wish or the folder's, and once built also for lack of logits */
+    bool whole_sequences; /* some layer needs all of a sequence's tokens in one step */
     tensor_table *table;
     const struct graph *adapted; /* the model's, if this graph is only an adapter's weights */
 
@@ -242,7 +243,6 @@ typedef struct graph {
     int32_t vocabulary;
     node_id logits; /* or the embedding */
     node_id hidden;
-    bool whole_sequences; /* some layer needs all of a sequence's tokens in one step */
     pooling pooling;
     ARRAY(char *) warnings;
     ARRAY(tap) taps;
