@@ -4,6 +4,8 @@
 #define MODULES "modules.json"
 #define SETTINGS "config_sentence_transformers.json"
 
+enum { MAX_MODULES = 64 };
+
 typedef struct module {
     const char *type; /* NULL after the last */
     const char *folder;
@@ -64,6 +66,8 @@ static const char *locate(fr_graph *g, const fr_pooling_target *target) {
     module first = read_module(g, target, 0);
     if (!first.type) {
         fr_refuse(g, FR_BAD_FILE, MODULES " must be a list of modules");
+    } else if (read_module(g, target, MAX_MODULES).type) {
+        fr_refuse(g, FR_UNSUPPORTED, MODULES " lists more than %d modules", MAX_MODULES);
     } else if (!is_class(first, "Transformer")) {
         fr_refuse(g, FR_UNSUPPORTED, MODULES ": the first module is %s, but must be a Transformer",
                   first.type);

@@ -241,6 +241,7 @@ def module(index, **changes):
         ("modules.json", module(2, path=None), "modules.json has no 2.path"),
         ("modules.json", lambda listed: listed[:1], "has no Pooling module"),
         ("modules.json", lambda listed: listed[::2], "needs a Pooling module before it"),
+        ("modules.json", lambda listed: listed * 20, "more than 64 modules"),
         ("modules.json", lambda listed: {}, "must be a list of modules"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, '"median" is not supported'),
         ("2_Dense/config.json", {"in_features": 7}, "in_features is 7, but the module is given 48"),
