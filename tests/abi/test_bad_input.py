@@ -152,7 +152,7 @@ def test_no_weights(copy):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "unheard_of"}, "unknown architecture.*unheard_of.* llama .*qwen3 .*phi3"),
+        ({"model_type": "unheard_of"}, "unknown architecture.*unheard_of.* llama, .*qwen3, phi3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unknown architecture.*Sequence"),
         ({"num_attention_heads": 0}, "num_attention_heads must be an integer from 1"),
         ({"num_key_value_heads": 3}, "4 query heads cannot share 3 key heads"),
