@@ -398,9 +398,10 @@ fr_status rig_advance(rig *self, sequence *of, int32_t most) {
 
 fr_status rig_run_whole(rig *self, sequence *const *sequences, int32_t count) {
     piece pieces[RIG_SEQUENCES];
-    for (int32_t s = 0; s < count; s++) {
+    int32_t s = 0;
+    do {
         pieces[s] = (piece){sequences[s], sequences[s]->length, 1, 0};
-    }
+    } while (++s < count);
     rig_free_blocks(self);
     return rig_step(self, pieces, count);
 }
