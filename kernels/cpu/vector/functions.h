@@ -57,7 +57,8 @@ INLINE vec vec_tanh(vec x) {
 INLINE vec vec_gelu(vec x) {
     const float terms[] = {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F};
     vec size = (vec)((vec_bits)x & 0x7FFFFFFFU);
-    vec t = 1.0F / vec_multiply_add(size, vec_splat(0.3275911F * (float)M_SQRT1_2), vec_splat(1.0F));
+    vec t =
+        1.0F / vec_multiply_add(size, vec_splat(0.3275911F * (float)M_SQRT1_2), vec_splat(1.0F));
     vec series = vec_splat(1.061405429F);
     UNROLL for (size_t i = 0; i < sizeof terms / sizeof *terms; i++) {
         series = vec_multiply_add(series, t, vec_splat(terms[i]));
