@@ -94,7 +94,7 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
                               const frk_row *rows, int32_t count, const group_data &work) {
     bool may_prefill = runs_on_tensor_cores(device, group) && !device->settings.exact &&
                        !group.split_is_fixed && prefill_fits(device, group.head_size);
-    bool may_pair = decodes_twins_together(group, runs_on_tensor_cores(device, group));
+    bool may_pair = decodes_twins_together(group, runs_on_tensor_cores(device, group), count);
     // Twins that are both decoded make one item, in the place of the first.
     auto for_each_decode_row = [&](auto visit) {
         for_each_run(rows, count, [&](int32_t first, int32_t length) {

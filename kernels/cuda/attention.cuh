@@ -85,7 +85,7 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
 void enqueue_attention(pass &p, const frk_attention &op);
 
 cudaError_t configure_decode_kernels();
-bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores);
+bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores, int32_t rows);
 void launch_decode(pass &p, const attention_arguments &arguments, int32_t items,
                    bool on_tensor_cores);
 

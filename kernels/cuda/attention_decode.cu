@@ -468,10 +468,13 @@ constexpr variant make_variant() {
 const variant variants[] = {make_variant<64, 8>(), make_variant<128, 8>(), make_variant<256, 4>(),
                             make_variant<512, 4>()};
 
-// Null if twins have to go apart.
-decode_function kernel_for_twins(int32_t head_size, int32_t heads_per_task, bool on_tensor_cores) {
-    const variant &chosen = variants[size_class(head_size)];
-    return on_tensor_cores ? chosen.for_twins[2 * heads_per_task > 8] : nullptr;
+// Null if twins go apart. Two octets save reads but take about 4 us longer, which a few rows lose
+// by. The count may be real or padded, since padding takes none from 4 rows or fewer to more.
+decode_function kernel_for_twins(int32_t head_size, int32_t heads_per_task, bool on_tensor_cores,
+                                 int32_t rows) {
+    bool two_octets = 2 * heads_per_task > 8;
+    bool suits = on_tensor_cores && (!two_octets || rows > 4);
+    return suits ? variants[size_class(head_size)].for_twins[two_octets] : nullptr;
 }
 
 } // namespace
@@ -491,15 +494,16 @@ cudaError_t configure_decode_kernels() {
     return result;
 }
 
-bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores) {
-    return kernel_for_twins(group.head_size, group.heads_per_task, on_tensor_cores) != nullptr;
+bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores, int32_t rows) {
+    return kernel_for_twins(group.head_size, group.heads_per_task, on_tensor_cores, rows) !=
+           nullptr;
 }
 
 void launch_decode(pass &p, const attention_arguments &a, int32_t items, bool on_tensor_cores) {
     const variant &chosen = variants[size_class(a.head_size)];
     decode_function for_twins =
         p.data.kind == shadowed_step
-            ? kernel_for_twins(a.head_size, a.heads_per_task, on_tensor_cores)
+            ? kernel_for_twins(a.head_size, a.heads_per_task, on_tensor_cores, p.rows())
             : nullptr;
     // The blocks share out however many items the device finds. An idle block is not free: it
     // queues for a place behind the busy ones, and the next kernel cannot start before it has.

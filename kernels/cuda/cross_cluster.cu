@@ -263,8 +263,8 @@ cudaError_t configure_cluster_cross_kernel(const frk_device *device) {
 bool try_cluster_cross(pass &p, const frk_cross &op, const handover &next) {
     view value = p.resolve(op.value);
     int32_t tiles = divide_up(value.width, cluster_blocks * tile_features);
-    if (getenv("OLD_CROSS") || !has_clusters(p.device) || p.device->settings.exact ||
-        op.site == 0 || p.rows() > most_rows || tiles > most_tiles || value.width % 8 != 0 ||
+    if (!has_clusters(p.device) || p.device->settings.exact || op.site == 0 ||
+        p.rows() > most_rows || tiles > most_tiles || value.width % 8 != 0 ||
         !starts_on_16_bytes(value.data) || value.stride % 16 != 0) {
         return false;
     }
