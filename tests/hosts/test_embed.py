@@ -2,10 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import pty
 import shutil
+import signal
+import time
 
 import numpy as np
 import pytest
@@ -92,6 +95,33 @@ def test_bad_input_is_named_and_spares_the_old_output(cli, folder, tmp_path, dat
     output.write_text("old")
     assert message in cli.failure("embed", folder, "--output", output, *flags, *CPU, stdin=data)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_only_the_old_output(cli, folder, tmp_path, stop):
+    output = tmp_path / "out.npy"
+    output.write_text("old")
+    restore = functools.partial(signal.signal, stop, signal.SIG_DFL)  # a shell may ignore it
+    with cli.start("embed", folder, "--output", output, *CPU, preexec_fn=restore) as process:
+        while process.poll() is None and len(list(tmp_path.iterdir())) == 1:
+            time.sleep(0.01)
+        process.send_signal(stop)
+        assert process.wait(60) == -stop
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_an_old_output_keeps_its_link_and_its_permissions(cli, folder, tmp_path):
+    file, link = tmp_path / "file", tmp_path / "link.npy"
+    file.write_text("old")
+    file.chmod(0o600)
+    link.symlink_to(file.name)
+    cli.failure("embed", folder, "--output", link, *CPU, stdin=b"\xff")
+    assert file.read_bytes() == b"old"
+    cli.output("embed", folder, "a", "--output", link, *CPU)
+    assert (np.load(file).shape, file.stat().st_mode & 0o777) == ((1, WIDTH), 0o600)
+    with file.open("w+") as held:
+        cli.output("embed", folder, "a", "--output", "/dev/stdout", *CPU, stdout=held)
+        assert rows(held.read()).shape == (1, WIDTH)
 
 
 def test_bad_command_lines(cli, folder, config_only, tmp_path):

@@ -1,13 +1,12 @@
 #include "embed/vectors.h"
 
+#include "embed/destination.h"
 #include "hub/files.h"
 
 #include <ferrule/kit/error.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static fr_status fail_to_write(const vector_writer *self, fr_error *error) {
     return fail_with_errno("write", self->path ? self->path : "the output", error);
@@ -37,14 +36,7 @@ fr_status vectors_open(vector_writer *self, const char *path, size_t dimensions,
     self->path = path;
     self->is_array = ending && strcasecmp(ending, ".npy") == 0;
     self->file = NULL;
-    struct stat facts;
-    if (lstat(path, &facts) != 0 || S_ISREG(facts.st_mode)) {
-        FR_TRY(format_path(self->partial, error, "%s.%ld.partial", path, (long)getpid()));
-    }
-    self->file = fopen(self->partial[0] ? self->partial : path, "we");
-    if (!self->file) {
-        return fail_to_write(self, error);
-    }
+    FR_TRY(destination_open(path, &self->file, error));
     return self->is_array ? write_header(self, error) : FR_OK;
 }
 
@@ -85,14 +77,5 @@ fr_status vectors_close(vector_writer *self, fr_status status, fr_error *error) 
     if (status == FR_OK && self->is_array) {
         status = write_header(self, error);
     }
-    if (fclose(self->file) != 0 && status == FR_OK) {
-        status = fail_to_write(self, error);
-    }
-    if (self->partial[0] && status == FR_OK && rename(self->partial, self->path) != 0) {
-        status = fail_to_write(self, error);
-    }
-    if (self->partial[0] && status != FR_OK) {
-        (void)unlink(self->partial);
-    }
-    return status;
+    return destination_close(self->path, self->file, status, error);
 }

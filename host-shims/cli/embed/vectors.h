@@ -3,14 +3,12 @@
 #define FERRULE_CLI_EMBED_VECTORS_H
 
 #include <ferrule/host.h>
-#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 
 typedef struct vector_writer {
     FILE *file;
-    const char *path;       /* NULL for standard output */
-    char partial[PATH_MAX]; /* where a regular file lies until it is complete, or empty */
+    const char *path; /* NULL for standard output */
     bool is_array;
     bool has_details; /* each line is an object, not a bare list */
     size_t dimensions;
