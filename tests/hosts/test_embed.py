@@ -137,6 +137,10 @@ def test_bad_command_lines(cli, folder, config_only, tmp_path):
         (["a", "--option", "cache_tokens=9"], "starts no engine"),
     ]:
         assert message in cli.failure("embed", folder, *words, *CPU, status=2)
+    with path.open("a") as same:
+        assert "is the input" in cli.failure(
+            "embed", folder, "--input", path, stdout=same, status=2
+        )
     assert "cannot read" in cli.failure("embed", folder, "--input", tmp_path, *CPU)
     assert "cannot write" in cli.failure("embed", folder, "a", "--output", "/dev/full", *CPU)
     assert "task=embed" in cli.failure("embed", config_only, "a", "--dummy-weights")

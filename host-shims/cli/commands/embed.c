@@ -66,10 +66,14 @@ static fr_status open_input(job *self, fr_error *error) {
     FR_TRY(lines_open(&self->reader, path, field, error));
     struct stat in;
     struct stat out;
-    if (given(self, "output") && self->reader.size >= 0 && stat(given(self, "output"), &out) == 0 &&
+    const char *output = given(self, "output");
+    bool is_named = output && strcmp(output, "-") != 0;
+    if (self->reader.size >= 0 &&
+        (is_named ? stat(output, &out) : fstat(STDOUT_FILENO, &out)) == 0 &&
         fstat(fileno(self->reader.file), &in) == 0 && in.st_dev == out.st_dev &&
         in.st_ino == out.st_ino) {
-        return FR_FAIL(error, USAGE_ERROR, "--output names the input file");
+        return FR_FAIL(error, USAGE_ERROR, "%s the input file",
+                       is_named ? "--output names" : "standard output is");
     }
     return FR_OK;
 }
