@@ -87,8 +87,10 @@ def test_an_array_of_any_size(cli, folder, embedder, tmp_path, count):
         (b'"a"\n\n{"text": 1}', ["--format", "jsonl"], "line 3: expected a string"),
         (b'"a"\n"b" "c"\n', ["--format", "jsonl"], "line 2: this is not one JSON value"),
         (b'{"text":\n"a"}', ["--format", "jsonl"], "line 1: this is not one JSON value"),
+        (b'"a"\n"cut \\ud83d"', ["--format", "jsonl"], "line 2: the text is not UTF-8"),
+        (b'"\\ud8', ["--format", "jsonl"], "line 1: this is not one JSON value"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_bad_input_is_named_and_spares_the_old_output(cli, folder, tmp_path, data, flags, message):
     output = tmp_path / "out.npy"
@@ -122,6 +124,14 @@ def test_an_old_output_keeps_its_link_and_its_permissions(cli, folder, tmp_path)
     with file.open("w+") as held:
         cli.output("embed", folder, "a", "--output", "/dev/stdout", *CPU, stdout=held)
         assert rows(held.read()).shape == (1, WIDTH)
+
+
+def test_json_escapes_and_other_fields(cli, folder, embedder):
+    texts = ["\U0002da00", "\U00010000\U0010ffff", r"\ud83d\ude42", "\\🙂"]
+    others = {"broken": "\ud800", "deep": json.loads("[" * 40 + "]" * 40)}
+    lines = "\n".join(json.dumps({"text": text} | others) for text in texts)
+    output = cli.output("embed", folder, "--format", "jsonl", *CPU, stdin=lines.encode())
+    assert np.array_equal(rows(output), embedder.embed(texts))
 
 
 def test_bad_command_lines(cli, folder, config_only, tmp_path):

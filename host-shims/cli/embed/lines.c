@@ -12,6 +12,8 @@
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
+enum { MAX_JSON_DEPTH = 256 };
+
 fr_status lines_open(line_reader *self, const char *path, const char *field, fr_error *error) {
     bool is_standard = strcmp(path, "-") == 0;
     *self = (line_reader){is_standard ? stdin : fopen(path, "re"),
@@ -73,11 +75,55 @@ static fr_status read_line(line_reader *self, const char **text, size_t *size, f
     return FR_OK;
 }
 
+/* The surrogate that an escape at `at` stands for, or 0. */
+static uint32_t surrogate_at(const char *at) {
+    if (at[0] != '\\' || at[1] != 'u') {
+        return 0;
+    }
+    char digits[5] = {0};
+    memcpy(digits, at + 2, strnlen(at + 2, 4));
+    uint32_t unit = (uint32_t)strtoul(digits, NULL, 16);
+    return unit >= 0xD800 && unit <= 0xDFFF ? unit : 0;
+}
+
+/* json-c turns a lone surrogate into U+FFFD, and some releases do so to whole pairs, such as those
+ * of U+2D800 to U+2DFFF. Here a pair becomes UTF-8, and a lone one a byte that UTF-8 forbids.
+ * Returns the new size. */
+static size_t decode_surrogates(char *line) {
+    enum { ESCAPE_BYTES = 6 };
+    char *to = line;
+    for (const char *from = line; *from;) {
+        uint32_t high = surrogate_at(from);
+        if (!high) {
+            if (from[0] == '\\' && from[1]) {
+                *to++ = *from++;
+            }
+            *to++ = *from++;
+            continue;
+        }
+        from += ESCAPE_BYTES;
+        uint32_t low = surrogate_at(from);
+        if (high >= 0xDC00 || low < 0xDC00) {
+            *to++ = '\xFF';
+            continue;
+        }
+        from += ESCAPE_BYTES;
+        uint32_t character = 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
+        *to++ = (char)(0xF0 | character >> 18);
+        for (int shift = 12; shift >= 0; shift -= 6) {
+            *to++ = (char)(0x80 | (character >> shift & 0x3F));
+        }
+    }
+    *to = '\0';
+    return (size_t)(to - line);
+}
+
 static fr_status parse_line(line_reader *self, const char **text, size_t *size, fr_error *error) {
     if (*size >= INT32_MAX) {
         return refuse(self, "the line is too long", "", error);
     }
-    json_tokener *parser = allocated(json_tokener_new());
+    *size = decode_surrogates(self->line + (*text - self->line));
+    json_tokener *parser = allocated(json_tokener_new_ex(MAX_JSON_DEPTH));
     json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
     json_object_put(self->parsed);
     self->parsed = json_tokener_parse_ex(parser, *text, (int)*size + 1);
