@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import pty
+import select
 import shutil
 import signal
 import time
@@ -132,6 +133,15 @@ def test_json_escapes_and_other_fields(cli, folder, embedder):
     lines = "\n".join(json.dumps({"text": text} | others) for text in texts)
     output = cli.output("embed", folder, "--format", "jsonl", *CPU, stdin=lines.encode())
     assert np.array_equal(rows(output), embedder.embed(texts))
+
+
+def test_a_pipe_that_waits_for_its_vectors_gets_them(cli, folder, embedder):
+    with cli.start("embed", folder, *CPU, bufsize=0) as process:
+        for texts in [["a"], ["b", "", "c"]]:
+            process.stdin.write("".join(text + "\n" for text in texts).encode())
+            for text in texts:
+                assert select.select([process.stdout], [], [], 60)[0]
+                assert np.array_equal(rows(process.stdout.readline()), embedder.embed([text]))
 
 
 def test_bad_command_lines(cli, folder, config_only, tmp_path):

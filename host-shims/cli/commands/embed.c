@@ -129,10 +129,12 @@ static fr_status next_text(job *self, const char **text, size_t *size, int64_t *
 static fr_status read_group(job *self, fr_error *error) {
     const char *device = tree_text(tree_get(self->opened.description, "device"), "kind");
     size_t enough_bytes = strcmp(device, "cpu") == 0 ? CPU_GROUP_BYTES : GPU_GROUP_BYTES;
-    bool is_typed = self->reader.file && isatty(fileno(self->reader.file));
     int32_t *count = &self->request.count;
     size_t used = 0;
-    for (*count = 0; *count < (is_typed ? 1 : GROUP_TEXTS) && used < enough_bytes; ++*count) {
+    for (*count = 0; *count < GROUP_TEXTS && used < enough_bytes; ++*count) {
+        if (*count > 0 && self->reader.file && lines_have_paused(&self->reader)) {
+            break;
+        }
         const char *text = NULL;
         size_t size = 0;
         FR_TRY(next_text(self, &text, &size, &self->numbers[*count], error));

@@ -6,13 +6,14 @@
 #include <errno.h>
 #include <ferrule/kit/error.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
-enum { MAX_JSON_DEPTH = 256 };
+enum { MAX_JSON_DEPTH = 256, PAUSE_MILLISECONDS = 20 };
 
 fr_status lines_open(line_reader *self, const char *path, const char *field, fr_error *error) {
     bool is_standard = strcmp(path, "-") == 0;
@@ -142,6 +143,14 @@ static fr_status parse_line(line_reader *self, const char **text, size_t *size, 
     *text = json_object_get_string(value);
     *size = (size_t)json_object_get_string_len(value);
     return FR_OK;
+}
+
+/* The stream's buffer may still hold lines. They do not each wait for the same pause. */
+bool lines_have_paused(line_reader *self) {
+    struct pollfd input = {fileno(self->file), POLLIN};
+    self->has_paused =
+        self->size < 0 && poll(&input, 1, self->has_paused ? 0 : PAUSE_MILLISECONDS) == 0;
+    return self->has_paused;
 }
 
 fr_status lines_next(line_reader *self, const char **text, size_t *size, fr_error *error) {
