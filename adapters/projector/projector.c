@@ -42,6 +42,13 @@ static module read_module(fr_graph *g, const fr_pooling_target *target, int32_t 
     target->read_config(g, MODULES);
     (void)snprintf(key, sizeof key, "%d", index);
     if (!fr_ok(g) || fr_config_kind_of(g, key) == FR_CONFIG_ABSENT) {
+        /* A null reads as absent too, and must not hide the modules after it. */
+        for (int32_t later = index + 1; later <= MAX_MODULES; later++) {
+            (void)snprintf(key, sizeof key, "%d", later);
+            if (fr_config_has(g, key)) {
+                fr_refuse(g, FR_BAD_FILE, MODULES ": module %d is null", index);
+            }
+        }
         return (module){NULL, ""};
     }
     (void)snprintf(key, sizeof key, "%d.type", index);
