@@ -122,6 +122,11 @@ static void build(fr_graph *g, const fr_pooling_target *target, fr_pooler *poole
     bool pools_last = is_causal_model(g);
     module next = read_module(g, target, 0);
     pipeline p = {g, target, pooler, target->hidden, next.folder};
+    if (read_module_file(&p, "adapter_config.json")) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "the folder has a PEFT adapter (adapter_config.json), which an embedding model "
+                  "cannot apply; merge it into the weights and remove it");
+    }
     read_text_settings(&p);
     if (!next.type) {
         pooler->embedding = target->pool(g, pools_last ? FR_POOL_LAST : FR_POOL_MEAN, p.tokens);

@@ -187,6 +187,11 @@ def test_inspect(cli, folder):
     assert "pooler        sentence-transformers" in cli.output("plugins")
 
 
+def use_hub(cli, hub, home):
+    kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    cli.environment = kept | {"HF_HOME": str(home), "HF_ENDPOINT": hub.url, "no_proxy": "127.0.0.1"}
+
+
 @pytest.mark.parametrize("inner", ["", "0_Transformer"])
 def test_a_download_has_the_listed_modules_and_no_others(cli, folder, embedder, tmp_path, inner):
     files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -198,13 +203,18 @@ def test_a_download_has_the_listed_modules_and_no_others(cli, folder, embedder, 
         files[os.path.join(inner, name)] = files.pop(name)
     unlisted = {"2_Dense_8/config.json": b"{}", "2_Dense_8/model.safetensors": b"x"}
     with contextlib.closing(FakeHub(files | unlisted)) as hub:
-        kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        own = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "no_proxy": "127.0.0.1"}
-        cli.environment = kept | own
+        use_hub(cli, hub, tmp_path)
         assert cli.json("inspect", hub.name)["embedding"]["dimensions"] == WIDTH
         assert not [name for name in hub.downloads() if name.endswith((".bin", ".safetensors"))]
         assert np.array_equal(rows(cli.output("embed", hub.name, "a", *CPU)), embedder.embed(["a"]))
         assert sorted(hub.downloads()) == sorted(files)
+
+
+def test_a_download_does_not_hide_an_adapter(cli, folder, tmp_path):
+    files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    with contextlib.closing(FakeHub(files | {"adapter_config.json": b"{}"})) as hub:
+        use_hub(cli, hub, tmp_path)
+        assert "PEFT adapter" in cli.failure("embed", hub.name, "a", *CPU)
 
 
 def test_python_shapes_and_counts(folder):

@@ -244,6 +244,7 @@ def module(index, **changes):
         ("modules.json", lambda listed: listed * 20, "more than 64 modules"),
         ("modules.json", lambda listed: {}, "must be a list of modules"),
         ("modules.json", lambda listed: [*listed[:2], None, *listed[2:]], "module 2 is null"),
+        ("adapter_config.json", {"peft_type": "LORA"}, "has a PEFT adapter"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, '"median" is not supported'),
         ("2_Dense/config.json", {"in_features": 7}, "in_features is 7, but the module is given 48"),
         ("2_Dense/config.json", {"bias": True}, "missing 1 tensor: 2_Dense.linear.bias"),

@@ -116,6 +116,7 @@ static fr_status fetch_first_module(place where, bool weights, fr_error *error) 
         (void)snprintf(file, sizeof file, "sentence_%s_config.json", families[i]);
         FR_TRY(fetch(where, file, &found, error));
     }
+    FR_TRY(fetch(where, "adapter_config.json", &found, error)); /* for the runtime to refuse */
     return fetch_model(where, weights, error);
 }
 

@@ -16,6 +16,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that 
 _DESCRIBING = ("config.json", "generation_config.json", "tokenizer.json")
 _MODULES = "modules.json"
 _DESCRIBING_MODULES = (
+    "adapter_config.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",
     "tokenizer_config.json",
