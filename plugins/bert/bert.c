@@ -144,8 +144,9 @@ static settings read_settings(fr_graph *g, const family *f) {
         fr_refuse(g, FR_UNSUPPORTED, "config.json: position_embedding_type \"%s\" is not supported",
                   positions);
     }
-    if (fr_config_bool_or(g, "is_decoder", false)) {
-        fr_refuse(g, FR_UNSUPPORTED, "config.json: is_decoder is true, which is not supported");
+    if (fr_config_bool_or(g, "is_decoder", false) || fr_config_bool_or(g, "is_causal", false)) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "config.json: is_decoder or is_causal is true, which is not supported");
     }
     if (f->distance_bias) {
         const char *key = "relative_attention_num_buckets";

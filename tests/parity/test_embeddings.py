@@ -266,6 +266,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(gemma, file, change, message
         ferrule.load(gemma, "cpu")
 
 
+@pytest.mark.parametrize("key", ["is_decoder", "is_causal"])
+def test_a_causal_bert_is_refused(saved, tmp_path, key):
+    folder = shutil.copytree(saved("bert"), tmp_path / "model")
+    edit(folder / "config.json", {key: True})
+    with pytest.raises(ferrule.Error, match=key):
+        ferrule.load(folder, "cpu")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
