@@ -41,12 +41,51 @@ static void check_plain_use(fr_graph *g, const char *file) {
     }
 }
 
+/* For BERT's kind of tokenizer, transformers takes these from tokenizer_config.json, whatever
+ * tokenizer.json says. Where the two disagree, Ferrule would give other ids. */
+static void check_normalizer(const pipeline *p) {
+    static const char *const classes[] = {"BertTokenizer", "DistilBertTokenizer", "MPNetTokenizer"};
+    static const char *const keys[][2] = {
+        {"do_lower_case", "normalizer.lowercase"},
+        {"strip_accents", "normalizer.strip_accents"},
+        {"tokenize_chinese_chars", "normalizer.handle_chinese_chars"},
+    };
+    fr_graph *g = p->g;
+    const char *class_name = fr_config_string_or(g, "tokenizer_class", NULL);
+    bool is_bert = false;
+    for (size_t i = 0; class_name && i < COUNT_OF(classes); i++) {
+        is_bert |= strncmp(class_name, classes[i], strlen(classes[i])) == 0;
+    }
+    int32_t wanted[COUNT_OF(keys)];
+    for (size_t i = 0; is_bert && i < COUNT_OF(keys); i++) {
+        wanted[i] = fr_config_bool_or(g, keys[i][0], -1);
+    }
+    if (!is_bert || !read_module_file(p, "tokenizer.json") ||
+        strcmp(fr_config_string_or(g, "normalizer.type", ""), "BertNormalizer") != 0) {
+        return;
+    }
+    bool lowercases = fr_config_bool_or(g, keys[0][1], true); /* which null accents follow */
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        if (wanted[i] >= 0 && wanted[i] != fr_config_bool_or(g, keys[i][1], lowercases)) {
+            fr_refuse(g, FR_BAD_FILE,
+                      "tokenizer_config.json's %s disagrees with tokenizer.json's %s; load and "
+                      "save the tokenizer with transformers",
+                      keys[i][0], keys[i][1]);
+        }
+    }
+}
+
 void read_text_settings(const pipeline *p) {
     fr_graph *g = p->g;
     read_module_file(p, "tokenizer_config.json");
     double limit = fr_config_real_or(g, "model_max_length", 0); /* 1e30 stands for none */
     p->pooler->max_tokens = limit >= 1 && limit <= INT32_MAX ? (int32_t)limit : 0;
     p->pooler->cuts_start = strcmp(fr_config_string_or(g, "truncation_side", ""), "left") == 0;
+    if (fr_config_bool_or(g, "split_special_tokens", false)) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "tokenizer_config.json: split_special_tokens is not supported");
+    }
+    check_normalizer(p);
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
         if (read_module_file(p, settings_files[i])) {
             p->pooler->max_tokens = fr_config_size_or(g, "max_seq_length", p->pooler->max_tokens);

@@ -245,6 +245,7 @@ def module(index, **changes):
         ("modules.json", lambda listed: {}, "must be a list of modules"),
         ("modules.json", lambda listed: [*listed[:2], None, *listed[2:]], "module 2 is null"),
         ("adapter_config.json", {"peft_type": "LORA"}, "has a PEFT adapter"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, '"median" is not supported'),
         ("2_Dense/config.json", {"in_features": 7}, "in_features is 7, but the module is given 48"),
         ("2_Dense/config.json", {"bias": True}, "missing 1 tensor: 2_Dense.linear.bias"),
@@ -264,6 +265,17 @@ def test_what_cannot_be_honoured_is_refused_by_name(gemma, file, change, message
     edit(gemma / file, change)
     with pytest.raises(ferrule.Error, match=message):
         ferrule.load(gemma, "cpu")
+
+
+@pytest.mark.parametrize("key", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
+def test_tokenizer_files_that_disagree_are_refused(tmp_path, key):
+    ignored = shutil.ignore_patterns("*.safetensors")
+    folder = shutil.copytree(models.published(MINILM), tmp_path / "model", ignore=ignored)
+    edit(folder / "tokenizer_config.json", {key: True})
+    ferrule.inspect(folder)
+    edit(folder / "tokenizer_config.json", {key: False})
+    with pytest.raises(ferrule.Error, match=f"{key} disagrees"):
+        ferrule.inspect(folder)
 
 
 @pytest.mark.parametrize("key", ["is_decoder", "is_causal"])
