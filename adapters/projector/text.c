@@ -80,7 +80,8 @@ void read_text_settings(const pipeline *p) {
     read_module_file(p, "tokenizer_config.json");
     double limit = fr_config_real_or(g, "model_max_length", 0); /* 1e30 stands for none */
     p->pooler->max_tokens = limit >= 1 && limit <= INT32_MAX ? (int32_t)limit : 0;
-    p->pooler->cuts_start = strcmp(fr_config_string_or(g, "truncation_side", ""), "left") == 0;
+    const char *side = fr_config_string_or(g, "truncation_side", NULL);
+    p->pooler->cuts_start = side ? strcmp(side, "left") == 0 : -1;
     if (fr_config_bool_or(g, "split_special_tokens", false)) {
         fr_refuse(g, FR_UNSUPPORTED,
                   "tokenizer_config.json: split_special_tokens is not supported");

@@ -177,6 +177,14 @@ def test_length_limits(gemma):
     assert_same_vectors(embed(gemma, load={"max_context": 40}), expected)
 
 
+def test_the_side_to_cut_may_be_only_in_the_tokenizers_own_file(gemma):
+    left = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    edit(gemma / "tokenizer.json", {"truncation": left})
+    check(gemma, "cpu")
+    edit(gemma / "tokenizer_config.json", {"truncation_side": "right"})
+    check(gemma, "cpu")
+
+
 def test_a_decoder_takes_a_long_text_in_chunks(saved, device):
     check(saved("qwen3"), device, {"max_batch_tokens": 37}, prompt_name="query")
 

@@ -49,8 +49,10 @@ static span text_at(const fr_embed_request *request, int32_t index) {
 
 static fr_status encode(const feed_settings *settings, span text, id_list *tokens, bool *was_cut,
                         fr_error *error) {
+    bool cuts_start =
+        settings->cuts_start < 0 ? settings->tokenizer->frame.cuts_left : settings->cuts_start > 0;
     encode_settings how = {.max_ids = (size_t)settings->max_tokens,
-                           .cut_left = settings->cuts_start,
+                           .cut_left = cuts_start,
                            .lowercase = settings->lowercases};
     return tokenizer_encode(settings->tokenizer, text, &how, tokens, was_cut, error);
 }

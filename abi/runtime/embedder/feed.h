@@ -11,7 +11,7 @@ typedef struct feed feed;
 typedef struct feed_settings {
     const fr_tokenizer *tokenizer;
     int32_t max_tokens;
-    bool cuts_start;
+    int32_t cuts_start; /* as in fr_pooler */
     bool lowercases;
     const char *prompt;
     int32_t threads; /* the caller's included */

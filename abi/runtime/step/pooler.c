@@ -117,7 +117,7 @@ void report_pooler(report *out, const fr_model *model) {
     report_bool(out, "whole_sequences", g->whole_sequences);
     report_bool(out, "normalises", made->normalises);
     report_bool(out, "lowercases", made->lowercases);
-    report_bool(out, "cuts_start", made->cuts_start);
+    report_bool(out, "cuts_start", made->cuts_start > 0);
     report_bool(out, "skips_prompt", made->skips_prompt);
     report_string(out, "default_prompt", g->pooling.default_prompt);
     report_open_map(out, "prompts");

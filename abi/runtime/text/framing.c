@@ -86,9 +86,11 @@ static fr_status read_processor(json_object *description, framing *frame, fr_err
 
 fr_status framing_read(fields *file, framing *frame) {
     /* These hold the arguments of the last call before the file was saved. transformers sets both
-     * anew for each call, so they say nothing about the model. */
+     * anew for each call, and keeps only the side that it cuts. */
     fields_optional(file, "padding", json_type_object);
-    fields_optional(file, "truncation", json_type_object);
+    json_object *truncation = fields_optional(file, "truncation", json_type_object);
+    const char *direction = json_object_get_string(json_find(truncation, "direction"));
+    frame->cuts_left = direction && strcmp(direction, "Left") == 0;
     json_object *processor = fields_any(file, "post_processor");
     return processor ? read_processor(processor, frame, file->error) : file->status;
 }

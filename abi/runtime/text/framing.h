@@ -8,6 +8,7 @@
 typedef struct framing {
     id_list before;
     id_list after;
+    bool cuts_left; /* the direction of the file's own truncation */
 } framing;
 
 /* Reads that field of the file. Release the result even after a failure. */

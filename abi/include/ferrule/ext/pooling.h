@@ -35,9 +35,9 @@ typedef struct fr_pooling_target {
 typedef struct fr_pooler {
     uint32_t struct_size;
     fr_value embedding;
-    int32_t max_tokens;   /* lowers the context, unless the host names one; 0 leaves it */
-    int32_t cuts_start;   /* a text that is too long loses its start, not its end */
-    int32_t lowercases;   /* before the tokenizer's own steps */
+    int32_t max_tokens; /* lowers the context, unless the host names one; 0 leaves it */
+    int32_t cuts_start; /* 1: a long text loses its start; 0: its end; -1: as tokenizer.json says */
+    int32_t lowercases; /* before the tokenizer's own steps */
     int32_t skips_prompt; /* its tokens are attended to, but not pooled */
     int32_t normalises;   /* so a vector that a host shortens gets unit length again */
     char summary[256];    /* optional: the stages, for a user to see */
