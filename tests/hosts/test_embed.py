@@ -154,6 +154,7 @@ def test_bad_command_lines(cli, folder, config_only, tmp_path):
         (["a", "--dimensions", 0], "at least 1"),
         (["a", "--dimensions", WIDTH + 1], f"vectors have {WIDTH}"),
         (["a", "--prompt-name", "x"], "it has: query, document"),
+        (["a", "--prompt", os.fsdecode(b"\xff")], "the prompt: the text is not UTF-8"),
         (["a", "--option", "cache_tokens=9"], "starts no engine"),
     ]:
         assert message in cli.failure("embed", folder, *words, *CPU, status=2)

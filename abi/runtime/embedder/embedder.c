@@ -201,9 +201,12 @@ static fr_status start_job(job *work, fr_error *error) {
                               .threads = work->embedder->threads};
     FR_TRY(choose_prompt(&g->pooling, &work->request, &settings.prompt, error));
     FR_TRY(fr_model_tokenizer(model, &settings.tokenizer, error));
-    if (pooler->skips_prompt && *settings.prompt) {
-        FR_TRY(feed_measure_prompt(&settings, &work->pool_start, error));
+    int32_t prompt_length = 0;
+    fr_error cause;
+    if (*settings.prompt && feed_measure_prompt(&settings, &prompt_length, &cause) != FR_OK) {
+        return FR_FAIL(error, cause.status, "the prompt: %s", cause.message);
     }
+    work->pool_start = pooler->skips_prompt ? prompt_length : 0;
     return feed_start(&work->request, settings, &work->feed, error);
 }
 
