@@ -42,6 +42,13 @@ static module read_module(fr_graph *g, const fr_pooling_target *target, int32_t 
     target->read_config(g, MODULES);
     (void)snprintf(key, sizeof key, "%d", index);
     if (!fr_ok(g) || fr_config_kind_of(g, key) == FR_CONFIG_ABSENT) {
+        /* A null reads as absent too, and must not hide the modules after it. */
+        for (int32_t later = index + 1; later <= MAX_MODULES; later++) {
+            (void)snprintf(key, sizeof key, "%d", later);
+            if (fr_config_has(g, key)) {
+                fr_refuse(g, FR_BAD_FILE, MODULES ": module %d is null", index);
+            }
+        }
         return (module){NULL, ""};
     }
     (void)snprintf(key, sizeof key, "%d.type", index);
@@ -115,6 +122,11 @@ static void build(fr_graph *g, const fr_pooling_target *target, fr_pooler *poole
     bool pools_last = is_causal_model(g);
     module next = read_module(g, target, 0);
     pipeline p = {g, target, pooler, target->hidden, next.folder};
+    if (read_module_file(&p, "adapter_config.json")) {
+        fr_refuse(g, FR_UNSUPPORTED,
+                  "the folder has a PEFT adapter (adapter_config.json), which an embedding model "
+                  "cannot apply; merge it into the weights and remove it");
+    }
     read_text_settings(&p);
     if (!next.type) {
         pooler->embedding = target->pool(g, pools_last ? FR_POOL_LAST : FR_POOL_MEAN, p.tokens);

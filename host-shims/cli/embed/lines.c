@@ -6,11 +6,14 @@
 #include <errno.h>
 #include <ferrule/kit/error.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+enum { MAX_JSON_DEPTH = 256, PAUSE_MILLISECONDS = 20 };
 
 fr_status lines_open(line_reader *self, const char *path, const char *field, fr_error *error) {
     bool is_standard = strcmp(path, "-") == 0;
@@ -73,11 +76,55 @@ static fr_status read_line(line_reader *self, const char **text, size_t *size, f
     return FR_OK;
 }
 
+/* The surrogate that an escape at `at` stands for, or 0. */
+static uint32_t surrogate_at(const char *at) {
+    if (at[0] != '\\' || at[1] != 'u') {
+        return 0;
+    }
+    char digits[5] = {0};
+    memcpy(digits, at + 2, strnlen(at + 2, 4));
+    uint32_t unit = (uint32_t)strtoul(digits, NULL, 16);
+    return unit >= 0xD800 && unit <= 0xDFFF ? unit : 0;
+}
+
+/* json-c turns a lone surrogate into U+FFFD, and some releases do so to whole pairs, such as those
+ * of U+2D800 to U+2DFFF. Here a pair becomes UTF-8, and a lone one a byte that UTF-8 forbids.
+ * Returns the new size. */
+static size_t decode_surrogates(char *line) {
+    enum { ESCAPE_BYTES = 6 };
+    char *to = line;
+    for (const char *from = line; *from;) {
+        uint32_t high = surrogate_at(from);
+        if (!high) {
+            if (from[0] == '\\' && from[1]) {
+                *to++ = *from++;
+            }
+            *to++ = *from++;
+            continue;
+        }
+        from += ESCAPE_BYTES;
+        uint32_t low = surrogate_at(from);
+        if (high >= 0xDC00 || low < 0xDC00) {
+            *to++ = '\xFF';
+            continue;
+        }
+        from += ESCAPE_BYTES;
+        uint32_t character = 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
+        *to++ = (char)(0xF0 | character >> 18);
+        for (int shift = 12; shift >= 0; shift -= 6) {
+            *to++ = (char)(0x80 | (character >> shift & 0x3F));
+        }
+    }
+    *to = '\0';
+    return (size_t)(to - line);
+}
+
 static fr_status parse_line(line_reader *self, const char **text, size_t *size, fr_error *error) {
     if (*size >= INT32_MAX) {
         return refuse(self, "the line is too long", "", error);
     }
-    json_tokener *parser = allocated(json_tokener_new());
+    *size = decode_surrogates(self->line + (*text - self->line));
+    json_tokener *parser = allocated(json_tokener_new_ex(MAX_JSON_DEPTH));
     json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
     json_object_put(self->parsed);
     self->parsed = json_tokener_parse_ex(parser, *text, (int)*size + 1);
@@ -96,6 +143,14 @@ static fr_status parse_line(line_reader *self, const char **text, size_t *size, 
     *text = json_object_get_string(value);
     *size = (size_t)json_object_get_string_len(value);
     return FR_OK;
+}
+
+/* The stream's buffer may still hold lines. They do not each wait for the same pause. */
+bool lines_have_paused(line_reader *self) {
+    struct pollfd input = {fileno(self->file), POLLIN};
+    self->has_paused =
+        self->size < 0 && poll(&input, 1, self->has_paused ? 0 : PAUSE_MILLISECONDS) == 0;
+    return self->has_paused;
 }
 
 fr_status lines_next(line_reader *self, const char **text, size_t *size, fr_error *error) {
