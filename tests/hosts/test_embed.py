@@ -2,10 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import pty
+import select
 import shutil
+import signal
+import time
 
 import numpy as np
 import pytest
@@ -84,14 +88,60 @@ def test_an_array_of_any_size(cli, folder, embedder, tmp_path, count):
         (b'"a"\n\n{"text": 1}', ["--format", "jsonl"], "line 3: expected a string"),
         (b'"a"\n"b" "c"\n', ["--format", "jsonl"], "line 2: this is not one JSON value"),
         (b'{"text":\n"a"}', ["--format", "jsonl"], "line 1: this is not one JSON value"),
+        (b'"a"\n"cut \\ud83d"', ["--format", "jsonl"], "line 2: the text is not UTF-8"),
+        (b'"\\ud8', ["--format", "jsonl"], "line 1: this is not one JSON value"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_bad_input_is_named_and_spares_the_old_output(cli, folder, tmp_path, data, flags, message):
     output = tmp_path / "out.npy"
     output.write_text("old")
     assert message in cli.failure("embed", folder, "--output", output, *flags, *CPU, stdin=data)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_only_the_old_output(cli, folder, tmp_path, stop):
+    output = tmp_path / "out.npy"
+    output.write_text("old")
+    restore = functools.partial(signal.signal, stop, signal.SIG_DFL)  # a shell may ignore it
+    with cli.start("embed", folder, "--output", output, *CPU, preexec_fn=restore) as process:
+        while process.poll() is None and len(list(tmp_path.iterdir())) == 1:
+            time.sleep(0.01)
+        process.send_signal(stop)
+        assert process.wait(60) == -stop
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_an_old_output_keeps_its_link_and_its_permissions(cli, folder, tmp_path):
+    file, link = tmp_path / "file", tmp_path / "link.npy"
+    file.write_text("old")
+    file.chmod(0o600)
+    link.symlink_to(file.name)
+    cli.failure("embed", folder, "--output", link, *CPU, stdin=b"\xff")
+    assert file.read_bytes() == b"old"
+    cli.output("embed", folder, "a", "--output", link, *CPU)
+    assert (np.load(file).shape, file.stat().st_mode & 0o777) == ((1, WIDTH), 0o600)
+    with file.open("w+") as held:
+        cli.output("embed", folder, "a", "--output", "/dev/stdout", *CPU, stdout=held)
+        assert rows(held.read()).shape == (1, WIDTH)
+
+
+def test_json_escapes_and_other_fields(cli, folder, embedder):
+    texts = ["\U0002da00", "\U00010000\U0010ffff", r"\ud83d\ude42", "\\🙂"]
+    others = {"broken": "\ud800", "deep": json.loads("[" * 40 + "]" * 40)}
+    lines = "\n".join(json.dumps({"text": text} | others) for text in texts)
+    output = cli.output("embed", folder, "--format", "jsonl", *CPU, stdin=lines.encode())
+    assert np.array_equal(rows(output), embedder.embed(texts))
+
+
+def test_a_pipe_that_waits_for_its_vectors_gets_them(cli, folder, embedder):
+    with cli.start("embed", folder, *CPU, bufsize=0) as process:
+        for texts in [["a"], ["b", "", "c"]]:
+            process.stdin.write("".join(text + "\n" for text in texts).encode())
+            for text in texts:
+                assert select.select([process.stdout], [], [], 60)[0]
+                assert np.array_equal(rows(process.stdout.readline()), embedder.embed([text]))
 
 
 def test_bad_command_lines(cli, folder, config_only, tmp_path):
@@ -104,9 +154,14 @@ def test_bad_command_lines(cli, folder, config_only, tmp_path):
         (["a", "--dimensions", 0], "at least 1"),
         (["a", "--dimensions", WIDTH + 1], f"vectors have {WIDTH}"),
         (["a", "--prompt-name", "x"], "it has: query, document"),
+        (["a", "--prompt", os.fsdecode(b"\xff")], "the prompt: the text is not UTF-8"),
         (["a", "--option", "cache_tokens=9"], "starts no engine"),
     ]:
         assert message in cli.failure("embed", folder, *words, *CPU, status=2)
+    with path.open("a") as same:
+        assert "is the input" in cli.failure(
+            "embed", folder, "--input", path, stdout=same, status=2
+        )
     assert "cannot read" in cli.failure("embed", folder, "--input", tmp_path, *CPU)
     assert "cannot write" in cli.failure("embed", folder, "a", "--output", "/dev/full", *CPU)
     assert "task=embed" in cli.failure("embed", config_only, "a", "--dummy-weights")
@@ -133,6 +188,11 @@ def test_inspect(cli, folder):
     assert "pooler        sentence-transformers" in cli.output("plugins")
 
 
+def use_hub(cli, hub, home):
+    kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    cli.environment = kept | {"HF_HOME": str(home), "HF_ENDPOINT": hub.url, "no_proxy": "127.0.0.1"}
+
+
 @pytest.mark.parametrize("inner", ["", "0_Transformer"])
 def test_a_download_has_the_listed_modules_and_no_others(cli, folder, embedder, tmp_path, inner):
     files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -144,13 +204,18 @@ def test_a_download_has_the_listed_modules_and_no_others(cli, folder, embedder, 
         files[os.path.join(inner, name)] = files.pop(name)
     unlisted = {"2_Dense_8/config.json": b"{}", "2_Dense_8/model.safetensors": b"x"}
     with contextlib.closing(FakeHub(files | unlisted)) as hub:
-        kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        own = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "no_proxy": "127.0.0.1"}
-        cli.environment = kept | own
+        use_hub(cli, hub, tmp_path)
         assert cli.json("inspect", hub.name)["embedding"]["dimensions"] == WIDTH
         assert not [name for name in hub.downloads() if name.endswith((".bin", ".safetensors"))]
         assert np.array_equal(rows(cli.output("embed", hub.name, "a", *CPU)), embedder.embed(["a"]))
         assert sorted(hub.downloads()) == sorted(files)
+
+
+def test_a_download_does_not_hide_an_adapter(cli, folder, tmp_path):
+    files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    with contextlib.closing(FakeHub(files | {"adapter_config.json": b"{}"})) as hub:
+        use_hub(cli, hub, tmp_path)
+        assert "PEFT adapter" in cli.failure("embed", hub.name, "a", *CPU)
 
 
 def test_python_shapes_and_counts(folder):

@@ -177,6 +177,14 @@ def test_length_limits(gemma):
     assert_same_vectors(embed(gemma, load={"max_context": 40}), expected)
 
 
+def test_the_side_to_cut_may_be_only_in_the_tokenizers_own_file(gemma):
+    left = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    edit(gemma / "tokenizer.json", {"truncation": left})
+    check(gemma, "cpu")
+    edit(gemma / "tokenizer_config.json", {"truncation_side": "right"})
+    check(gemma, "cpu")
+
+
 def test_a_decoder_takes_a_long_text_in_chunks(saved, device):
     check(saved("qwen3"), device, {"max_batch_tokens": 37}, prompt_name="query")
 
@@ -241,7 +249,11 @@ def module(index, **changes):
         ("modules.json", module(2, path=None), "modules.json has no 2.path"),
         ("modules.json", lambda listed: listed[:1], "has no Pooling module"),
         ("modules.json", lambda listed: listed[::2], "needs a Pooling module before it"),
+        ("modules.json", lambda listed: listed * 20, "more than 64 modules"),
         ("modules.json", lambda listed: {}, "must be a list of modules"),
+        ("modules.json", lambda listed: [*listed[:2], None, *listed[2:]], "module 2 is null"),
+        ("adapter_config.json", {"peft_type": "LORA"}, "has a PEFT adapter"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, '"median" is not supported'),
         ("2_Dense/config.json", {"in_features": 7}, "in_features is 7, but the module is given 48"),
         ("2_Dense/config.json", {"bias": True}, "missing 1 tensor: 2_Dense.linear.bias"),
@@ -261,6 +273,25 @@ def test_what_cannot_be_honoured_is_refused_by_name(gemma, file, change, message
     edit(gemma / file, change)
     with pytest.raises(ferrule.Error, match=message):
         ferrule.load(gemma, "cpu")
+
+
+@pytest.mark.parametrize("key", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
+def test_tokenizer_files_that_disagree_are_refused(tmp_path, key):
+    ignored = shutil.ignore_patterns("*.safetensors")
+    folder = shutil.copytree(models.published(MINILM), tmp_path / "model", ignore=ignored)
+    edit(folder / "tokenizer_config.json", {key: True})
+    ferrule.inspect(folder)
+    edit(folder / "tokenizer_config.json", {key: False})
+    with pytest.raises(ferrule.Error, match=f"{key} disagrees"):
+        ferrule.inspect(folder)
+
+
+@pytest.mark.parametrize("key", ["is_decoder", "is_causal"])
+def test_a_causal_bert_is_refused(saved, tmp_path, key):
+    folder = shutil.copytree(saved("bert"), tmp_path / "model")
+    edit(folder / "config.json", {key: True})
+    with pytest.raises(ferrule.Error, match=key):
+        ferrule.load(folder, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -66,10 +66,14 @@ static fr_status open_input(job *self, fr_error *error) {
     FR_TRY(lines_open(&self->reader, path, field, error));
     struct stat in;
     struct stat out;
-    if (given(self, "output") && self->reader.size >= 0 && stat(given(self, "output"), &out) == 0 &&
+    const char *output = given(self, "output");
+    bool is_named = output && strcmp(output, "-") != 0;
+    if (self->reader.size >= 0 &&
+        (is_named ? stat(output, &out) : fstat(STDOUT_FILENO, &out)) == 0 &&
         fstat(fileno(self->reader.file), &in) == 0 && in.st_dev == out.st_dev &&
         in.st_ino == out.st_ino) {
-        return FR_FAIL(error, USAGE_ERROR, "--output names the input file");
+        return FR_FAIL(error, USAGE_ERROR, "%s the input file",
+                       is_named ? "--output names" : "standard output is");
     }
     return FR_OK;
 }
@@ -125,10 +129,12 @@ static fr_status next_text(job *self, const char **text, size_t *size, int64_t *
 static fr_status read_group(job *self, fr_error *error) {
     const char *device = tree_text(tree_get(self->opened.description, "device"), "kind");
     size_t enough_bytes = strcmp(device, "cpu") == 0 ? CPU_GROUP_BYTES : GPU_GROUP_BYTES;
-    bool is_typed = self->reader.file && isatty(fileno(self->reader.file));
     int32_t *count = &self->request.count;
     size_t used = 0;
-    for (*count = 0; *count < (is_typed ? 1 : GROUP_TEXTS) && used < enough_bytes; ++*count) {
+    for (*count = 0; *count < GROUP_TEXTS && used < enough_bytes; ++*count) {
+        if (*count > 0 && self->reader.file && lines_have_paused(&self->reader)) {
+            break;
+        }
         const char *text = NULL;
         size_t size = 0;
         FR_TRY(next_text(self, &text, &size, &self->numbers[*count], error));
