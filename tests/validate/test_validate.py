@@ -20,10 +20,10 @@ import granite_models
 import hybrid_models
 import qwen3_5_models
 
-ANYWHERE = ["exports", "batching", "prefix", "leftovers", "rollback", "drafts"]
+ANYWHERE = ["exports", "batching", "prefix", "leftovers", "rollback", "drafts", "sleep"]
 ON_CUDA = ["padding", "graphs", "devices"]
-NUMERIC = {"batching", "prefix", "leftovers", "rollback"}
-BY_ROW = NUMERIC - {"rollback"}
+NUMERIC = {"batching", "prefix", "leftovers", "rollback", "sleep"}
+BY_ROW = NUMERIC - {"rollback", "sleep"}
 UNIFORM_DECODE, NEVER = 2, 3
 
 MISTRAL = {
@@ -213,6 +213,7 @@ DIFFERENCE = r"logits at position \d+ of \d+ differ by up to \d"
         ("row_as_position", "batching", BY_ROW, f"chunked with whole: the {DIFFERENCE}", "index"),
         ("row_as_position", "leftovers", BY_ROW, f"6 wanted rows.*{DIFFERENCE}", "every row"),
         ("dirty_scratch", "leftovers", NUMERIC, f"used scratch.*{DIFFERENCE}", "reads scratch"),
+        ("dirty_scratch", "sleep", NUMERIC, "after level 1 .* is NaN", "its scratch to keep"),
         ("divides_by_zero", "batching", NUMERIC, r"is NaN at position \d+", "divides by zero"),
         ("writes_zeroes", "batching", NUMERIC, "the same whatever the tokens", "its output"),
         ("gives_up", "batching", (), "toy.wave failed with code 7", ""),
@@ -251,6 +252,7 @@ def test_gemma_and_eagle3_pass(validate, llama, tmp_path, device, plugin, varian
     report = validate(llama.with_stem(plugin), "--draft", draft, model=model, device=device)
     report.expect(skipped=ON_CUDA if device == "cpu" else ())
     report.says("rollback", "also in graphs$" if device == "cuda" else "7 tokens$")
+    report.says("sleep", "after level 2 and a reload")
     if plugin == "eagle3":
         report.says("exports", "drafts for the model")
         graphs = ", also in graphs" * (device == "cuda")
@@ -283,11 +285,17 @@ def test_a_sound_layer_with_state_passes(validate, toy, device, flags, config):
         (
             "starts_from_target",
             "leftovers",
-            ["rollback"],
+            ["rollback", "sleep"],
             "states in used blocks",
             "source is NULL",
         ),
-        ("zeroes_by_product", "leftovers", [], "full of NaN: the logit .* is NaN", "Zero times"),
+        (
+            "zeroes_by_product",
+            "leftovers",
+            ["sleep"],
+            "full of NaN: the logit .* is NaN",
+            "Zero times",
+        ),
         ("updates_source", "prefix", ["rollback"], "a hit of 96", "writes to a source"),
         ("writes_before_reading", "batching", ["rollback"], "chunked with", "before reading"),
     ],
@@ -343,17 +351,19 @@ def test_ngram_passes_and_is_used_only_when_named(validate, llama, context):
         ("restless", {}, r"the drafts after \d+ tokens differ"),
     ],
 )
-def test_a_drafters_mistake_fails_only_drafts(validate, toy, draft, config, detail):
+def test_a_drafters_mistake_fails_only_checks_that_draft(validate, toy, draft, config, detail):
     flags = ("--draft", draft, "--option", f"draft_config={json.dumps(config)}", "--threads", 1)
     report = validate(toy("drafters"), *flags, **MISTRAL)
-    report.expect(failed=["drafts"] if detail else (), skipped=ON_CUDA)
+    fails_alone = draft == "restless" or "no token" in (detail or "")
+    failed = ["drafts"] * bool(detail) + ["sleep"] * fails_alone  # which drafts too
+    report.expect(failed=failed, skipped=ON_CUDA)
     report.says("drafts", detail or "the same drafts and logits")
 
 
 def test_a_drafter_that_changes_the_models_logits(validate, toy):
     flags = ("--draft", "restless", "--option", 'draft_config={"shares_state": true}')
     report = validate(toy("drafters"), *flags, model_type="offset")
-    report.expect(failed=["drafts"], skipped=["prefix", *ON_CUDA])
+    report.expect(failed=["drafts", "sleep"], skipped=["prefix", *ON_CUDA])
     report.says("drafts", f"and without the drafter: the {DIFFERENCE}", "state")
 
 
@@ -494,7 +504,7 @@ def test_the_report_for_people(validate, toy):
     assert report.status == 1
     assert "toy in bfloat16, with random weights, on cpu" in report.stdout
     assert re.search(r"^FAILED +batching +while .*\n +Usual cause: A layer", report.stdout, re.M)
-    assert report.stdout.endswith("\n4 passed, 1 failed, 4 skipped\n")
+    assert report.stdout.endswith("\n5 passed, 1 failed, 4 skipped\n")
 
 
 @pytest.mark.cuda

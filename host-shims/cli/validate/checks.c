@@ -9,6 +9,7 @@ const check checks[] = {
     {"leftovers", NEEDS_MODEL, check_leftovers, check_whole_leftovers},
     {"rollback", NEEDS_MODEL, check_rollback},
     {"drafts", NEEDS_MODEL, check_drafts},
+    {"sleep", NEEDS_MODEL, check_sleep, check_sleep},
     {"padding", NEEDS_GRAPHS, check_padding},
     {"graphs", NEEDS_GRAPHS, check_graphs},
     {"devices", NEEDS_CUDA, check_devices, check_devices},

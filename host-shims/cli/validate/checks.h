@@ -33,6 +33,7 @@ check_function check_prefix;
 check_function check_leftovers;
 check_function check_rollback;
 check_function check_drafts;
+check_function check_sleep;
 check_function check_padding;
 check_function check_graphs;
 check_function check_devices;
