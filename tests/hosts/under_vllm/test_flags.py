@@ -176,7 +176,6 @@ REFUSED = [
     ({"cpu_offload_gb": 1}, "--cpu-offload-gb 1"),
     ({"speculative_config": NGRAM | {"num_speculative_tokens": 17}}, "num_speculative_tokens 17"),
     ({"speculative_config": NGRAM | {"enforce_eager": True}}, "enforce_eager"),
-    ({"enable_sleep_mode": True}, "--enable-sleep-mode"),
     ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
     ({"hf_overrides": {"rope_theta": 5.0}}, "--hf-overrides"),
     ({"logprobs_mode": "processed_logprobs"}, "--logprobs-mode processed_logprobs"),

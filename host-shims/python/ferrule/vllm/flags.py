@@ -50,7 +50,6 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--quantization": ("model_config.quantization", ()),
     "--quantization-config": ("model_config.quantization_config", ()),
     "--disable-sliding-window": ("model_config.disable_sliding_window", ()),
-    "--enable-sleep-mode": ("model_config.enable_sleep_mode", ()),
     "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", ()),
     "--logits-processors": ("model_config.logits_processors", ()),
     "--logprobs-mode": ("model_config.logprobs_mode", ("raw_logprobs",)),

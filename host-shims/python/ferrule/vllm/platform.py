@@ -111,7 +111,7 @@ class FerrulePlatform(Platform):
 
     @classmethod
     def is_sleep_mode_available(cls) -> bool:
-        return True  # so that flags.check gets to refuse it by name
+        return True
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

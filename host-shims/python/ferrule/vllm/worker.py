@@ -15,6 +15,7 @@ from ferrule.vllm.cache import CachePlan
 from ferrule.vllm.drafting import DraftingRunner
 from ferrule.vllm.embedding import EmbeddingRunner
 from ferrule.vllm.runner import Runner
+from ferrule.vllm.weights import WeightLoader
 
 _logger = init_logger("vllm.ferrule")  # under vLLM's name, for its handlers
 
@@ -24,6 +25,7 @@ class FerruleWorker(WorkerBase):
     _plan: CachePlan
     _runner: Runner | EmbeddingRunner
     _adapters: adapters.Adapters
+    _loader: WeightLoader
     _shares_memory = False
 
     def init_device(self) -> None:
@@ -109,9 +111,10 @@ class FerruleWorker(WorkerBase):
         )
         if self.model_config.hf_config.embedding:
             self._runner = EmbeddingRunner(self._model, placed)
-            return
-        kind = DraftingRunner if self.speculative_config else Runner
-        self._runner = kind(self._model, placed, self.model_config)
+        else:
+            kind = DraftingRunner if self.speculative_config else Runner
+            self._runner = kind(self._model, placed, self.model_config)
+        self._loader = WeightLoader(self._model, self._runner.finish)
 
     def compile_or_warm_up_model(self) -> Any:
         started = time.perf_counter()
@@ -148,6 +151,36 @@ class FerruleWorker(WorkerBase):
 
     def synchronize_device(self) -> None:
         self._runner.finish()
+
+    def sleep(self, level: int = 1) -> None:
+        self._runner.finish()
+        self._model.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self._model.wake(tags or None)
+
+    def get_model(self) -> WeightLoader:
+        return self._loader
+
+    def reload_weights(
+        self,
+        weights_iterator: Any = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if not is_checkpoint_format:
+            raise Error("Ferrule takes weights only in a checkpoint's format, not in vLLM's own")
+        if weights_iterator is not None:
+            self._loader.load_weights(weights_iterator)
+            return
+        folder = model_files.fetch(
+            weights_path or self.model_config.model,
+            weights=True,
+            revision=None if weights_path else self.model_config.revision,
+            token=self.model_config.hf_token,
+            cache_dir=self.load_config.download_dir,
+        )
+        self._loader.reload(folder)
 
     def reset_encoder_cache(self) -> None:
         """There is none."""
