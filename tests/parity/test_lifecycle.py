@@ -422,7 +422,7 @@ def test_every_order_works_or_is_refused(checkpoints, load, fresh):
                 with pytest.raises(ferrule.Error, match="asleep" if asleep else "missing"):
                     model.generate(IDS, 2)
             else:
-                assert outputs(model)[0] == fresh(first)[0]
+                assert outputs(model) == fresh(first, prefix_cache=False)
             now = model.statistics()
             assert now["weights_asleep"] == ("weights" in asleep)
             assert now["cache_asleep"] == ("kv_cache" in asleep)
