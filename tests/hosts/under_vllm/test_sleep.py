@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 import torch
-import vllm
 from safetensors.torch import load_file, save_file
 
 import ferrule
 from vllm_run import GREEDY
+
+vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
 
 @pytest.fixture
