@@ -1,22 +1,30 @@
 /* Choosing one row's experts. */
 #include "device.h"
 
-/* No rank is 0, so that excepts none. */
-static uint64_t best_except(const uint64_t *ranks, int32_t count, uint64_t excepted) {
-    uint64_t best = 0;
-    for (int32_t i = 0; i < count; i++) {
-        best = ranks[i] > best && ranks[i] != excepted ? ranks[i] : best;
+/* The index of the highest rank. No rank is 0 until its expert is dropped or chosen. */
+static int32_t best_of(const uint64_t *ranks, int32_t count) {
+    int32_t best = 0;
+    for (int32_t i = 1; i < count; i++) {
+        best = ranks[i] > ranks[best] ? i : best;
     }
     return best;
+}
+
+static float two_best_merits(const float *merits, uint64_t *ranks, int32_t count) {
+    int32_t first = best_of(ranks, count);
+    uint64_t kept = ranks[first];
+    ranks[first] = 0;
+    int32_t second = best_of(ranks, count);
+    ranks[first] = kept;
+    return merits[first] + merits[second];
 }
 
 static void drop_groups(const frk_route *op, const float *merits, uint64_t *ranks) {
     int32_t size = op->scores.width / op->groups;
     uint64_t of_group[FRK_MAX_EXPERT_GROUPS];
     for (int32_t g = 0; g < op->groups; g++) {
-        uint64_t first = best_except(ranks + (ptrdiff_t)g * size, size, 0);
-        uint64_t second = best_except(ranks + (ptrdiff_t)g * size, size, first);
-        of_group[g] = frk_expert_rank(merits[~(uint32_t)first] + merits[~(uint32_t)second], g);
+        ptrdiff_t first = (ptrdiff_t)g * size;
+        of_group[g] = frk_expert_rank(two_best_merits(merits + first, ranks + first, size), g);
     }
     for (int32_t g = 0; g < op->groups; g++) {
         int32_t better = 0;
@@ -35,8 +43,8 @@ void cpu_route_row(const cpu_run *run, int32_t row) {
     const float *scores = cpu_view_row(run, &op->scores, row);
     int32_t count = op->scores.width;
     float shares[FRK_MAX_EXPERTS];
-    float merits[FRK_MAX_EXPERTS];
-    uint64_t ranks[FRK_MAX_EXPERTS];
+    float merits[FRK_MAX_EXPERTS] = {0};
+    uint64_t ranks[FRK_MAX_EXPERTS] = {0};
     float top = isa->maximum(scores, (size_t)count);
     float total = 1.0F;
     if (op->sigmoid) {
@@ -59,7 +67,7 @@ void cpu_route_row(const cpu_run *run, int32_t row) {
     bool is_number = op->sigmoid ? !isnan(top) : isfinite(top);
     float chosen_total = op->sigmoid ? FRK_LEAST_SIGMOID_TOTAL : 0.0F;
     for (int32_t i = 0; i < chosen; i++) {
-        uint32_t expert = ~(uint32_t)best_except(ranks, count, 0);
+        int32_t expert = best_of(ranks, count);
         ranks[expert] = 0;
         ids[i] = (float)expert;
         weights[i] = is_number ? shares[expert] : NAN;

@@ -5,6 +5,11 @@
 
 enum { STATE_ALIGNMENT = 64, SNAPSHOT_SPACING = 32 };
 
+static bool has_room(const cache_group *group, int32_t most_layers, int32_t floats) {
+    return group->layer_count != most_layers &&
+           floats <= MAX_STATE_FLOATS - group->shape.state_floats;
+}
+
 fr_status graph_assign_states(graph *g, int32_t layers_per_group, fr_error *error) {
     for (node_id id = 1; (size_t)id < g->nodes.count; id++) {
         node *n = graph_node(g, id);
@@ -16,14 +21,13 @@ fr_status graph_assign_states(graph *g, int32_t layers_per_group, fr_error *erro
                            n->scope, g->has_shadows ? "a model with two streams" : "a drafter");
         }
         int32_t floats = (int32_t)frk_round_up((size_t)n->state.floats, STATE_ALIGNMENT);
-        const cache_group *last = g->groups.count ? &g->groups.items[g->groups.count - 1] : NULL;
-        if (!last || last->layer_count == layers_per_group ||
-            floats > MAX_STATE_FLOATS - last->shape.state_floats) {
-            cache_group added = {
-                "", 0, {.block_size = SNAPSHOT_SPACING, .type = FR_FLOAT32}, FR_CAPTURE_ALWAYS};
-            if (!ARRAY_PUSH(&g->groups, added)) {
+        if (g->groups.count == 0 ||
+            !has_room(&g->groups.items[g->groups.count - 1], layers_per_group, floats)) {
+            if (!ARRAY_RESERVE(&g->groups, 1)) {
                 return FR_FAIL_MEMORY(error);
             }
+            g->groups.items[g->groups.count++] = (cache_group){
+                "", 0, {.block_size = SNAPSHOT_SPACING, .type = FR_FLOAT32}, FR_CAPTURE_ALWAYS};
         }
         n->state.group = (int32_t)g->groups.count - 1;
         cache_group *group = &g->groups.items[n->state.group];
