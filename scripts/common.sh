@@ -47,6 +47,22 @@ use_python_with() {
     "$python" -m pip install --quiet --group "$1"
 }
 
+# Installs packages into an environment of a host's own, FOLDER/NAME, and sets $python to its
+# interpreter and $uv to the installer, which takes a minute where pip takes many.
+#
+#     make_host_environment FOLDER NAME PACKAGE...
+make_host_environment() {
+    local folder=$1 name=$2
+    shift 2
+    uv=$folder/uv/bin/uv
+    python=$folder/$name/bin/python
+    install_packages python3-venv
+    step "Installing $* in $folder/$name"
+    [[ -x $uv ]] || { python3 -m venv "$folder/uv" && "$folder/uv/bin/pip" install -q uv; }
+    [[ -x $python ]] || python3 -m venv "$folder/$name"
+    "$uv" pip install --quiet --python "$python" "$@"
+}
+
 # Builds a preset of CMakePresets.json into build/PRESET.
 build() {
     step "Building in build/$1"
