@@ -5,7 +5,6 @@
 #define FERRULE_KERNELS_BACKEND_H
 
 #include "ops.h"
-#include "scalar.h"
 
 #include <ferrule/host/step.h>
 

@@ -5,6 +5,8 @@
 #ifndef FERRULE_KERNELS_OPS_H
 #define FERRULE_KERNELS_OPS_H
 
+#include "formats.h"
+
 #include <ferrule/base.h>
 #include <ferrule/plugin/functions.h>
 #include <ferrule/plugin/layer.h>
@@ -28,12 +30,13 @@ typedef struct frk_view {
                       frk_row.source */
 } frk_view;
 
-/* Dense and row-major, aligned to its element. */
+/* Dense and row-major, aligned to its element. A packed one is in its backend's layout, and is not
+ * aligned where that is the stored one. */
 typedef struct frk_matrix {
     const void *data;
     int32_t rows;
     int32_t columns;
-    fr_dtype type;
+    frk_format type;
 } frk_matrix;
 
 /* Scales each run of `size` elements to unit mean square, then applies gain and bias. */
@@ -127,7 +130,7 @@ typedef struct frk_linear {
     frk_view residual;
     float scale;
     int32_t segment_count;
-    frk_segment segments[FRK_MAX_SEGMENTS];
+    frk_segment segments[FRK_MAX_SEGMENTS]; /* each in its own format */
 } frk_linear;
 
 /* FRK_HEADS without a product, for values that did not come straight from one. */
@@ -182,7 +185,7 @@ typedef struct frk_latent_store {
 typedef struct frk_latent_attention {
     frk_view queries; /* not yet turned */
     frk_rope rope;
-    frk_matrix expansion;
+    frk_matrix expansion; /* not packed */
     int32_t key_size;
     int32_t value_size;
     frk_cache_layer cache;

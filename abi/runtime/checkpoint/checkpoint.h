@@ -2,6 +2,7 @@
 #ifndef FERRULE_CHECKPOINT_CHECKPOINT_H
 #define FERRULE_CHECKPOINT_CHECKPOINT_H
 
+#include "formats.h"
 #include "support/array.h"
 #include "support/file.h"
 
@@ -9,11 +10,11 @@ enum { MAX_TENSOR_RANK = 8 };
 
 typedef struct stored_tensor {
     char *name;
-    const char *type_name; /* as safetensors spells it */
-    fr_dtype type;         /* FR_DTYPE_DEFAULT for one that cannot be loaded */
+    const char *type_name; /* its element_type's */
+    frk_format type;       /* FR_DTYPE_DEFAULT for one that cannot be loaded by itself */
     bool is_integer;       /* I64 or I32 */
     int32_t rank;
-    int64_t shape[MAX_TENSOR_RANK];
+    int64_t shape[MAX_TENSOR_RANK]; /* in elements; a packed row is whole blocks */
     const char *
         data; /* row-major, in one of the files; may be unaligned, and shared with another tensor */
     size_t bytes;

@@ -2,13 +2,13 @@
 #ifndef FERRULE_CHECKPOINT_ELEMENT_TYPE_H
 #define FERRULE_CHECKPOINT_ELEMENT_TYPE_H
 
-#include <ferrule/base.h>
-#include <stdbool.h>
+#include "formats.h"
 
 typedef struct element_type {
-    const char *name; /* as safetensors spells it */
-    fr_dtype type;
-    uint16_t size; /* 0 for an unknown type, which is a fault only if the model uses the tensor */
+    const char *name; /* as safetensors spells it, or else GGUF */
+    frk_format type;
+    /* 0 for a packed type, and for an unknown one, which is a fault only if the model uses it. */
+    uint16_t size;
     bool is_integer;
 } element_type;
 

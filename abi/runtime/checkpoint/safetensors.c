@@ -51,7 +51,7 @@ static fr_status read_entry(const char *path, const char *name, json_object *ent
     }
     const element_type *type = element_type_named(json_object_get_string(type_name));
     tensor.type_name = type->name;
-    tensor.type = type->type;
+    tensor.type = type->size ? type->type : FR_DTYPE_DEFAULT;
     tensor.is_integer = type->is_integer;
     tensor.data = data.data + span[0];
     tensor.bytes = (size_t)(span[1] - span[0]);
