@@ -277,6 +277,29 @@ typedef struct frk_sampling {
     float *top_logprobs;
 } frk_sampling;
 
+/* Dense rows in device memory, from one format to another. It is one of:
+ *   - a format that is stored in blocks, as it is stored, to itself in the device's layout;
+ *   - a plain type to FRK_Q8_0, FRK_Q4_0 or FRK_FP8_ROW, as quantise.h says;
+ *   - a packed format in the device's layout to a plain type. */
+typedef struct frk_conversion {
+    void *to;
+    frk_format to_type;
+    const void *from;
+    frk_format from_type;
+    int32_t rows;
+    int32_t columns;
+} frk_conversion;
+
+/* Dense rows, each for a stretch of a longer row. The rest of that stretch becomes zero. */
+typedef struct frk_plane {
+    char *to;
+    size_t to_stride;
+    size_t to_bytes;
+    const void *from;
+    size_t from_bytes;
+    size_t rows;
+} frk_plane;
+
 typedef struct frk_settings {
     int32_t ordinal;
     int32_t threads;     /* 0 takes the cores that the process may use */
@@ -299,12 +322,15 @@ typedef struct frk_backend {
     const char *name;
     const char *build; /* FERRULE_VERSION */
     /* Device memory is host memory, so mapped weights are used where they lie, in their stored
-     * type. Otherwise, when computing in bfloat16, matrices are converted to it. */
+     * type. Otherwise, when computing in bfloat16, plain matrices are converted to it. */
     bool uses_host_memory;
     /* When computing in bfloat16, it takes bfloat16 views: as the output of a linear other than
      * FRK_RESIDUAL, as the input of a linear without a norm or of frk_add_norm, and as any input or
      * output of attention of any kind and of Mamba-2. */
     bool narrows_activations;
+
+    /* Of a matrix on the device. A format that is stored in planes has them on every device. */
+    size_t (*row_bytes)(frk_format format, int32_t columns);
 
     fr_status (*open)(const frk_settings *settings, frk_device **device, fr_error *error);
     void (*close)(frk_device *device);
@@ -325,14 +351,16 @@ typedef struct frk_backend {
 
     /* Waits for a stream of the host's own. NULL in a backend that uses host memory. */
     fr_status (*await_stream)(frk_device *device, void *stream, fr_error *error);
-    /* These two are finished with the host's memory, which may be on the device, on return. */
+    /* These three are finished with the host's memory, which may be on the device, on return. */
     fr_status (*upload)(frk_device *device, void *to, const void *from, size_t bytes,
                         fr_error *error);
+    fr_status (*upload_plane)(frk_device *device, const frk_plane *plane, fr_error *error);
     fr_status (*download)(frk_device *device, void *to, const void *from, size_t bytes,
                           fr_error *error);
     /* Within the device. A NULL source writes zeroes. */
     fr_status (*copy)(frk_device *device, void *to, const void *from, size_t bytes,
                       fr_error *error);
+    fr_status (*convert)(frk_device *device, const frk_conversion *conversion, fr_error *error);
     /* Element i becomes centre + spread * frk_random_weight(seed, i). */
     fr_status (*fill_random)(frk_device *device, void *to, fr_dtype type, size_t count,
                              uint64_t seed, float centre, float spread, fr_error *error);

@@ -38,6 +38,8 @@ FRK_INLINE bool frk_is_in_blocks(frk_format format) {
     return frk_is_packed(format) && format < FRK_FP8_ROW;
 }
 
+FRK_INLINE bool frk_is_in_planes(frk_format format) { return format >= FRK_FP8_ROW; }
+
 FRK_INLINE bool frk_is_fp8(frk_format format) {
     return format == FRK_FP8_ROW || format == FRK_FP8_BLOCK;
 }
@@ -293,7 +295,8 @@ FRK_INLINE void frk_read_unit(frk_format format, const void *row, int32_t column
         return;
     }
     int32_t units = packing.block_columns / FRK_UNIT;
-    const uint8_t *block = (const uint8_t *)row + (size_t)(index / units) * packing.block_bytes;
+    const uint8_t *block =
+        (const uint8_t *)row + (size_t)(index / units) * (size_t)packing.block_bytes;
     if (units == 1) {
         frk_read_small_block(format, block, unit);
     } else if (format == FRK_Q6_K) {
@@ -316,15 +319,21 @@ FRK_INLINE void frk_decode_unit(frk_format format, const frk_unit *unit, float o
  * is stored and with no alignment. */
 FRK_INLINE void frk_decode_row(frk_format format, const void *row, int32_t columns, int32_t first,
                                int32_t count, float *out) {
+    const uint8_t *bytes = (const uint8_t *)row;
+    if (format == FR_FLOAT32) {
+        memcpy(out, bytes + (size_t)first * sizeof *out, (size_t)count * sizeof *out);
+        return;
+    }
+    if (!frk_is_packed(format)) {
+        for (size_t i = 0; i < (size_t)count; i++) {
+            uint16_t half;
+            memcpy(&half, bytes + ((size_t)first + i) * sizeof half, sizeof half);
+            out[i] = format == FR_BFLOAT16 ? frk_from_bfloat16(half) : frk_from_float16(half);
+        }
+        return;
+    }
     float values[FRK_UNIT];
     for (int32_t column = first; column < first + count; column++) {
-        if (!frk_is_packed(format)) {
-            const uint8_t *at = (const uint8_t *)row + (size_t)column * frk_type_size(format);
-            uint16_t half = frk_two_bytes(at);
-            *out++ = format == FR_FLOAT32 ? frk_bits_float(frk_four_bytes(at))
-                                          : frk_load(&half, format, 0);
-            continue;
-        }
         if (column == first || column % FRK_UNIT == 0) {
             frk_unit unit;
             frk_read_unit(format, row, columns, column / FRK_UNIT, &unit);

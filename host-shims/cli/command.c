@@ -14,6 +14,7 @@
 static const flag model_flags[] = {
     {"device", FLAG_TEXT, "NAME", "auto, cpu, cuda or cuda:N"},
     {"dtype", FLAG_TEXT, "NAME", "auto, float32 or bfloat16"},
+    {"quantize", FLAG_TEXT, "NAME", "quantise the weights as they load: fp8, q8_0 or q4_0"},
     {"exact", FLAG_SWITCH, NULL, "on CUDA, make the logits independent of batching"},
     {"threads", FLAG_COUNT, "N", "CPU threads (default: all usable cores)"},
     {"max-context", FLAG_COUNT, "N", "the longest sequence (default: the model's)"},

@@ -1,6 +1,7 @@
 add_library(ferrule_cpu STATIC
-    attention.c backend.c bidirectional.c call.c deltas.c experts.c forward.c heads.c isa.c latent.c
-    linear.c machine.c mamba2.c memory.c pool.c route.c rowwise.c sample.c vector/portable.c)
+    attention.c backend.c bidirectional.c call.c convert.c deltas.c experts.c forward.c heads.c
+    isa.c latent.c linear.c machine.c mamba2.c memory.c pool.c route.c rowwise.c sample.c
+    vector/portable.c)
 target_link_libraries(ferrule_cpu PUBLIC ferrule_kernels Threads::Threads)
 
 # Only these two files may hold wider instructions; isa.c asks the processor before it uses them.

@@ -161,6 +161,8 @@ void cpu_release(frk_device *device, void *address, size_t bytes);
 void cpu_decommit(frk_device *device, void *address, size_t bytes);
 fr_status cpu_commit(frk_device *device, void *address, size_t bytes, fr_error *error);
 fr_status cpu_copy(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error);
+fr_status cpu_copy_plane(frk_device *device, const frk_plane *plane, fr_error *error);
+fr_status cpu_convert(frk_device *device, const frk_conversion *conversion, fr_error *error);
 fr_status cpu_fill_random(frk_device *device, void *to, fr_dtype type, size_t count, uint64_t seed,
                           float centre, float spread, fr_error *error);
 fr_status cpu_measure_bandwidth(frk_device *device, double *bytes_per_second, fr_error *error);

@@ -60,6 +60,17 @@ fr_status cpu_copy(frk_device *device, void *to, const void *from, size_t bytes,
     return FR_OK;
 }
 
+fr_status cpu_copy_plane(frk_device *device, const frk_plane *plane, fr_error *error) {
+    (void)device;
+    (void)error;
+    for (size_t row = 0; row < plane->rows; row++) {
+        char *to = plane->to + row * plane->to_stride;
+        memcpy(to, (const char *)plane->from + row * plane->from_bytes, plane->from_bytes);
+        memset(to + plane->from_bytes, 0, plane->to_bytes - plane->from_bytes);
+    }
+    return FR_OK;
+}
+
 typedef struct fill_job {
     void *to;
     fr_dtype type;

@@ -302,7 +302,7 @@ def test_the_models_warnings_are_python_warnings(smollm2, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"quantize": "int4"}, "quantize is not supported"),
+        ({"quantize": "int4"}, "quantize.*one of none, fp8, q8_0, q4_0"),
         ({"adapter": "other"}, "unknown option adapter"),
         ({"colour": "red"}, "colour"),
         ({"cache_token": 64}, "unknown option cache_token; .*threads.*, cache_tokens"),

@@ -125,7 +125,7 @@ def test_a_bad_config(inspect, variant, changes, message):
 def test_a_quantised_config_is_described_with_a_warning(inspect):
     config = gemma_models.settings_of("31b", quantization_config={"quant_method": "modelopt"})
     (warning,) = inspect(config)["warnings"]
-    assert "quantised checkpoints are not supported" in warning
+    assert "this is the model without it" in warning
 
 
 def test_a_window_that_was_halved_in_saving_gets_a_warning(inspect):

@@ -27,6 +27,16 @@ static fr_status read_layout(incoming *in, const fr_tensor *given, fr_error *err
     }
     in->stored.bytes = strided_bytes(view);
     in->is_strided = given->strides && !strided_is_contiguous(view);
+    if (frk_is_packed(in->stored.type)) {
+        frk_packing packing = frk_packing_of(in->stored.type);
+        if (in->is_strided || view->rank == 0 ||
+            view->shape[view->rank - 1] % packing.block_columns) {
+            return refuse(given, "is of a type in blocks, but not dense rows of whole blocks",
+                          error);
+        }
+        in->stored.bytes =
+            in->stored.bytes / (size_t)packing.block_columns * (size_t)packing.block_bytes;
+    }
     return given->data || in->stored.bytes == 0 ? FR_OK : refuse(given, "has no data", error);
 }
 
@@ -78,23 +88,20 @@ void host_copy_release(host_copy *copy) {
     file_unmap(&copy->gathered);
 }
 
-fr_status incoming_fill(const incoming *in, size_t offset, size_t bytes, tensor target, device on,
-                        fr_error *error) {
-    incoming range = *in;
-    range.stored.data += offset;
-    range.stored.bytes = bytes;
-    target.stored = &range.stored;
-    target.stored_type = range.stored.type;
+fr_status incoming_fill(const incoming *in, size_t offset, size_t bytes, tensor target,
+                        tensor_filler *filler, fr_error *error) {
+    host_copy copy = {.tensor = *in};
+    copy.tensor.stored.data += offset;
+    copy.tensor.stored.bytes = bytes;
+    target.stored = &copy.tensor.stored;
     target.pieces = NULL;
     target.mapped = false;
-    if (in->on_device && tensor_is_stored_as_needed(&target) && !target.zero_rows) {
-        return on.backend->upload(on.handle, target.data, range.stored.data, bytes, error);
-    }
-    host_copy copy;
-    fr_status status = incoming_to_host(&range, on, &copy, error);
+    incoming range = copy.tensor;
+    fr_status status = tensor_is_read_by_host(&target)
+                           ? incoming_to_host(&range, filler->on, &copy, error)
+                           : FR_OK;
     if (status == FR_OK) {
-        target.stored = &copy.tensor.stored;
-        status = tensor_fill(&target, on, error);
+        status = tensor_fill(filler, &target, error);
     }
     host_copy_release(&copy);
     return status;
@@ -106,14 +113,22 @@ typedef union element {
 } element;
 
 static float value_at(const stored_tensor *stored, size_t index) {
-    element aligned;
-    size_t size = frk_type_size(stored->type);
-    memcpy(&aligned, stored->data + index * size, size == 4 ? 4 : 2);
-    return frk_load(&aligned, stored->type, 0);
+    float value;
+    frk_decode_row(stored->type, stored->data + index * frk_type_size(stored->type), 1, 0, 1,
+                   &value);
+    return value;
+}
+
+static bool is_plain(const stored_tensor *stored) {
+    return stored->type && !frk_is_packed(stored->type);
 }
 
 static bool have_equal_values(const stored_tensor *one, fr_dtype rounded_to,
                               const stored_tensor *other) {
+    if (!is_plain(one) || !is_plain(other)) {
+        return strcmp(one->type_name, other->type_name) == 0 &&
+               memcmp(one->data, other->data, one->bytes) == 0;
+    }
     for (size_t i = 0; i < one->bytes / frk_type_size(one->type); i++) {
         element rounded;
         frk_store(&rounded, rounded_to, 0, value_at(one, i));

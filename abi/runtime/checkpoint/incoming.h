@@ -3,7 +3,7 @@
 #define FERRULE_CHECKPOINT_INCOMING_H
 
 #include "checkpoint/strided.h"
-#include "checkpoint/tensor_table.h"
+#include "checkpoint/tensor_fill.h"
 
 #include <ferrule/host/lifecycle.h>
 
@@ -29,8 +29,8 @@ fr_status incoming_to_host(const incoming *in, device on, host_copy *copy, fr_er
 void host_copy_release(host_copy *copy);
 
 /* Builds the tensor from this range of one that is not strided. */
-fr_status incoming_fill(const incoming *in, size_t offset, size_t bytes, tensor target, device on,
-                        fr_error *error);
+fr_status incoming_fill(const incoming *in, size_t offset, size_t bytes, tensor target,
+                        tensor_filler *filler, fr_error *error);
 
 /* Whether its values, rounded to the type, equal those of `other`, which may be itself. */
 fr_status incoming_equals(const incoming *in, fr_dtype rounded_to, const incoming *other, device on,

@@ -47,13 +47,9 @@ void missing_rows_set_all(missing_rows *missing, const tensor_table *table) {
 
 /* A stack that arrives in pieces is named by the first one that it lacks. */
 static void add_name(name_list *names, const tensor *weight, size_t row) {
-    const char *star = weight->stacked ? strchr(weight->name, '*') : NULL;
-    char piece[MAX_STORED_NAME];
-    if (star) {
-        (void)snprintf(piece, sizeof piece, "%.*s%zu%s", (int)(star - weight->name), weight->name,
-                       row / (size_t)weight->rows, star + 1);
-    }
-    name_list_add(names, star ? piece : weight->name);
+    char name[MAX_STORED_NAME];
+    tensor_piece_name(weight, weight->stacked ? row / (size_t)weight->rows : 0, name);
+    name_list_add(names, name);
 }
 
 name_list missing_rows_names(const missing_rows *missing, const tensor_table *table) {

@@ -16,6 +16,27 @@ typedef enum tensor_class {
     TENSOR_CLASS_COUNT,
 } tensor_class;
 
+typedef struct block_shape {
+    int32_t rows;
+    int32_t columns;
+} block_shape;
+
+typedef enum scales_kind {
+    NOT_SCALES,
+    SCALES_FACTORS,
+    SCALES_DIVISORS, /* the factors are their reciprocals */
+    SCALES_OF_UNITS, /* bytes, which are kept as they are */
+} scales_kind;
+
+/* What makes a weight the scales of another, as scales.h describes. */
+typedef struct weight_scales {
+    scales_kind kind;
+    size_t owner;
+    int32_t rows; /* of each of the owner's matrices */
+    int32_t columns;
+    block_shape block; /* that one scale covers */
+} weight_scales;
+
 typedef struct tensor {
     char *name; /* of the weight that it is, or is derived from; NULL for a constant */
     tensor_class kind;
@@ -33,13 +54,17 @@ typedef struct tensor {
     /* Not 0 for integers, each of which leads from its index to a token below this. They are kept
      * as float32, which holds them exactly. */
     int32_t offsets_within;
-    float *elements; /* of a constant */
-    bool *zero_rows; /* of a delta's factor: which rows arrived as all zeroes. Otherwise NULL */
+    float *elements;     /* of a constant */
+    bool *zero_rows;     /* of a delta's factor: which rows arrived as all zeroes. Otherwise NULL */
+    bool is_quantisable; /* by the host's option */
+    size_t expands;      /* 1 + the packed weight whose device copy this is derived from, or 0 */
+    weight_scales scales;
 
-    fr_dtype stored_type;
+    frk_format stored_type;
     const stored_tensor *stored;  /* NULL for dummy weights */
     const stored_tensor **pieces; /* of a stack whose matrices are stored apart; or NULL */
-    fr_dtype type;                /* on the device */
+    frk_format type;              /* on the device; a packed one is known before loading */
+    size_t row_bytes;             /* on the device */
     char *data;                   /* on the device */
     bool mapped;                  /* data lies in its file */
 } tensor;
@@ -75,6 +100,7 @@ typedef struct tensor_table {
     ARRAY(char *) ignored_patterns;
     ARRAY(spelling) spellings;
     ARRAY(weight_alias) aliases;
+    block_shape fp8_block;
     tensor_region regions[TENSOR_CLASS_COUNT];
     size_t mapped_bytes; /* of weights that are used where they lie in their file */
 } tensor_table;
@@ -89,18 +115,24 @@ size_t tensor_elements(const tensor *each);
 /* Over all its matrices. A vector has one. */
 size_t tensor_rows(const tensor *each);
 
+/* Of one row, in the type that it is held in or else stored in, and in the stored layout. */
+size_t tensor_nominal_row_bytes(const tensor *each);
+
+/* Where a row starts on the device, or NULL before loading. For scales, the row is a matrix's
+ * first, and this is the owner's. */
+char *tensor_row_data(const tensor *each, size_t row);
+
+bool tensor_may_be_packed(const tensor *each);
+
+/* Its name, with an index in the place of a stack's "*". */
+void tensor_piece_name(const tensor *each, size_t piece, char name[MAX_STORED_NAME]);
+
 /* Checks the shape, and that the type is one that can be loaded. */
 fr_status tensor_check_stored(const tensor *wanted, const stored_tensor *stored, fr_error *error);
 
 bool tensor_table_ignores(const tensor_table *table, const char *name);
 
-/* Whether its stored bytes are those that the device needs. */
-bool tensor_is_stored_as_needed(const tensor *each);
-
-/* Builds `data` from `stored`, as loading does. Token offsets with no `data` are only checked. */
-fr_status tensor_fill(const tensor *each, device on, fr_error *error);
-
-/* The checkpoint's tensor for a weight's full name, or NULL. */
+/* The checkpoint's tensor for a weight's full name, or its codes, or NULL. */
 const stored_tensor *tensor_table_find_stored(const tensor_table *table, const checkpoint *files,
                                               const char *name);
 
@@ -125,6 +157,6 @@ void tensor_table_forget_files(tensor_table *table);
 void tensor_table_unload(tensor_table *table, device on);
 void tensor_table_release(tensor_table *table);
 
-const char *dtype_name(fr_dtype type);
+const char *format_name(frk_format format);
 
 #endif

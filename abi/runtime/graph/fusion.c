@@ -105,6 +105,13 @@ static fused_segment trace_head_steps(const graph *g, node_id id, int32_t head_s
 
 static node_id input_of(const graph *g, node_id id) { return graph_node(g, id)->inputs[0]; }
 
+/* Whether two products can be one. Packed and plain matrices are read in different steps. */
+static bool can_join(const graph *g, node_id one, node_id other) {
+    return input_of(g, one) == input_of(g, other) &&
+           frk_is_packed(graph_tensor(g, graph_node(g, one)->linear.matrix)->type) ==
+               frk_is_packed(graph_tensor(g, graph_node(g, other)->linear.matrix)->type);
+}
+
 static bool fuse_heads(graph *g, const node *attention, int32_t head_size) {
     fused_segment traced[FRK_MAX_SEGMENTS] = {0};
     for (int i = 0; i < (attention->shares_stores ? 1 : FRK_MAX_SEGMENTS); i++) {
@@ -117,7 +124,7 @@ static bool fuse_heads(graph *g, const node *attention, int32_t head_size) {
         }
         fusion fused = {.epilogue = FRK_HEADS, .head_size = head_size};
         for (int j = i; j < FRK_MAX_SEGMENTS; j++) {
-            if (traced[j].linear && input_of(g, traced[j].linear) == input_of(g, anchor)) {
+            if (traced[j].linear && can_join(g, traced[j].linear, anchor)) {
                 anchor = traced[j].linear < anchor ? traced[j].linear : anchor;
                 fused.segments[fused.segment_count++] = traced[j];
                 traced[j].linear = 0;
@@ -139,8 +146,7 @@ static bool fuse_layer_inputs(graph *g, const node *call) {
     for (int32_t i = call->input_count - 1; i >= 0 && fused.segment_count < FRK_MAX_SEGMENTS; i--) {
         node_id id = available(g, call->inputs[i], NODE_DENSE) ? input_of(g, call->inputs[i]) : 0;
         const node *product = available(g, id, NODE_LINEAR);
-        if (product && product->width % HEAD_SIZE == 0 &&
-            (!anchor || input_of(g, id) == input_of(g, anchor))) {
+        if (product && product->width % HEAD_SIZE == 0 && (!anchor || can_join(g, id, anchor))) {
             anchor = anchor && anchor < id ? anchor : id;
             memmove(fused.segments + 1, fused.segments,
                     (size_t)fused.segment_count++ * sizeof *fused.segments);
@@ -155,7 +161,7 @@ static bool fuse_latent_inputs(graph *g, const node *attention) {
     node_id queries = attention->inputs[0];
     node_id compressed = input_of(g, attention->inputs[1]);
     if (!available(g, queries, NODE_LINEAR) || !available(g, compressed, NODE_LINEAR) ||
-        input_of(g, queries) != input_of(g, compressed)) {
+        !can_join(g, queries, compressed)) {
         return true;
     }
     int32_t widths = graph_node(g, queries)->width | graph_node(g, compressed)->width | 64;
@@ -174,7 +180,7 @@ static bool is_activation(const node *n) {
 static bool fuse_gate(graph *g, node_id product, node_id gate, node_id up) {
     const node *activation = available(g, gate, NODE_UNARY);
     if (!is_activation(activation) || !available(g, activation->inputs[0], NODE_LINEAR) ||
-        !available(g, up, NODE_LINEAR) || input_of(g, activation->inputs[0]) != input_of(g, up) ||
+        !available(g, up, NODE_LINEAR) || !can_join(g, activation->inputs[0], up) ||
         activation->width != graph_node(g, up)->width) {
         return true;
     }

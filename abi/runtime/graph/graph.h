@@ -1,7 +1,7 @@
 /* A model's forward pass as the plugin described it, and the passes that prepare it for a device:
  *
- *   graph_build -> graph_attach_pooler -> graph_apply_transforms -> graph_find_demand
- *   -> graph_assign_groups -> graph_fuse -> graph_number_sites -> program.h */
+ *   graph_build -> graph_attach_pooler -> graph_apply_transforms -> graph_choose_formats
+ *   -> graph_find_demand -> graph_assign_groups -> graph_fuse -> graph_number_sites -> program.h */
 #ifndef FERRULE_GRAPH_GRAPH_H
 #define FERRULE_GRAPH_GRAPH_H
 
@@ -294,6 +294,14 @@ json_object *graph_config(const graph *g);
 
 /* Why a prompt may not hold this token, or NULL if it may. */
 const char *graph_token_refusal(const graph *g, int32_t token);
+
+/* Marks the matrices of the graph so far that the host may have quantised: those of products and
+ * experts, but for tables, routers and the head. */
+void graph_mark_quantisable(graph *g);
+
+/* Once the weights are matched. `wanted` is 0, or the format that the host asks for. `left_plain`
+ * lists the matrices whose width that does not fit. */
+fr_status graph_choose_formats(graph *g, frk_format wanted, name_list *left_plain, fr_error *error);
 
 /* Settles the factors of fr_rounded_scale. */
 void graph_round_factors(graph *g, fr_dtype compute);

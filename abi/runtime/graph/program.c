@@ -66,8 +66,7 @@ static frk_view kept_view(program *p, node_id dense) {
 
 static frk_matrix matrix_rows(const program *p, node_id id, int32_t first, int32_t count) {
     const tensor *whole = graph_tensor(p->graph, id);
-    size_t skipped = (size_t)first * (size_t)whole->columns * frk_type_size(whole->type);
-    return (frk_matrix){advance(whole->data, skipped), count, whole->columns, whole->type};
+    return (frk_matrix){tensor_row_data(whole, (size_t)first), count, whole->columns, whole->type};
 }
 
 static frk_norm norm_of(const program *p, node_id id) {
@@ -130,8 +129,7 @@ static frk_stack stack_rows(const program *p, node_id id, int32_t first, int32_t
         return (frk_stack){0};
     }
     const tensor *whole = graph_tensor(p->graph, id);
-    return (frk_stack){matrix_rows(p, id, first, count),
-                       (size_t)whole->rows * (size_t)whole->columns * frk_type_size(whole->type)};
+    return (frk_stack){matrix_rows(p, id, first, count), (size_t)whole->rows * whole->row_bytes};
 }
 
 static frk_experts experts_of(program *p, const node *n, frk_view in, frk_view out) {

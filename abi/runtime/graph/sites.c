@@ -28,8 +28,7 @@ typedef struct factor {
 static factor factor_of(const tensor *weight, int32_t adapter, int32_t first_row) {
     size_t index = weight->stacked ? (size_t)adapter - 1 : 0;
     size_t row = index * (size_t)weight->rows + (size_t)first_row;
-    size_t skipped = row * (size_t)weight->columns * frk_type_size(weight->type);
-    return (factor){weight->data ? weight->data + skipped : NULL, weight->zero_rows + row};
+    return (factor){tensor_row_data(weight, row), weight->zero_rows + row};
 }
 
 static bool are_zero(factor of, int32_t first_row, int32_t rows) {

@@ -1,11 +1,6 @@
 /* How many bytes of weights a step reads. */
 #include "graph/graph.h"
 
-static size_t row_bytes(const tensor *matrix) {
-    return (size_t)matrix->columns *
-           frk_type_size(matrix->type ? matrix->type : matrix->stored_type);
-}
-
 /* Rows of a matrix that two segments share count once. */
 static size_t fusion_bytes(const graph *g, const fusion *fused) {
     size_t bytes = 0;
@@ -18,14 +13,17 @@ static size_t fusion_bytes(const graph *g, const fusion *fused) {
                         other->linear.first_row == product->linear.first_row;
         }
         if (!repeated) {
-            bytes += (size_t)product->width * row_bytes(graph_tensor(g, product->linear.matrix));
+            bytes += (size_t)product->width *
+                     tensor_nominal_row_bytes(graph_tensor(g, product->linear.matrix));
         }
     }
     return bytes;
 }
 
 static size_t matrix_bytes(const graph *g, node_id stack) {
-    return stack ? (size_t)graph_tensor(g, stack)->rows * row_bytes(graph_tensor(g, stack)) : 0;
+    return stack ? (size_t)graph_tensor(g, stack)->rows *
+                       tensor_nominal_row_bytes(graph_tensor(g, stack))
+                 : 0;
 }
 
 weight_traffic graph_traffic(const graph *g, bool of_drafter) {

@@ -1,4 +1,5 @@
 /* fr_model_describe and fr_model_statistics. docs/options.md lists their keys. */
+#include "checkpoint/quantisation.h"
 #include "step/model.h"
 #include "support/boundary.h"
 
@@ -10,13 +11,23 @@ static const char *capture_name(fr_graph_capture capture) {
 static void report_sizes(report *out, const fr_model *model) {
     size_t parameters = 0;
     size_t bytes = 0;
+    size_t by_format[FRK_FORMAT_COUNT] = {0};
     for (size_t i = 0; i < model->table.tensors.count; i++) {
         const tensor *each = &model->table.tensors.items[i];
-        if (each->kind == TENSOR_WEIGHT) {
+        frk_format format = frk_is_packed(each->type) ? each->type : each->stored_type;
+        if (each->kind == TENSOR_WEIGHT && !each->scales.kind) {
             parameters += tensor_elements(each);
-            bytes += tensor_elements(each) * frk_type_size(each->stored_type);
+            by_format[format] += tensor_elements(each);
+            bytes += tensor_rows(each) * frk_row_bytes(format, each->columns);
         }
     }
+    report_open_map(out, "weight_formats");
+    for (frk_format format = FR_FLOAT32; format < FRK_FORMAT_COUNT; format++) {
+        if (by_format[format]) {
+            report_integer(out, format_name(format), (int64_t)by_format[format]);
+        }
+    }
+    report_close(out);
     weight_traffic traffic = graph_traffic(&model->graph, false);
     const char *source = model->files.files.count ? "files" : "absent";
     report_string(out, "weights", model->settings.dummy_weights ? "dummy" : source);
@@ -102,7 +113,7 @@ static void report_group(report *out, const fr_model *model, size_t index) {
     report_integer(out, "bytes_per_token", (int64_t)cache_group_token_bytes(group));
     report_integer(out, "state_bytes", (int64_t)cache_group_state_bytes(group));
     report_integer(out, "block_size", shape->block_size);
-    report_string(out, "dtype", dtype_name(shape->type));
+    report_string(out, "dtype", format_name(shape->type));
     report_integer(out, "split_tokens", shape->split_tokens);
     report_integer(out, "heads_per_task", shape->heads_per_task);
     report_string(out, "graph_capture", capture_name(group->graph_capture));
@@ -185,11 +196,13 @@ static void report_warning(report *out, const char *opening, const char *detail)
 static void report_warnings(report *out, const fr_model *model) {
     report_open_list(out, "warnings");
     report_warning(out, "this model can be inspected but not run: ", model->graph.cannot_run);
-    if (json_find(model->config, "quantization_config")) {
+    if (quantisation_section(model->config) && model->files.files.count == 0) {
         report_string(out, NULL,
-                      "config.json has a quantization_config, and quantised checkpoints are not "
-                      "supported: this is the model without it");
+                      "config.json has a quantization_config, but only the weights say which "
+                      "matrices it covers: this is the model without it");
     }
+    report_warning(out, "these matrices are not quantised, as their width is not whole blocks: ",
+                   model->left_plain.text);
     report_warning(out, "the model does not use these tensors of the checkpoint: ",
                    model->unused_tensors.text);
     report_warning(out, "these settings of generation_config.json are not applied: ",
@@ -241,7 +254,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_string(&out, "plugin_path", model->plugin->path);
     report_integer(&out, "vocabulary", model->vocabulary);
     report_integer(&out, "max_context", model->graph.context);
-    report_string(&out, "dtype", dtype_name(model->settings.backend.compute));
+    report_string(&out, "dtype", format_name(model->settings.backend.compute));
     report_bool(&out, "exact", model->settings.backend.exact);
     report_capabilities(&out, &model->architecture->hooks);
     report_sizes(&out, model);

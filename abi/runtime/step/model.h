@@ -29,6 +29,7 @@ typedef struct model_settings {
     task_choice task;
     frk_settings backend; /* its compute type is the resolved one */
     fr_dtype named_dtype;
+    frk_format quantize; /* 0 keeps the stored formats */
     bool dummy_weights;
     bool graphs;
     bool fuse;
@@ -105,6 +106,7 @@ struct fr_model {
     generation_defaults generation;
     model_rewriter rewriter;
     name_list unused_tensors;
+    name_list left_plain; /* in spite of the option quantize */
     int32_t vocabulary;
 
     pthread_mutex_t tokenizer_lock;

@@ -1,4 +1,5 @@
 /* Opening a model: from a folder to a compiled program, with no device. */
+#include "checkpoint/quantisation.h"
 #include "step/model.h"
 #include "support/boundary.h"
 
@@ -21,15 +22,10 @@ static fr_status read_config(fr_model *model, const char *folder, fr_error *erro
 }
 
 /* Without weights to read, the description has a warning instead. */
-static fr_status check_quantisation(const fr_model *model, fr_error *error) {
-    json_object *quantisation = json_find(model->config, "quantization_config");
-    if (quantisation && model->files.files.count > 0) {
-        return FR_FAIL(error, FR_UNSUPPORTED,
-                       "config.json has a quantization_config (method %s), and quantised "
-                       "checkpoints are not supported",
-                       json_text(json_find(quantisation, "quant_method")));
-    }
-    return FR_OK;
+static fr_status read_quantisation(fr_model *model, fr_error *error) {
+    return model->files.files.count > 0
+               ? quantisation_read(model->folder, model->config, &model->table, error)
+               : FR_OK;
 }
 
 static const char *named_type(json_object *config) {
@@ -41,7 +37,7 @@ static fr_dtype configured_type(const fr_model *model) {
     const char *name = named_type(model->config);
     name = name ? name : named_type(graph_config(&model->graph));
     for (fr_dtype type = FR_FLOAT32; name && type <= FR_BFLOAT16; type++) {
-        if (strcmp(name, dtype_name(type)) == 0) {
+        if (strcmp(name, format_name(type)) == 0) {
             return type;
         }
     }
@@ -63,7 +59,8 @@ static bool is_mostly_float32(const tensor_table *table) {
     for (size_t i = 0; i < table->tensors.count; i++) {
         const tensor *each = &table->tensors.items[i];
         if (each->kind == TENSOR_WEIGHT && each->rows) {
-            elements[each->stored_type == FR_FLOAT32] += tensor_elements(each);
+            elements[each->stored_type == FR_FLOAT32 && !frk_is_packed(each->type)] +=
+                tensor_elements(each);
         }
     }
     return elements[true] >= elements[false];
@@ -87,7 +84,7 @@ static fr_status choose_dtype(fr_model *model, fr_error *error) {
     if (!allowed) {
         return FR_FAIL(error, FR_UNSUPPORTED,
                        "the plugin %s does not allow dtype %s for this model",
-                       model->plugin->entry.name, dtype_name(type));
+                       model->plugin->entry.name, format_name(type));
     }
     model->settings.backend.compute = type;
     return FR_OK;
@@ -126,7 +123,7 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     if (!model->settings.dummy_weights) {
         FR_TRY(checkpoint_open(model->folder, &model->files, error));
     }
-    FR_TRY(check_quantisation(model, error));
+    FR_TRY(read_quantisation(model, error));
     model->graph = (graph){.runtime = model->runtime,
                            .config = model->config,
                            .config_name = "config.json",
@@ -139,6 +136,7 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
         return FR_FAIL(error, FR_UNSUPPORTED, "%s", model->graph.cannot_run);
     }
     model->vocabulary = model->graph.vocabulary;
+    graph_mark_quantisable(&model->graph);
     FR_TRY(pooler_attach(model, error));
     FR_TRY(generation_read(model->folder, model->config, graph_config(&model->graph),
                            model->vocabulary, &model->generation, error));
@@ -147,6 +145,8 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     FR_TRY(add_taps(model, error));
     FR_TRY(drafter_attach(model, error));
     FR_TRY(match_weights(model, error));
+    FR_TRY(
+        graph_choose_formats(&model->graph, model->settings.quantize, &model->left_plain, error));
     FR_TRY(choose_dtype(model, error));
     FR_TRY(rewriter_attach(model, error));
     return compile(model, error);

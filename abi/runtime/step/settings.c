@@ -27,6 +27,8 @@ static void read_device(options_reader *reader, model_settings *settings) {
 fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_error *error) {
     static const char *const dtype_names[] = {"auto", "float32", "bfloat16", NULL};
     static const fr_dtype dtypes[] = {FR_DTYPE_DEFAULT, FR_FLOAT32, FR_BFLOAT16};
+    static const char *const format_names[] = {"none", "fp8", "q8_0", "q4_0", NULL};
+    static const frk_format formats[] = {0, FRK_FP8_ROW, FRK_Q8_0, FRK_Q4_0};
     static const char *const instruction_sets[] = {"auto", "portable", "avx2", "avx512", NULL};
     static const char *const tasks[] = {"auto", "generate", "embed", NULL};
     options_reader r;
@@ -34,6 +36,7 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     read_device(&r, settings);
     settings->task = (task_choice)options_choice(&r, "task", tasks);
     settings->named_dtype = dtypes[options_choice(&r, "dtype", dtype_names)];
+    settings->quantize = formats[options_choice(&r, "quantize", format_names)];
     settings->backend.exact = options_bool(&r, "exact", false);
     settings->backend.threads = options_integer(&r, "threads", 1, MAX_THREADS, 0);
     settings->backend.cpu_isa = instruction_sets[options_choice(&r, "cpu_isa", instruction_sets)];

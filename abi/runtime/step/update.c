@@ -7,10 +7,6 @@
 
 enum { UNMAPPED_ALIGNMENT = 256 };
 
-static size_t row_bytes(const tensor *weight, fr_dtype type) {
-    return (size_t)weight->columns * frk_type_size(type);
-}
-
 static fr_status prepare(fr_model *model, fr_error *error) {
     model_lifecycle *life = &model->lifecycle;
     const tensor_table *table = &model->table;
@@ -114,35 +110,42 @@ typedef struct update {
     size_t *bringers;       /* for each weight, 1 + the latest tensor that is all of it */
     name_list *unused;      /* NULL unless the tensors are a checkpoint */
     missing_rows uncovered; /* by that checkpoint */
+    tensor_filler filler;
 } update;
 
-static fr_status check_offsets(const incoming *in, tensor target, device on, fr_error *error) {
+static fr_status check_offsets(const incoming *in, tensor target, tensor_filler *filler,
+                               fr_error *error) {
     host_copy copy;
     target.data = NULL;
-    fr_status status = incoming_to_host(in, on, &copy, error);
+    fr_status status = incoming_to_host(in, filler->on, &copy, error);
     if (status == FR_OK) {
-        status = incoming_fill(&copy.tensor, 0, in->stored.bytes, target, on, error);
+        status = incoming_fill(&copy.tensor, 0, in->stored.bytes, target, filler, error);
     }
     host_copy_release(&copy);
     return status;
 }
 
-/* A weight keeps the type that it was loaded in. Only a model that computes in bfloat16 rounds. */
-static fr_status check_values(const fr_model *model, const incoming *in, const tensor *weight,
+/* A weight keeps the type that it was loaded in. Only a model that computes in bfloat16 rounds, and
+ * only a weight that was quantised as it was loaded is quantised again. */
+static fr_status check_values(update *work, const incoming *in, const tensor *weight,
                               fr_error *error) {
     if (weight->offsets_within) {
-        return check_offsets(in, *weight, model->device, error);
+        return check_offsets(in, *weight, &work->filler, error);
     }
-    bool fits = weight->type == FR_FLOAT32 || weight->type == in->stored.type ||
-                weight->type == model->settings.backend.compute;
-    if (!fits) {
-        FR_TRY(incoming_equals(in, weight->type, in, model->device, &fits, error));
+    frk_format given = in->stored.type;
+    bool fits = weight->type == FR_FLOAT32 || weight->type == given ||
+                frk_is_in_planes(weight->stored_type);
+    if (!fits && frk_is_packed(weight->type)) {
+        fits = !frk_is_packed(weight->stored_type) && !frk_is_packed(given);
+    } else if (!fits && !frk_is_packed(given)) {
+        fits = weight->type == work->model->settings.backend.compute;
+        FR_TRY(fits ? FR_OK : incoming_equals(in, weight->type, in, work->filler.on, &fits, error));
     }
     return fits ? FR_OK
                 : FR_FAIL(error, FR_BAD_FILE,
                           "the tensor %s is %s, but the model keeps it in %s, which cannot hold "
                           "its values",
-                          in->stored.name, dtype_name(in->stored.type), dtype_name(weight->type));
+                          in->stored.name, format_name(given), format_name(weight->type));
 }
 
 /* Two names for one weight, as a tied head and its embedding are, must agree. The second is then
@@ -187,7 +190,7 @@ static fr_status check_tensor(update *work, size_t index, fr_error *error) {
         expected.stacked = match.piece < 0 ? expected.stacked : 0;
         expected.pieces = NULL;
         FR_TRY(tensor_check_stored(&expected, &in->stored, error));
-        FR_TRY(check_values(model, in, at.weight, error));
+        FR_TRY(check_values(work, in, at.weight, error));
         FR_TRY(at.is_whole && match.count == 1 ? check_tie(work, index, at.index, error) : FR_OK);
         if (work->unused) {
             mark(&work->uncovered, at, false);
@@ -218,58 +221,61 @@ static fr_status check_all(update *work, fr_error *error) {
     return FR_OK;
 }
 
-static fr_status write_derived(const fr_model *model, const incoming *in, const tensor *weight,
+static fr_status write_derived(update *work, const incoming *in, const tensor *weight,
                                fr_error *error) {
-    for (size_t i = 0; i < model->table.tensors.count; i++) {
-        tensor derived = model->table.tensors.items[i];
-        if (derived.kind != TENSOR_DERIVED || strcmp(derived.name, weight->name) != 0) {
+    const tensor_table *table = &work->model->table;
+    for (size_t i = 0; i < table->tensors.count; i++) {
+        tensor derived = table->tensors.items[i];
+        if (derived.kind != TENSOR_DERIVED || derived.expands ||
+            strcmp(derived.name, weight->name) != 0) {
             continue;
         }
         size_t offset = 0;
         size_t bytes = in->stored.bytes;
         if (derived.source_rows && !derived.transposed) { /* so that only its row is fetched */
-            bytes = row_bytes(weight, in->stored.type);
+            bytes /= (size_t)derived.source_rows;
             offset = (size_t)derived.source_row * bytes;
             derived.source_row = 0;
         }
-        FR_TRY(incoming_fill(in, offset, bytes, derived, model->device, error));
+        FR_TRY(incoming_fill(in, offset, bytes, derived, &work->filler, error));
     }
     return FR_OK;
 }
 
-static fr_status write_rows(const fr_model *model, const incoming *in, placement at,
-                            fr_error *error) {
+static fr_status write_rows(update *work, const incoming *in, placement at, fr_error *error) {
     if (at.is_whole) {
-        FR_TRY(write_derived(model, in, at.weight, error));
-        return incoming_fill(in, 0, in->stored.bytes, *at.weight, model->device, error);
+        FR_TRY(write_derived(work, in, at.weight, error));
+        return incoming_fill(in, 0, in->stored.bytes, *at.weight, &work->filler, error);
     }
-    size_t from_bytes = row_bytes(at.weight, in->stored.type);
+    size_t from_bytes = in->stored.bytes / (at.runs * at.from_stride);
     for (size_t run = 0; run < at.runs; run++) {
         size_t row = at.first_to + run * at.to_stride;
         tensor part = *at.weight;
         part.stacked = 0;
         part.rows = (int32_t)at.run_rows;
-        part.data += row * row_bytes(&part, part.type);
+        part.data = tensor_row_data(at.weight, row);
         part.zero_rows = part.zero_rows ? part.zero_rows + row : NULL;
         FR_TRY(incoming_fill(in, (at.first_from + run * at.from_stride) * from_bytes,
-                             at.run_rows * from_bytes, part, model->device, error));
+                             at.run_rows * from_bytes, part, &work->filler, error));
     }
     return FR_OK;
 }
 
-static fr_status write_tensor(fr_model *model, const incoming *in, name_match match,
-                              fr_error *error) {
+static fr_status write_tensor(update *work, const incoming *in, name_match match, fr_error *error) {
+    fr_model *model = work->model;
     for (size_t i = 0; i < match.count; i++) {
         placement at = place(model, match, i);
+        size_t owner = at.weight->scales.kind ? at.weight->scales.owner : at.index;
         mark(&model->lifecycle.missing, at, true);
         leave_file(model, at.index, !at.is_whole);
-        FR_TRY(write_rows(model, in, at, error));
+        FR_TRY(write_rows(work, in, at, error));
+        FR_TRY(tensor_table_expand(&model->table, owner, model->device, error));
         mark(&model->lifecycle.missing, at, false);
     }
     return FR_OK;
 }
 
-static fr_status write_all(const update *work, fr_error *error) {
+static fr_status write_all(update *work, fr_error *error) {
     fr_model *model = work->model;
     FR_TRY(model_settle(model, error));
     if (work->unused) {
@@ -282,7 +288,7 @@ static fr_status write_all(const update *work, fr_error *error) {
         bool gathers = in->is_strided && work->matches[i].count;
         fr_status status = gathers ? incoming_to_host(in, model->device, &copy, error) : FR_OK;
         if (status == FR_OK) {
-            status = write_tensor(model, &copy.tensor, work->matches[i], error);
+            status = write_tensor(work, &copy.tensor, work->matches[i], error);
         }
         host_copy_release(&copy);
         FR_TRY(status);
@@ -306,12 +312,14 @@ fr_status lifecycle_replace(fr_model *model, const incoming *tensors, size_t cou
                    count,
                    calloc(count + 1, sizeof *work.matches),
                    calloc(model->table.tensors.count + 1, sizeof *work.bringers),
-                   unused};
+                   unused,
+                   .filler = {model->device}};
     fr_status status =
         work.matches && work.bringers ? check_all(&work, error) : FR_FAIL_MEMORY(error);
     if (status == FR_OK && extent == CHECK_AND_CHANGE) {
         status = write_all(&work, error);
     }
+    tensor_filler_release(&work.filler);
     missing_rows_release(&work.uncovered);
     free(work.bringers);
     free(work.matches);

@@ -37,6 +37,17 @@ static void print_embedding(const json_object *embedding) {
     }
 }
 
+static void print_formats(const json_object *model) {
+    json_object *formats = tree_get(model, "weight_formats");
+    const char *label = "formats";
+    json_object_iter format;
+    json_object_object_foreachC(formats, format) {
+        print_line("%-16s%s: %.3g%% of the parameters", label, format.key,
+                   100 * json_object_get_double(format.val) / tree_real(model, "parameters"));
+        label = "";
+    }
+}
+
 static void print_summary(const json_object *model) {
     double parameters = tree_real(model, "parameters");
     bool billions = parameters >= 1e9;
@@ -49,6 +60,7 @@ static void print_summary(const json_object *model) {
                format_bytes(tree_real(model, "weight_bytes")).text, tree_text(model, "weights"),
                tree_get(model, "embedding") ? "" : "decode ",
                format_bytes(tree_real(model, "decode_bytes")).text);
+    print_formats(model);
     print_line("%-16s%s%s", "dtype", tree_text(model, "dtype"),
                tree_bool(model, "exact") ? ", exact" : "");
     print_line("%-16s%s", "vocabulary", tree_text(model, "vocabulary"));

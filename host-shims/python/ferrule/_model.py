@@ -467,7 +467,7 @@ def load(
     exact: bool = False,
     threads: int | None = None,
     plugins: Sequence[PathName] = (),
-    quantize: None = None,
+    quantize: str | None = None,
     dummy_weights: bool = False,
     memory_fraction: float | None = None,
     draft: PathName | None = None,
@@ -485,7 +485,6 @@ def load(
     `recogniser(samples, rate)` returns the text of mono audio, in the place of the model's own
     choice. Further keywords are the runtime's other model and engine options.
     """
-    _settings.refuse_unsupported(quantize=quantize)
     if recogniser is not None and not callable(recogniser):
         raise _arguments.wrong_type("recogniser", "a function of samples and rate", recogniser)
     options.update(
@@ -493,6 +492,7 @@ def load(
         dtype=dtype,
         exact=exact,
         threads=threads,
+        quantize=quantize,
         dummy_weights=dummy_weights,
         memory_fraction=memory_fraction,
         draft=_hub.resolve_drafter(draft, weights=not dummy_weights),

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from ferrule import _abi, _arguments, _audio
-from ferrule._abi import Status, fr_request, fr_sampling
+from ferrule._abi import fr_request, fr_sampling
 from ferrule._errors import Error
 
 
@@ -52,12 +52,6 @@ _POSITIONAL_SETTINGS = (
     "prompt_logprobs",
     "adapter",
 )
-
-
-def refuse_unsupported(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise Error(f"{name} is not supported by this version of Ferrule", Status.UNSUPPORTED)
 
 
 def by_name(

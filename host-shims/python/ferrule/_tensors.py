@@ -18,6 +18,8 @@ _HOST_DEVICES = (1, 3)  # DLPack's plain and pinned memory
 _CUDA_DEVICES = (2, 13)  # and its device and managed memory
 _DEFAULT_STREAM = 1  # to DLPack and to CUDA alike
 _DLPACK_KINDS = {0: "I", 1: "U", 2: "F", 4: "BF"}
+_DLPACK_TYPES = {10: "F8_E4M3", 14: "F8_E8M0"}
+_NUMPY_TYPES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
 
 
 class _DLTensor(ctypes.Structure):
@@ -49,7 +51,7 @@ def _from_numpy(array: npt.NDArray[Any]) -> tuple[fr_tensor, object]:
     spelled = f"{kind}{8 * size}" if kind in "FIU" else array.dtype.name
     tensor = fr_tensor(
         rank=array.ndim,
-        type=b"BF16" if array.dtype.name == "bfloat16" else spelled.encode(),
+        type=_NUMPY_TYPES.get(array.dtype.name, spelled).encode(),
         data=array.ctypes.data,
         shape=(c_int64 * array.ndim)(*array.shape),
         strides=(c_int64 * array.ndim)(*(step // size for step in array.strides)),
@@ -71,9 +73,10 @@ def _from_dlpack(name: str, array: Any) -> tuple[fr_tensor, object]:
     if not on_device and device not in _HOST_DEVICES:
         raise Error(f"the tensor {name} is neither in host memory nor in CUDA memory")
     kind = _DLPACK_KINDS.get(given.code) if given.lanes == 1 else None
+    spelled = f"{kind}{given.bits}" if kind else f"DLPack's type {given.code}"
     tensor = fr_tensor(
         rank=given.ndim,
-        type=(f"{kind}{given.bits}" if kind else f"DLPack's type {given.code}").encode(),
+        type=_DLPACK_TYPES.get(given.code, spelled).encode(),
         data=(given.data or 0) + given.byte_offset,
         shape=given.shape,
         strides=given.strides,

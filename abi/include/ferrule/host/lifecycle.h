@@ -32,7 +32,9 @@ typedef struct fr_tensor {
     uint32_t struct_size;
     int32_t rank;
     const char *name;
-    const char *type; /* as safetensors spells it: "F32", "F16", "BF16", "I64" or "I32" */
+    /* As safetensors spells it, such as "BF16", "F8_E4M3" or "I64". Or as GGUF does, such as
+     * "Q4_K", for dense rows of its blocks; the shape still counts weights. */
+    const char *type;
     const void *data;
     const int64_t *shape;
     /* In elements, and not negative; that of a dimension of size 1 is not read. NULL is row-major.

@@ -1,0 +1,16 @@
+/* What a folder's configs say of how its weights were quantised. */
+#ifndef FERRULE_CHECKPOINT_QUANTISATION_H
+#define FERRULE_CHECKPOINT_QUANTISATION_H
+
+#include "checkpoint/tensor_table.h"
+#include "support/json.h"
+
+/* Refuses a method that cannot be honoured. Otherwise tells the table the shape of FP8's blocks,
+ * and to ignore the scales of activations and of the cache, which are never quantised to them. */
+fr_status quantisation_read(const char *folder, json_object *config, tensor_table *table,
+                            fr_error *error);
+
+/* config.json's own section, or NULL. */
+json_object *quantisation_section(json_object *config);
+
+#endif
