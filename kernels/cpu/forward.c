@@ -151,9 +151,8 @@ fr_status cpu_warm_up(frk_device *device, bool may_capture, fr_error *error) {
         const frk_op *op = &device->program->ops[i];
         for (int32_t s = 0; op->kind == FRK_OP_LINEAR && s < op->linear.segment_count; s++) {
             const frk_matrix *weight = &op->linear.segments[s].weight;
-            size_t elements = (size_t)weight->rows * (size_t)weight->columns;
-            cpu_pool_run(device->pool, touch_pages, weight->data,
-                         elements * frk_type_size(weight->type), (size_t)1 << 20);
+            size_t bytes = (size_t)weight->rows * frk_row_bytes(weight->type, weight->columns);
+            cpu_pool_run(device->pool, touch_pages, weight->data, bytes, (size_t)1 << 20);
         }
     }
     return FR_OK;

@@ -33,6 +33,9 @@ typedef struct cpu_product {
      * most max_chunk, and a multiple of CPU_LINE_FLOATS unless it is the whole width. */
     int32_t chunk;
     bool accumulate; /* sums holds the result of earlier chunks */
+    /* Packed weights are given as whole rows of `columns`, and used from `first_column`. */
+    int32_t first_column;
+    int32_t columns;
 } cpu_product;
 
 /* sums[r] += shares[r][i] * values[i], for each i in order. The width is a multiple of 8. */

@@ -85,8 +85,8 @@ static void stage_span(const linear_job *job, staging *staged, int32_t column, i
 
 static cpu_stored stored_weights(const frk_matrix *matrix, panel part, int32_t column,
                                  int32_t width) {
-    size_t size = frk_type_size(matrix->type);
-    size_t stride = (size_t)matrix->columns * size;
+    size_t size = frk_is_packed(matrix->type) ? 0 : frk_type_size(matrix->type);
+    size_t stride = frk_row_bytes(matrix->type, matrix->columns);
     return (cpu_stored){
         .data = (const char *)matrix->data + (size_t)part.first * stride + (size_t)column * size,
         .stride = stride,
@@ -112,6 +112,8 @@ static void multiply_panel(const linear_job *job, staging *staged, panel part) {
                 .rows = staged->rows,
                 .chunk = job->chunk,
                 .accumulate = column > 0,
+                .first_column = column,
+                .columns = matrix->columns,
             });
         }
     }

@@ -60,11 +60,10 @@ static void embed_row(const cpu_run *run, int32_t row) {
     if (op->by_count) {
         entry = (size_t)op->padding + (size_t)count_of(run, row, op->padding);
     }
-    size_t width = (size_t)op->table.columns;
-    float *out = cpu_view_row(run, &op->out, row);
-    for (size_t i = 0; i < width; i++) {
-        out[i] = frk_load(op->table.data, op->table.type, entry * width + i);
-    }
+    int32_t width = op->table.columns;
+    const char *stored =
+        (const char *)op->table.data + entry * frk_row_bytes(op->table.type, width);
+    frk_decode_row(op->table.type, stored, width, 0, width, cpu_view_row(run, &op->out, row));
 }
 
 static void state_row(const cpu_run *run, int32_t row) {

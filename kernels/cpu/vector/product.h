@@ -133,6 +133,19 @@ INLINE void widen_tile(vec *widened, const weight_tile *tile, fr_dtype type) {
     }
 }
 
+static void unpack_tile(vec *widened, const cpu_product *product, const weight_tile *tile) {
+    const cpu_stored *weights = &product->weights;
+    for (int i = 0; i < TILE_OUTPUTS; i++) {
+        float values[MAX_CHUNK] = {0};
+        size_t row = (size_t)cpu_min(tile->first + i, weights->count - 1);
+        frk_decode_row(weights->type, weights->data + row * weights->stride, product->columns,
+                       product->first_column + tile->column, (int32_t)tile->length, values);
+        for (size_t k = 0; k < tile->length; k += LANES) {
+            widened[k / LANES * TILE_OUTPUTS + (size_t)i] = vec_load(values + k);
+        }
+    }
+}
+
 /* For many rows, where arithmetic sets the pace. Each tile is converted once, into the first-level
  * cache, and the next is prefetched a few lines at a time while the rows pass over this one. */
 INLINE void multiply_widened(const cpu_product *product) {
@@ -142,7 +155,11 @@ INLINE void multiply_widened(const cpu_product *product) {
     for (int32_t first = 0; first < product->weights.count; first += TILE_OUTPUTS) {
         for (int32_t column = 0; column < product->weights.width; column += product->chunk) {
             weight_tile tile = find_tile(product, first, 1, column, TILE_OUTPUTS);
-            WITH_STORED_TYPE(product->weights.type, widen_tile, widened, &tile);
+            if (frk_is_packed(product->weights.type)) {
+                unpack_tile(widened, product, &tile);
+            } else {
+                WITH_STORED_TYPE(product->weights.type, widen_tile, widened, &tile);
+            }
             size_t fetched = 0;
             for (int32_t row = 0; row < product->rows;) {
                 size_t due = bytes_per_row * (size_t)(row + TILE_ROWS);
@@ -157,7 +174,8 @@ INLINE void multiply_widened(const cpu_product *product) {
 
 static void multiply(const cpu_product *given) {
     cpu_product product = *given; /* which no store to the sums can alias */
-    bool widen = product.rows > DIRECT_ROWS || product.weights.width % LANES != 0;
+    bool widen = product.rows > DIRECT_ROWS || product.weights.width % LANES != 0 ||
+                 frk_is_packed(product.weights.type);
     if (product.weights.ahead == 0) {
         product.weights.ahead =
             widen ? TILE_OUTPUTS * (ptrdiff_t)product.weights.stride : STREAM_AHEAD;
