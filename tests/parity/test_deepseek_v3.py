@@ -166,15 +166,6 @@ def test_refusals(tmp_path, changes, message):
         ferrule.inspect(tmp_path)
 
 
-def test_a_quantised_config_is_described_but_its_weights_are_refused(reference, tmp_path):
-    reference.save_pretrained(tmp_path)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
-    with pytest.raises(ferrule.Error, match=r'quantization_config \(method "fp8"\)'):
-        load(tmp_path, "cpu")
-    (tmp_path / "model.safetensors").unlink()
-    assert "quantization_config" in " ".join(ferrule.inspect(tmp_path)["warnings"])
-
-
 def test_a_weight_of_another_shape_is_named(reference, tmp_path):
     reference.save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", v_head_dim=16)

@@ -136,8 +136,8 @@ static fr_dtype convert_on_host(const tensor *each, const stored_tensor *stored,
         return FR_FLOAT32;
     }
     for (size_t i = 0; i < height * width; i++) {
-        uint16_t half;
-        frk_store(&half, each->type, 0, chunk[i]);
+        uint16_t half =
+            each->type == FR_BFLOAT16 ? frk_to_bfloat16(chunk[i]) : frk_to_float16(chunk[i]);
         memcpy((char *)chunk + i * sizeof half, &half, sizeof half);
     }
     return each->type;

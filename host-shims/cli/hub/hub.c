@@ -93,7 +93,8 @@ static fr_status fetch_weights(place where, fr_error *error) {
 static fr_status fetch_model(place where, bool weights, fr_error *error) {
     static const char *const optional[] = {"generation_config.json", "tokenizer.json",
                                            "tokenizer_config.json",  "special_tokens_map.json",
-                                           "chat_template.jinja",    "adapter_index.json"};
+                                           "chat_template.jinja",    "adapter_index.json",
+                                           "hf_quant_config.json"};
     FR_TRY(fetch_required(where, "config.json", error));
     for (size_t i = 0; i < sizeof optional / sizeof *optional; i++) {
         bool found;
