@@ -162,6 +162,7 @@ frk_backend make_table() {
     backend.close = close_device;
     backend.describe = describe;
     add_memory_functions(&backend);
+    add_conversion_functions(&backend);
     add_step_functions(&backend);
     return backend;
 }

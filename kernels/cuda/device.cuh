@@ -42,12 +42,13 @@ struct workspace_parts {
     float *square_sums[2];      // likewise
     char *lowered;              // the first halves of one operation's deltas
     char *blas;
+    uint16_t *expanded; // a part of a packed matrix, for cuBLASLt
     float *adjusted_logits;
 };
 
 // The most of each part that any operation needs.
 struct workspace_needs {
-    size_t counters, partial_bytes, staged_elements, square_sums, lowered_bytes;
+    size_t counters, partial_bytes, staged_elements, square_sums, lowered_bytes, expanded_elements;
 };
 
 inline void raise_to(size_t &need, size_t amount) { need = std::max(need, amount); }
@@ -147,6 +148,7 @@ struct carver {
 };
 
 void add_memory_functions(frk_backend *backend);
+void add_conversion_functions(frk_backend *backend);
 void add_step_functions(frk_backend *backend);
 void forget_program(frk_device *device);
 

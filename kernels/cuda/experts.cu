@@ -205,12 +205,14 @@ __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ ex
 bool runs_on_tensor_cores(const frk_device *device, const frk_experts &op) {
     auto suits = [](const frk_stack &stack) {
         const frk_matrix &matrix = stack.first;
-        return !matrix.data ||
-               (matrix.type == FR_BFLOAT16 && matrix.columns % 8 == 0 && stack.stride % 16 == 0 &&
-                reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0);
+        bool is_aligned =
+            matrix.columns % 8 == 0 && stack.stride % 16 == 0 && starts_on_16_bytes(matrix.data);
+        return is_aligned && (matrix.type == FR_BFLOAT16 || frk_is_packed(matrix.type));
     };
-    return device->settings.compute == FR_BFLOAT16 && suits(op.gate) && suits(op.up) &&
-           suits(op.down);
+    bool gate_suits =
+        !op.gate.first.data ||
+        (suits(op.gate) && frk_is_packed(op.gate.first.type) == frk_is_packed(op.up.first.type));
+    return device->settings.compute == FR_BFLOAT16 && gate_suits && suits(op.up) && suits(op.down);
 }
 
 // Every expert that is chosen may end in a tile with one place.
@@ -231,7 +233,9 @@ expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_
     expert_part part = {0, rows, op.count, op.routing.width / 2};
     int32_t choices = rows * part.chosen;
     bool crowded = rows > least_part_rows && choices > op.count * (short_tile_rows / 2);
-    part.tile_rows = on_tensor_cores && crowded ? tall_tile_rows : short_tile_rows;
+    bool is_packed = frk_is_packed(op.up.first.type) || frk_is_packed(op.down.first.type);
+    int32_t tall_rows = is_packed ? tall_packed_tile_rows : tall_tile_rows;
+    part.tile_rows = on_tensor_cores && crowded ? tall_rows : short_tile_rows;
     part.tile_count = most_tiles(choices, op.count, part.tile_rows);
     part.tiles = block.take<expert_tile>(most_tiles(choices, op.count, short_tile_rows));
     part.places = block.take<int32_t>(choices);

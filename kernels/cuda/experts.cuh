@@ -9,7 +9,8 @@
 #include "pass.cuh"
 
 constexpr int short_tile_rows = 16;
-constexpr int tall_tile_rows = 128; // on tensor cores only
+constexpr int tall_tile_rows = 128;       // on tensor cores only
+constexpr int tall_packed_tile_rows = 64; // if any matrix is packed
 
 // A launch has as many as its rows could need. Those left over have no places.
 struct __align__(16) expert_tile {
@@ -36,7 +37,8 @@ cudaError_t configure_expert_kernels();
 void enqueue_route(pass &p, const frk_route &op);
 void enqueue_experts(pass &p, const frk_experts &op);
 
-// On tensor cores if the input is bfloat16, which the matrices then are too, all in aligned rows.
+// On tensor cores if the input is bfloat16. The matrices then are both that, in aligned rows, or
+// both packed.
 void launch_expert_product(pass &p, const expert_product &product);
 
 #endif

@@ -2,19 +2,27 @@
 // its tile.
 #include "experts.cuh"
 #include "linear_epilogue.cuh"
+#include "packed_steps.cuh"
 #include "swizzle.cuh"
 
 namespace {
 
-// Rows past the end of the matrix repeat the last one, and their sums are dropped.
+struct weight_place {
+    frk_matrix matrix;
+    int32_t feature;
+};
+
 template <int weight_rows>
-__device__ const char *weight_row(const expert_product &a, int32_t expert, int row) {
+__device__ weight_place place_of(const expert_product &a, int32_t expert, int row) {
     int32_t features = a.features_per_block(weight_rows);
     bool second = row >= features;
-    frk_matrix matrix = frk_expert_matrix(second ? &a.second : &a.first, expert);
-    int32_t feature = blockIdx.x * features + (second ? row - features : row);
-    return static_cast<const char *>(matrix.data) +
-           (size_t)min(feature, matrix.rows - 1) * matrix.columns * frk_type_size(matrix.type);
+    return {frk_expert_matrix(second ? &a.second : &a.first, expert),
+            (int32_t)blockIdx.x * features + (second ? row - features : row)};
+}
+
+// Rows past the end of the matrix repeat the last one, and their sums are dropped.
+__device__ int32_t existing_row(const weight_place &at) {
+    return min(at.feature, at.matrix.rows - 1);
 }
 
 // From sums[place in the tile][weight_rows + sum_padding]. A thread takes four features.
@@ -30,6 +38,19 @@ __device__ void finish_tile(const expert_product &a, const expert_tile &tile, co
         float4 y = activate(a.activation, from[0]);
         store_four(a.out.row(tile.first_place + r), a.out.type, feature, a.out.width - feature,
                    features < weight_rows ? y * from[quads] : y);
+    }
+}
+
+// Moves a warp's sums for 16 rows of weights to where finish_tile takes them.
+template <int weight_rows, int row_groups>
+__device__ void store_sums(const float (&values)[row_groups][4], int first_row, int first_weight,
+                           float *sums) {
+    constexpr int stride = weight_rows + sum_padding;
+    int lane = threadIdx.x % 32;
+    float *mine = sums + (first_row + lane % 4 * 2) * stride + first_weight + lane / 4;
+#pragma unroll
+    for (int j = 0; j < row_groups * 4; j++) {
+        mine[(j / 4 * 8 + j % 2) * stride + j % 4 / 2 * 8] = values[j / 4][j % 4];
     }
 }
 
@@ -68,8 +89,10 @@ class step_fetcher {
         }
 #pragma unroll
         for (int sweep = 0; sweep < weight_sweeps; sweep++) {
-            weights[sweep] = weight_row<Shape::weight_rows>(
+            weight_place at = place_of<Shape::weight_rows>(
                 a, tile.expert, sweep * rows_per_sweep + threadIdx.x / chunks);
+            weights[sweep] =
+                static_cast<const char *>(at.matrix.data) + (size_t)existing_row(at) * width * 2;
         }
     }
 
@@ -143,16 +166,9 @@ struct warp_sums {
     }
 
     __device__ void store(float *sums) const {
-        constexpr int stride = Shape::weight_rows + sum_padding;
-        int lane = threadIdx.x % 32;
-        float *mine = sums + (first_row + lane % 4 * 2) * stride + first_weight + lane / 4;
 #pragma unroll
         for (int i = 0; i < Shape::weight_groups; i++) {
-#pragma unroll
-            for (int j = 0; j < Shape::row_groups * 4; j++) {
-                mine[(j / 4 * 8 + j % 2) * stride + i * 16 + j % 4 / 2 * 8] =
-                    values[i][j / 4][j % 4];
-            }
+            store_sums<Shape::weight_rows>(values[i], first_row, first_weight + i * 16, sums);
         }
     }
 };
@@ -190,6 +206,92 @@ __global__ __launch_bounds__(Shape::threads, Shape::resident_blocks) void tensor
     finish_tile<Shape::weight_rows, Shape::threads>(a, tile, sums);
 }
 
+// A warp takes 16 rows of packed weights, and all the tile's rows.
+template <int tile_rows_, int warps, int stages_, int resident_blocks_>
+struct packed_shape {
+    static constexpr int tile_rows = tile_rows_;
+    static constexpr int stages = stages_;
+    static constexpr int resident_blocks = resident_blocks_;
+    static constexpr int threads = 32 * warps;
+    static constexpr int weight_rows = 16 * warps;
+    static constexpr int weight_bytes = warps * most_warp_stage_bytes;
+    static constexpr int stage_bytes = weight_bytes + tile_rows * packed_input_bytes;
+    static constexpr int shared_bytes = stages * stage_bytes;
+    static_assert(tile_rows * (weight_rows + sum_padding) * sizeof(float) <= shared_bytes,
+                  "the sums take the place of the stages");
+};
+
+using short_packed_shape = packed_shape<short_tile_rows, 4, 5, 3>;
+using tall_packed_shape = packed_shape<tall_packed_tile_rows, 8, 2, 2>;
+
+template <typename Shape>
+__global__ __launch_bounds__(Shape::threads, Shape::resident_blocks) void packed_experts_kernel(
+    const __grid_constant__ expert_product a) {
+    extern __shared__ __align__(128) char shared[];
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    expert_tile tile = a.tiles[blockIdx.y];
+    if (tile.places == 0) {
+        return;
+    }
+    int warp = threadIdx.x / 32;
+    weight_place own = place_of<Shape::weight_rows>(a, tile.expert, warp * 16);
+    packed_fetcher fetcher;
+    packed_multiplier multiplier;
+    fetcher.aim(own.matrix, own.feature);
+    multiplier.aim(own.matrix);
+
+    constexpr int rows_per_sweep = Shape::threads / packed_input_chunks;
+    constexpr int sweeps = Shape::tile_rows / rows_per_sweep;
+    int chunk = threadIdx.x % packed_input_chunks;
+    int first_row = threadIdx.x / packed_input_chunks;
+    const char *inputs[sweeps];
+#pragma unroll
+    for (int sweep = 0; sweep < sweeps; sweep++) {
+        int row = first_row + sweep * rows_per_sweep;
+        inputs[sweep] = row < tile.places ? a.in.row(tile.first_place + row) : nullptr;
+    }
+    warp_ring<const char *> ring = {shared + warp * most_warp_stage_bytes, Shape::stage_bytes,
+                                    Shape::stages};
+    int32_t steps = divide_up(a.in.width, packed_step_columns);
+    auto inputs_of = [&](int32_t step) {
+        return shared + step % Shape::stages * Shape::stage_bytes + Shape::weight_bytes;
+    };
+
+    float values[Shape::tile_rows / 8][4] = {};
+#pragma unroll 1
+    for (int32_t step = 1 - Shape::stages; step < steps; step++) {
+        if (step >= 0) {
+            await_copies<Shape::stages - 2>();
+            __syncthreads();
+        }
+        if (int32_t ahead = step + Shape::stages - 1; ahead < steps) {
+            fetcher.fetch({shared_address(ring.first), ring.stage_bytes, ring.stages},
+                          ahead % Shape::stages, ahead);
+            int32_t column = ahead * packed_step_columns + chunk * 8;
+#pragma unroll
+            for (int sweep = 0; sweep < sweeps; sweep++) {
+                if (inputs[sweep]) {
+                    copy_async(shared_address(inputs_of(ahead)) +
+                                   packed_input_offset(first_row + sweep * rows_per_sweep, chunk),
+                               inputs[sweep] + min(column, a.in.width - 8) * 2,
+                               column < a.in.width);
+                }
+            }
+        }
+        commit_copies();
+        if (step >= 0) {
+            multiplier.add_step(ring, step % Shape::stages, step, inputs_of(step), tile.places,
+                                values);
+        }
+    }
+    __syncthreads();
+    float *sums = reinterpret_cast<float *>(shared);
+    store_sums<Shape::weight_rows>(values, 0, warp * 16, sums);
+    __syncthreads();
+    finish_tile<Shape::weight_rows, Shape::threads>(a, tile, sums);
+}
+
 constexpr int general_threads = 256;
 constexpr int general_weight_rows = 64;
 
@@ -220,11 +322,9 @@ __global__ __launch_bounds__(general_threads) void general_experts_kernel(
         inputs[loaded_row][loaded_quad] =
             load_four(input_row, a.in.type, column, a.in.width - column);
         for (int row = loaded_row; row < general_weight_rows; row += rows_per_sweep) {
-            const frk_stack &stack =
-                row < a.features_per_block(general_weight_rows) ? a.first : a.second;
-            weights[row][loaded_quad] =
-                load_four(weight_row<general_weight_rows>(a, tile.expert, row), stack.first.type,
-                          column, a.in.width - column);
+            weight_place at = place_of<general_weight_rows>(a, tile.expert, row);
+            weights[row][loaded_quad] = load_four_weights(matrix_row(at.matrix, existing_row(at)),
+                                                          at.matrix, column, a.in.width - column);
         }
         __syncthreads();
 #pragma unroll
@@ -250,28 +350,41 @@ dim3 grid_for(const expert_product &a, int weight_rows) {
     return dim3(divide_up(a.out.width, a.features_per_block(weight_rows)), a.tile_count);
 }
 
+struct tensor_variant {
+    void (*kernel)(expert_product);
+    int weight_rows, threads, shared_bytes;
+};
+
 template <typename Shape>
-void launch_on_tensor_cores(pass &p, const expert_product &a) {
-    p.launch(tensor_experts_kernel<Shape>, grid_for(a, Shape::weight_rows), Shape::threads,
-             Shape::shared_bytes, a);
+constexpr tensor_variant variant_of(void (*kernel)(expert_product)) {
+    return {kernel, Shape::weight_rows, Shape::threads, Shape::shared_bytes};
 }
+
+// Short and tall, plain and then packed.
+const tensor_variant tensor_variants[] = {
+    variant_of<short_shape>(tensor_experts_kernel<short_shape>),
+    variant_of<tall_shape>(tensor_experts_kernel<tall_shape>),
+    variant_of<short_packed_shape>(packed_experts_kernel<short_packed_shape>),
+    variant_of<tall_packed_shape>(packed_experts_kernel<tall_packed_shape>),
+};
 
 } // namespace
 
 cudaError_t configure_expert_kernels() {
-    cudaError_t result =
-        allow_shared(tensor_experts_kernel<short_shape>, short_shape::shared_bytes);
-    return result != cudaSuccess
-               ? result
-               : allow_shared(tensor_experts_kernel<tall_shape>, tall_shape::shared_bytes);
+    cudaError_t result = cudaSuccess;
+    for (const tensor_variant &each : tensor_variants) {
+        result = result == cudaSuccess ? allow_shared(each.kernel, each.shared_bytes) : result;
+    }
+    return result;
 }
 
 void launch_expert_product(pass &p, const expert_product &a) {
     if (a.in.type != FR_BFLOAT16) {
         p.launch(general_experts_kernel, grid_for(a, general_weight_rows), general_threads, 0, a);
-    } else if (a.tile_rows == short_tile_rows) {
-        launch_on_tensor_cores<short_shape>(p, a);
-    } else {
-        launch_on_tensor_cores<tall_shape>(p, a);
+        return;
     }
+    const tensor_variant &chosen =
+        tensor_variants[2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows)];
+    p.launch(chosen.kernel, grid_for(a, chosen.weight_rows), chosen.threads, chosen.shared_bytes,
+             a);
 }

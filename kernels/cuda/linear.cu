@@ -1,6 +1,7 @@
 // Choosing how a product runs, and the kernels before and after one that is not fused.
 #include "blas.cuh"
 #include "linear_epilogue.cuh"
+#include "packed_steps.cuh"
 
 #include <numeric>
 
@@ -10,6 +11,9 @@ constexpr int finishing_rows = 32;
 constexpr int32_t max_splits = 8;
 constexpr int32_t exact_processors = 128; // in place of the real number, on which no bit may depend
 constexpr size_t most_partial_bytes = size_t{512} << 20;
+// Past this many rows, packed matrices are expanded for cuBLASLt, in parts of about this size.
+constexpr int32_t most_packed_rows = 512;
+constexpr size_t expansion_bytes = size_t{64} << 20;
 
 // Takes the input's sum of squares and, times the gain, its bfloat16 form. Either may be unwanted.
 __global__ __launch_bounds__(staging_threads) void stage_input_kernel(view in, const float *gain,
@@ -59,11 +63,26 @@ __global__ __launch_bounds__(linear_threads, adapted ? 3 : 4) void finish_kernel
     finish_unit<4, 1>(a, unit, sums, facts, false, nullptr, has_deltas ? &plan : nullptr);
 }
 
+bool is_packed(const frk_linear &op) { return frk_is_packed(op.segments[0].weight.type); }
+
 bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
+    auto suits = [&](const frk_segment &s) {
+        return is_packed(op) ? frk_is_packed(s.weight.type) && has_room_for_packed_products(device)
+                             : s.weight.type == FR_BFLOAT16 && starts_on_16_bytes(s.weight.data);
+    };
     return device->settings.compute == FR_BFLOAT16 && op.in.width % 8 == 0 &&
-           std::all_of(op.segments, op.segments + op.segment_count, [](const frk_segment &s) {
-               return s.weight.type == FR_BFLOAT16 && starts_on_16_bytes(s.weight.data);
-           });
+           std::all_of(op.segments, op.segments + op.segment_count, suits);
+}
+
+bool suits_blas(const frk_device *device, const frk_linear &op, int32_t rows) {
+    return runs_on_tensor_cores(device, op) && may_use_blas(device) &&
+           rows > (is_packed(op) ? most_packed_rows : tile_rows);
+}
+
+int32_t features_expanded_at_once(const frk_matrix &matrix) {
+    size_t features = expansion_bytes / (matrix.columns * sizeof(uint16_t));
+    int32_t parts = divide_up(matrix.rows, (int32_t)std::max<size_t>(features, 1));
+    return (int32_t)frk_round_up(divide_up(matrix.rows, parts), tile_features);
 }
 
 // The tensor cores take an input as it is only if it is plain, aligned bfloat16.
@@ -155,10 +174,12 @@ linear_arguments divide_work(const frk_device *device, const frk_linear &op) {
         a.units = divide_up(op.segments[0].weight.rows, tile_features / 2);
     }
     int32_t tiles = a.units * (a.unit_features / tile_features);
-    int32_t steps = divide_up(op.in.width, step_columns);
+    bool on_tensor_cores = runs_on_tensor_cores(device, op);
+    int32_t steps = divide_up(op.in.width, on_tensor_cores && is_packed(op) ? packed_step_columns
+                                                                            : step_columns);
     int32_t processors =
         device->settings.exact ? exact_processors : device->properties.multiProcessorCount;
-    if (runs_on_tensor_cores(device, op)) {
+    if (on_tensor_cores) {
         // A round number of blocks more often ends their stretches where tiles end.
         int32_t blocks = std::max(processors / 8 * 8, 1) * blocks_per_processor;
         a.steps_per_tile = steps;
@@ -234,30 +255,48 @@ void bind_deltas(const pass &p, int32_t index, linear_arguments &a) {
     }
 }
 
-// One call for each run of matrices that lie end to end.
+fr_status run_blas_into(pass &p, const linear_arguments &a, const frk_matrix &matrix,
+                        int32_t first_partial, fr_error *error) {
+    blas_product product = {matrix,
+                            a.in.data + a.first_row * a.in.stride,
+                            (int64_t)(a.in.stride / sizeof(uint16_t)),
+                            a.row_count,
+                            static_cast<char *>(a.partials) +
+                                first_partial * frk_type_size(a.partial_type),
+                            a.partial_stride,
+                            a.partial_type};
+    p.follows_kernel = false;
+    return run_blas(p.device, product, error);
+}
+
+fr_status expand_and_multiply(pass &p, const linear_arguments &a, const frk_matrix &matrix,
+                              int32_t first_partial, fr_error *error) {
+    int32_t at_once = features_expanded_at_once(matrix);
+    for (int32_t first = 0; first < matrix.rows; first += at_once) {
+        frk_matrix part = {matrix_row(matrix, first), std::min(at_once, matrix.rows - first),
+                           matrix.columns, matrix.type};
+        launch_expansion(p, part, p.device->workspace.expanded);
+        part = {p.device->workspace.expanded, part.rows, part.columns, FR_BFLOAT16};
+        FR_TRY(run_blas_into(p, a, part, first_partial + first, error));
+    }
+    return FR_OK;
+}
+
+// One call for each run of plain matrices that lie end to end.
 fr_status multiply_with_blas(pass &p, const linear_arguments &a, fr_error *error) {
     for (int32_t s = 0; s < a.segment_count;) {
-        const segment_arguments &first = a.segments[s];
+        const segment_arguments &first = a.segments[s++];
         frk_matrix joined = first.weight;
-        auto end = [&] {
-            return static_cast<const uint16_t *>(joined.data) +
-                   (size_t)joined.rows * joined.columns;
-        };
-        while (++s < a.segment_count && joined.rows % 8 == 0 &&
-               a.segments[s].weight.data == end()) {
-            joined.rows += a.segments[s].weight.rows;
+        if (frk_is_packed(joined.type)) {
+            FR_TRY(expand_and_multiply(p, a, joined, first.first_partial, error));
+            continue;
         }
-        blas_product product = {joined,
-                                a.in.data + a.first_row * a.in.stride,
-                                (int64_t)(a.in.stride / sizeof(uint16_t)),
-                                a.row_count,
-                                static_cast<char *>(a.partials) +
-                                    first.first_partial * frk_type_size(a.partial_type),
-                                a.partial_stride,
-                                a.partial_type};
-        FR_TRY(run_blas(p.device, product, error));
+        while (s < a.segment_count && joined.rows % 8 == 0 &&
+               a.segments[s].weight.data == matrix_row(joined, joined.rows)) {
+            joined.rows += a.segments[s++].weight.rows;
+        }
+        FR_TRY(run_blas_into(p, a, joined, first.first_partial, error));
     }
-    p.follows_kernel = false;
     return FR_OK;
 }
 
@@ -326,6 +365,11 @@ fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
 
 } // namespace
 
+cudaError_t configure_linear_kernels(const frk_device *device) {
+    cudaError_t result = configure_plain_products(device);
+    return result == cudaSuccess ? configure_packed_products(device) : result;
+}
+
 handover handover_from(const pass &p, int32_t op_index) {
     const frk_program &program = *p.device->program;
     int32_t next = op_index + 1;
@@ -360,6 +404,11 @@ void add_linear_needs(const frk_device *device, const frk_program &program,
         raise_to(needs.square_sums, rows * divide_up(op.in.width, tile_features));
         raise_to(needs.lowered_bytes,
                  lowered_bytes(device, most_rows, has_sites(op) ? op.segment_count : 0));
+        for (int32_t s = 0;
+             is_packed(op) && suits_blas(device, op, most_rows) && s < op.segment_count; s++) {
+            raise_to(needs.expanded_elements,
+                     (size_t)features_expanded_at_once(op.segments[s].weight) * op.in.width);
+        }
     }
 }
 
@@ -372,7 +421,7 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
     bind_deltas(p, op_index, whole);
     whole.partials = p.device->workspace.partials;
     whole.counters = p.device->workspace.counters;
-    if (on_tensor_cores && p.rows() > tile_rows && find_blas(p.device)) {
+    if (suits_blas(p.device, op, p.rows()) && find_blas(p.device)) {
         fr_error cause;
         fr_status status = enqueue_with_blas(p, whole, &cause);
         if (status != FR_UNSUPPORTED) {
@@ -380,8 +429,10 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
         }
     }
     return for_each_launch(p, whole, [&](const linear_arguments &a) {
-        if (on_tensor_cores) {
-            launch_tensor_product(p, a);
+        if (on_tensor_cores && is_packed(op)) {
+            launch_packed_product(p, a);
+        } else if (on_tensor_cores) {
+            launch_plain_product(p, a);
         } else {
             launch_general_product(p, a);
             launch_finish(p, a);

@@ -49,7 +49,8 @@ struct linear_arguments {
     int32_t steps_per_block;
     int32_t unit_features;
     int32_t units;
-    int32_t sum_rows; // how many rows of a unit fit in shared memory
+    int32_t sum_rows;         // how many rows of a unit fit in shared memory
+    int32_t warp_stage_bytes; // of packed matrices
 
     void *partials; // [split][row][partial_stride]
     fr_dtype partial_type;
@@ -84,8 +85,16 @@ cudaError_t configure_cluster_cross_kernel(const frk_device *device);
 // False if that kernel does not suit the step.
 bool try_cluster_cross(pass &p, const frk_cross &op, const handover &next);
 
-// The product and its epilogue in one kernel, for bfloat16 matrices and a bfloat16 input.
-void launch_tensor_product(pass &p, linear_arguments arguments);
+// The product and its epilogue in one kernel, for a bfloat16 input. The matrices are all bfloat16,
+// or all packed.
+cudaError_t configure_plain_products(const frk_device *device);
+void launch_plain_product(pass &p, const linear_arguments &arguments);
+bool has_room_for_packed_products(const frk_device *device); // in shared memory
+cudaError_t configure_packed_products(const frk_device *device);
+void launch_packed_product(pass &p, linear_arguments arguments);
+
+// Writes a dense bfloat16 copy.
+void launch_expansion(pass &p, const frk_matrix &packed, void *to);
 
 // For any types and shapes; leaves partial sums.
 void launch_general_product(pass &p, const linear_arguments &arguments);

@@ -1,5 +1,6 @@
 // The product in float32, for any stored type and shape.
 #include "linear.cuh"
+#include "packed.cuh"
 
 namespace {
 
@@ -20,9 +21,7 @@ __global__ __launch_bounds__(linear_threads) void general_product_kernel(
     int32_t end = min((int32_t)(blockIdx.y + 1) * a.split_columns, matrix.columns);
     int loaded = threadIdx.x / 4;
     int loaded_column = threadIdx.x % 4 * 4;
-    const char *weight_row = static_cast<const char *>(matrix.data) +
-                             (size_t)min(first_feature + loaded, matrix.rows - 1) * matrix.columns *
-                                 frk_type_size(matrix.type);
+    const char *weight_row = matrix_row(matrix, min(first_feature + loaded, matrix.rows - 1));
     const char *input_row = a.in.row(a.first_row + min(first_row + loaded, a.row_count - 1));
     auto store_transposed = [&](float(*tile)[side + 4], float4 quad) {
         tile[loaded_column][loaded] = quad.x;
@@ -36,7 +35,7 @@ __global__ __launch_bounds__(linear_threads) void general_product_kernel(
     float4 sums[4] = {};
     for (int32_t start = blockIdx.y * a.split_columns; start < end; start += depth) {
         int32_t column = start + loaded_column;
-        float4 w = load_four(weight_row, matrix.type, column, end - column);
+        float4 w = load_four_weights(weight_row, matrix, column, end - column);
         float4 x = load_four(input_row, a.in.type, column, end - column);
         x = a.gain ? x * load_four(a.gain, FR_FLOAT32, column, end - column) : x;
         __syncthreads();

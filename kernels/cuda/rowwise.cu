@@ -1,5 +1,6 @@
 // The operations that need no product: one block for each row, unless the kernel says otherwise.
 #include "linear.cuh"
+#include "packed.cuh"
 
 namespace {
 
@@ -19,12 +20,11 @@ __global__ void embed_kernel(frk_matrix table, const int32_t *indices, const int
     if (index < 0) {
         index = sampled ? max(sampled[-1 - index], 0) : 0;
     }
-    const char *from = static_cast<const char *>(table.data) +
-                       (size_t)index * table.columns * frk_type_size(table.type);
+    const char *from = matrix_row(table, index);
 #pragma unroll 4
     for (int32_t i = 4 * threadIdx.x; i < out.width; i += 4 * threads) {
         store_four(out.row(blockIdx.x), out.type, i, out.width - i,
-                   load_four(from, table.type, i, out.width - i));
+                   load_four_weights(from, table, i, out.width - i));
     }
 }
 
@@ -43,12 +43,10 @@ __global__ void embed_by_count_kernel(frk_matrix table, int32_t padding, const i
         count += own[-back] != padding;
     }
     count = warp_reduce(count, add());
-    size_t index = padding + (*own == padding ? 0 : count);
-    const char *from =
-        static_cast<const char *>(table.data) + index * table.columns * frk_type_size(table.type);
+    const char *from = matrix_row(table, padding + (*own == padding ? 0 : count));
     for (int32_t i = threadIdx.x % 32 * 4; i < out.width; i += 4 * 32) {
         store_four(out.row(row), out.type, i, out.width - i,
-                   load_four(from, table.type, i, out.width - i));
+                   load_four_weights(from, table, i, out.width - i));
     }
 }
 

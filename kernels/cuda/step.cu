@@ -33,6 +33,7 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
     }
     parts.lowered = block.take<char>(needs.lowered_bytes);
     parts.blas = block.take<char>(may_use_blas(device) ? blas_workspace_bytes : 0);
+    parts.expanded = block.take<uint16_t>(needs.expanded_elements);
     size_t samplers = std::min(program.max_rows[FRK_OUTPUT_ROWS], max_sampling_blocks);
     parts.adjusted_logits = block.take<float>(samplers * program.logits.width);
     return parts;

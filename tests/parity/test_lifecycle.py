@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -199,6 +200,39 @@ def test_a_live_state_dict_and_a_dummy_start(checkpoints, load, fresh, device, n
         assert outputs(model) == fresh(second)
         model.reload()
         assert outputs(model) == fresh(first)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "q8_0", "q4_0"])
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "moonlight", "switch-lora"])
+def test_what_was_quantised_at_load_is_quantised_again(
+    checkpoints, load, fresh, device, name, quantize
+):
+    first, second = checkpoints(name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "these matrices are not quantised")
+        expected = [fresh(folder, quantize=quantize) for folder in (first, second)]
+        model = load(first, quantize=quantize)
+    assert expected[0] != fresh(first)
+    with model:
+        twice = 2 * list(stored(second).items())
+        random.Random(0).shuffle(twice)
+        for key, tensor in twice:
+            model.update_weights({key: tensor.to(device)})
+        assert outputs(model) == expected[1]
+        model.sleep(2)
+        model.wake()
+        model.reload()
+        assert outputs(model) == expected[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "moonlight"])
+def test_a_quantised_dummy_takes_a_live_state_dict(checkpoints, load, fresh, device, name):
+    first, _ = checkpoints(name)
+    live = transformers.AutoModelForCausalLM.from_pretrained(first, dtype=torch.bfloat16)
+    with load(first, dummy_weights=True, quantize="fp8") as model:
+        assert outputs(model) != fresh(first, quantize="fp8")
+        model.update_weights(live.to(device).state_dict())
+        assert outputs(model) == fresh(first, quantize="fp8")
 
 
 def test_a_dummy_start_finds_its_projector(checkpoints, load, fresh):

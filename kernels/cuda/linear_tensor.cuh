@@ -5,21 +5,22 @@
 // its input is ready. Where blocks share a unit, the last to finish runs the epilogue.
 //
 // Fetching further ahead, into the L2 cache, measured slower at every distance.
+//
+// A class of Steps says how the operands travel through the ring of stages and are multiplied:
+// linear_plain.cu and linear_packed.cu each have one.
+#ifndef FERRULE_CUDA_LINEAR_TENSOR_CUH
+#define FERRULE_CUDA_LINEAR_TENSOR_CUH
+
 #include "delta_fragments.cuh"
 #include "linear_epilogue.cuh"
-#include "swizzle.cuh"
+#include "packed_steps.cuh"
 
 namespace {
 
-constexpr int rows_per_sweep = linear_threads / chunks;
 constexpr int max_stages = 6;
 constexpr int early_delta_steps = 16; // by when the jobs are done
 constexpr int turns_together = 5;     // in a delta's job
 constexpr int short_turns_together = 10;
-
-__host__ __device__ constexpr int stage_bytes(int input_rows) {
-    return (tile_features + input_rows) * row_bytes;
-}
 
 __host__ __device__ int32_t sum_bytes(const linear_arguments &a, int input_rows) {
     int32_t floats = max(a.sum_rows * (a.unit_features + sum_padding),
@@ -66,14 +67,6 @@ __device__ tile_place find_tile(const linear_arguments &a, int32_t tile) {
             tile / tiles_per_unit, tile % tiles_per_unit * tile_features};
 }
 
-// Rows past the end of the matrix repeat the last one, and their sums are dropped.
-__device__ const uint16_t *weight_row(const linear_arguments &a, const tile_place &place, int row) {
-    feature_place at = place_in_unit(a, place.unit, place.offset + row);
-    const frk_matrix &matrix = a.segments[at.segment].weight;
-    return static_cast<const uint16_t *>(matrix.data) +
-           (size_t)min(at.feature, matrix.rows - 1) * a.in.width;
-}
-
 // The epilogue would otherwise wait for each of these in turn to come from memory.
 __device__ void prefetch_vectors(const linear_arguments &a) {
     if (blockIdx.x == 0 && threadIdx.x < a.segment_count) {
@@ -84,113 +77,10 @@ __device__ void prefetch_vectors(const linear_arguments &a) {
     }
 }
 
-// Walks a block's steps and the ring of stages, ahead of the arithmetic.
-struct step_cursor {
-    int32_t left;
-    int32_t column; // of this thread's chunk
-    int stage;
-
-    __device__ step_cursor(const linear_arguments &a, int32_t first_step, int32_t steps)
-        : left(steps),
-          column(first_step % a.steps_per_tile * step_columns + threadIdx.x % chunks * 8),
-          stage(0) {}
-
-    // True on entering the next tile.
-    __device__ bool advance(const linear_arguments &a, int stages) {
-        left--;
-        stage = stage + 1 == stages ? 0 : stage + 1;
-        column += step_columns;
-        bool wraps = column >= a.steps_per_tile * step_columns;
-        column = wraps ? column % step_columns : column;
-        return wraps;
-    }
-};
-
-class weight_fetcher {
-  public:
-    __device__ weight_fetcher(const linear_arguments &a, int32_t first_step, int32_t steps)
-        : at(a, first_step, steps), tile(first_step / a.steps_per_tile) {
-        aim(a);
-    }
-
-    __device__ void fetch(const linear_arguments &a, uint32_t ring, int stage_size, int stages) {
-        if (at.left <= 0) {
-            return;
-        }
-        uint32_t to = ring + at.stage * stage_size +
-                      offset_in_stage(threadIdx.x / chunks, threadIdx.x % chunks);
-#pragma unroll
-        for (int sweep = 0; sweep < sweeps; sweep++) {
-            stream_async(to + sweep * rows_per_sweep * row_bytes,
-                         rows[sweep] + min(at.column, a.in.width - 8), at.column < a.in.width,
-                         policy);
-        }
-        if (at.advance(a, stages)) {
-            tile++;
-            aim(a);
-        }
-    }
-
-  private:
-    __device__ void aim(const linear_arguments &a) {
-        tile_place place = find_tile(a, tile);
-#pragma unroll
-        for (int sweep = 0; sweep < sweeps; sweep++) {
-            rows[sweep] = weight_row(a, place, sweep * rows_per_sweep + threadIdx.x / chunks);
-        }
-    }
-
-    static constexpr int sweeps = tile_features / rows_per_sweep;
-    step_cursor at;
-    int32_t tile;
-    const uint16_t *rows[sweeps];
-    uint64_t policy = streaming_policy();
-};
-
-template <int input_rows>
-__device__ void fetch_inputs(const linear_arguments &a, const work_unit &unit, step_cursor &at,
-                             uint32_t ring, int stages) {
-#pragma unroll
-    for (int first = 0; first < input_rows; first += rows_per_sweep) {
-        int row = first + threadIdx.x / chunks;
-        if (at.left > 0 && row < unit.row_count) {
-            copy_async(ring + at.stage * stage_bytes(input_rows) +
-                           offset_in_stage(tile_features + row, threadIdx.x % chunks),
-                       a.in.data + (a.first_row + unit.first_row + row) * a.in.stride +
-                           min(at.column, a.in.width - 8) * 2,
-                       at.column < a.in.width);
-        }
-    }
-    at.advance(a, stages);
-    commit_copies();
-}
-
-// A warp takes 32 features and one half of each step's columns.
+// Two warps have the sums of the same 32 features, which add up to the whole.
 template <int row_groups>
 struct warp_products {
     float values[2][row_groups][4] = {};
-
-    __device__ void add_step(uint32_t stage) {
-        int lane = threadIdx.x % 32;
-        int feature = threadIdx.x / 32 % 4 * 32 + lane % 16;
-        int chunk = threadIdx.x / 128 * 4;
-        uint4 weights[2][2];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            weights[i / 2][i % 2] = load_matrices(
-                stage + offset_in_stage(feature + i / 2 * 16, chunk + i % 2 * 2 + lane / 16));
-        }
-#pragma unroll
-        for (int group = 0; group < row_groups; group++) {
-            uint4 x = load_matrices(
-                stage + offset_in_stage(tile_features + group * 8 + lane % 8, chunk + lane / 8));
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                multiply_add(values[i][group], weights[i][0], x.x, x.y);
-                multiply_add(values[i][group], weights[i][1], x.z, x.w);
-            }
-        }
-    }
 
     // Adds the two halves, into sums[row][feature].
     __device__ void store(float *sums) const {
@@ -225,7 +115,7 @@ __device__ void publish_tile(const linear_arguments &a, const tile_place &place,
     }
 }
 
-template <int row_groups, bool adapted>
+template <template <int> class Steps, int row_groups, bool adapted>
 __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_product_kernel(
     const __grid_constant__ linear_arguments a, int stages) {
     constexpr int input_rows = row_groups * 8;
@@ -234,7 +124,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
     __shared__ window_adapters window;
     __shared__ down_job job;
     float *sums = reinterpret_cast<float *>(shared);
-    uint32_t ring = shared_address(shared) + sum_bytes(a, input_rows);
+    char *ring = shared + sum_bytes(a, input_rows);
     let_next_kernel_start();
 
     // A spare block is one with no steps.
@@ -258,23 +148,22 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
     }
     find_row_places(a, rows, facts);
 
-    weight_fetcher weights(a, step, end - step);
-    step_cursor inputs(a, step, end - step);
+    Steps<row_groups> operands(a, step, end - step, ring, stages);
     for (int i = 0; i < min(stages - 1, end - step); i++) {
         if (i > 0) {
             pause_between_fetches();
         }
-        weights.fetch(a, ring, stage_bytes(input_rows), stages);
+        operands.fetch_weights(a);
     }
     prefetch_vectors(a);
     wait_for_earlier_kernels();
     for (int i = 0; i < stages - 1; i++) {
-        fetch_inputs<input_rows>(a, rows, inputs, ring, stages);
+        operands.fetch_inputs(a, rows);
     }
     if (takes_jobs) {
         run_jobs<uint16_t, turns_together, short_turns_together>(
             a.deltas, job, sums,
-            {shared + sum_bytes(a, input_rows), block < 0 ? stages * stage_bytes(input_rows) : 0});
+            {ring, block < 0 ? stages * Steps<row_groups>::stage_bytes(a) : 0});
     }
     if (block < 0) {
         return;
@@ -285,24 +174,33 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         int32_t tile = step / a.steps_per_tile;
         int32_t steps = min(end, (tile + 1) * a.steps_per_tile) - step;
         warp_products<row_groups> products;
+        auto add_deltas = [&] {
+            tile_place place = find_tile(a, tile);
+            int32_t split = block - first_block_of(a, tile);
+            int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
+            up_fragments<row_groups> ups = {a.deltas, window, first_row,
+                                            place_in_unit(a, place.unit, offset)};
+            int32_t splits = splits_of(a, tile);
+            ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
+        };
         // In a long stretch, the deltas' trips to memory overlap those of the last steps.
+        constexpr bool early = Steps<row_groups>::keeps_sums_in_place;
         int32_t deltas_after = steps > early_delta_steps ? steps - 4 : steps - 1;
+        operands.begin_tile(a, tile, step);
         for (int32_t i = 0; i < steps; i++) {
             await_all_copies_but(stages - 2);
             __syncthreads();
-            weights.fetch(a, ring, stage_bytes(input_rows), stages);
-            fetch_inputs<input_rows>(a, rows, inputs, ring, stages);
-            products.add_step(ring + stage * stage_bytes(input_rows));
+            operands.fetch_weights(a);
+            operands.fetch_inputs(a, rows);
+            operands.add_step(stage, products);
             stage = stage + 1 == stages ? 0 : stage + 1;
-            if (adapted && i == deltas_after) {
-                tile_place place = find_tile(a, tile);
-                int32_t split = block - first_block_of(a, tile);
-                int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
-                up_fragments<row_groups> ups = {a.deltas, window, first_row,
-                                                place_in_unit(a, place.unit, offset)};
-                int32_t splits = splits_of(a, tile);
-                ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
+            if (adapted && early && i == deltas_after) {
+                add_deltas();
             }
+        }
+        operands.end_tile(products);
+        if (adapted && !early) {
+            add_deltas();
         }
         step += steps;
         products.store(sums);
@@ -329,50 +227,64 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
 
 struct variant {
     void (*kernels[2])(linear_arguments, int); // without deltas, and with
+    int (*stage_bytes)(const linear_arguments &);
     int32_t rows;
 };
 
-template <int row_groups>
+template <template <int> class Steps, int row_groups>
 constexpr variant make_variant() {
-    return {{tensor_product_kernel<row_groups, false>, tensor_product_kernel<row_groups, true>},
+    return {{tensor_product_kernel<Steps, row_groups, false>,
+             tensor_product_kernel<Steps, row_groups, true>},
+            Steps<row_groups>::stage_bytes,
             row_groups * 8};
 }
 
-const variant variants[] = {make_variant<1>(), make_variant<2>(), make_variant<4>(),
-                            make_variant<8>()};
+template <template <int> class Steps>
+const variant variants[] = {make_variant<Steps, 1>(), make_variant<Steps, 2>(),
+                            make_variant<Steps, 4>(), make_variant<Steps, 8>()};
+
+template <template <int> class Steps>
+int largest_stage_bytes() {
+    linear_arguments a = {};
+    a.warp_stage_bytes = most_warp_stage_bytes;
+    return Steps<tile_rows / 8>::stage_bytes(a);
+}
 
 // Small GPUs have room for one block only, which then gets the least that 64 rows can run in.
+template <template <int> class Steps>
 size_t shared_allowance(const frk_device *device, bool adapted) {
     static_assert(sizeof(window_adapters) + sizeof(down_job) <= 5000);
     size_t static_and_reserved = adapted ? 7936 : 4096;
-    return std::max<size_t>(device->properties.sharedMemPerMultiprocessor / blocks_per_processor -
-                                static_and_reserved,
-                            sum_capacity * sizeof(float) + 2 * stage_bytes(tile_rows));
+    size_t wanted = std::max<size_t>(
+        device->properties.sharedMemPerMultiprocessor / blocks_per_processor - static_and_reserved,
+        sum_capacity * sizeof(float) + 2 * largest_stage_bytes<Steps>());
+    return std::min(wanted, device->properties.sharedMemPerBlockOptin - static_and_reserved);
 }
 
-} // namespace
-
-cudaError_t configure_linear_kernels(const frk_device *device) {
+template <template <int> class Steps>
+cudaError_t configure_tensor_kernels(const frk_device *device) {
     cudaError_t result = cudaSuccess;
-    for (const variant &each : variants) {
+    for (const variant &each : variants<Steps>) {
         for (bool adapted : {false, true}) {
-            size_t bytes = shared_allowance(device, adapted);
+            size_t bytes = shared_allowance<Steps>(device, adapted);
             result = result == cudaSuccess ? allow_shared(each.kernels[adapted], bytes) : result;
         }
     }
     return result;
 }
 
+template <template <int> class Steps>
 void launch_tensor_product(pass &p, linear_arguments a) {
-    const variant *chosen = variants;
+    const variant *chosen = variants<Steps>;
     while (chosen->rows < std::min(a.row_count, tile_rows)) {
         chosen++;
     }
     a.sum_rows = std::min(a.sum_rows, chosen->rows);
     size_t sums = sum_bytes(a, chosen->rows);
-    size_t stage = stage_bytes(chosen->rows);
+    size_t stage = chosen->stage_bytes(a);
     bool adapted = a.deltas.progress != nullptr;
-    int stages = std::min<int>(max_stages, (shared_allowance(p.device, adapted) - sums) / stage);
+    int stages =
+        std::min<int>(max_stages, (shared_allowance<Steps>(p.device, adapted) - sums) / stage);
     dim3 grid(divide_up(total_steps(a), a.steps_per_block), divide_up(a.row_count, tile_rows));
     // A spare block that pushed another out of the wave would cost more than it saves.
     int32_t wave = p.device->properties.multiProcessorCount * blocks_per_processor;
@@ -381,3 +293,7 @@ void launch_tensor_product(pass &p, linear_arguments a) {
     grid.x += a.deltas.spare_blocks;
     p.launch(chosen->kernels[adapted], grid, linear_threads, sums + stages * stage, a, stages);
 }
+
+} // namespace
+
+#endif
