@@ -30,10 +30,18 @@ SAMPLE_ROW = struct.Struct("PPPiiIii4x")
 DRAFT_ROW = struct.Struct("Piii4x")
 # A source, and snapshots after a token, after each of its drafts, and at two earlier lengths.
 _STATE_COLUMNS = 4 + FR_MAX_DRAFTS
+PAGE_ALIGNMENT = 256
 
 
 def address(numbers: "array[int]") -> int:
     return numbers.buffer_info()[0]
+
+
+def summary(described: Mapping[str, Any]) -> str:
+    """Of a loaded model, for the host's log."""
+    return "Ferrule runs {model_type} from {plugin_path}, in {dtype} on {device[name]}".format_map(
+        described
+    )
 
 
 def _int32s(values: Sequence[int]) -> Any:

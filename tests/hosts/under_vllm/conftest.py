@@ -7,6 +7,7 @@ import random
 import pytest
 
 import ferrule
+import host_models
 import vllm_models
 from vllm_run import TEXT, Run
 
@@ -19,7 +20,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 @pytest.fixture(autouse=True)
 def find_plugins(build_dir, monkeypatch):
-    monkeypatch.setenv("FERRULE_PLUGIN_PATH", vllm_models.plugin_path(build_dir))
+    monkeypatch.setenv("FERRULE_PLUGIN_PATH", host_models.plugin_path(build_dir))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Which of a repository's files the worker downloads."""
+"""Which of a repository's files a host's shim downloads."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fake_hub
-from ferrule.vllm import model_files
+from ferrule import _host_files
 
 FILES = {
     "model.safetensors": b"one",
@@ -51,7 +51,7 @@ def test_only_the_preferred_weights_are_downloaded(hub, tmp_path, first, weights
     options = {"cache_dir": tmp_path, "endpoint": hub.url, "token": False}
 
     def fetched(**arguments):
-        folder = Path(model_files.fetch(hub.name, **arguments, **options))
+        folder = Path(_host_files.fetch(hub.name, **arguments, **options))
         return {path.name for path in folder.iterdir() if path.suffix != ".json"}
 
     assert fetched(weights=False) == set()

@@ -3,18 +3,15 @@
 import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import ferrule
-import vllm_models
+import host_models
+import host_process
 
 pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 openai = pytest.importorskip("openai")
@@ -26,31 +23,15 @@ QUESTION = [{"role": "user", "content": "Name a city and its population, as JSON
 
 @contextlib.contextmanager
 def serve(model, build_dir, log_path, *flags, **variables):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = host_process.free_port()
     command = [Path(sys.executable).with_name("vllm"), "serve", model, "--max-model-len=512"]
     command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model", *flags]
-    environment = os.environ | {"FERRULE_PLUGIN_PATH": vllm_models.plugin_path(build_dir)}
+    environment = os.environ | {"FERRULE_PLUGIN_PATH": host_models.plugin_path(build_dir)}
     environment |= variables
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    with (
-        log_path.open("w") as log,
-        subprocess.Popen(
-            command, env=environment, stdout=log, stderr=log, start_new_session=True
-        ) as server,
-    ):
-        try:
-            deadline = time.monotonic() + 600
-            while not is_up(client):
-                assert server.poll() is None, log_path.read_text()
-                assert time.monotonic() < deadline, log_path.read_text()
-                time.sleep(0.5)
-            yield client
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
+    with host_process.running(command, environment, log_path, lambda: is_up(client)):
+        yield client
 
 
 def is_up(client):

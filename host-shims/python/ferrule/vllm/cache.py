@@ -14,9 +14,9 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from ferrule._abi import Status
 from ferrule._errors import Error
+from ferrule._steps import PAGE_ALIGNMENT
 from ferrule.vllm import state_pages
 
-_PAGE_ALIGNMENT = 256
 _MAX_BLOCK_SIZE = 65536
 
 
@@ -59,7 +59,7 @@ class CachePlan:
         )
         self._block_sizes = self._attention_block_sizes(wanted, config)
         largest = max(self._used_bytes(self._block_sizes), default=0)
-        unit = math.lcm(_PAGE_ALIGNMENT, *(2 * size for size in self._block_sizes))
+        unit = math.lcm(PAGE_ALIGNMENT, *(2 * size for size in self._block_sizes))
         self._page_bytes = -(-largest // unit) * unit
 
     def _used_bytes(self, block_sizes: list[int]) -> list[int]:

@@ -1,8 +1,6 @@
 """What vLLM is told about any architecture: a neutral config, and a stub class."""
 
 import contextlib
-import json
-import os
 import traceback
 from pathlib import Path
 from typing import Any
@@ -15,8 +13,8 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.transformers_utils.config import HFConfigParser, register_config_parser
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-import ferrule
-from ferrule.vllm import audio, model_files
+from ferrule import _host_files
+from ferrule.vllm import audio
 
 
 class FerruleConfig(PretrainedConfig):
@@ -68,16 +66,6 @@ def _embedding_fields(embedding: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _longest_context(folder: Path, default: int) -> int:
-    """Some models give more than their default context to a host that asks for it."""
-    offered = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings")
-    if isinstance(offered, int) and offered > default:
-        with contextlib.suppress(ferrule.Error):
-            ferrule.inspect(folder, dummy_weights=True, max_context=offered)
-            return offered
-    return default
-
-
 def _asked_by_tokenizer() -> bool:
     """vLLM also reads a config to choose a tokenizer's class, and passes nothing that says so."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
@@ -118,14 +106,12 @@ class FerruleConfigParser(ConfigParserBase):
             fields = _neutral_fields(vocab_size=1, max_position_embeddings=2**24, dtype="float32")
             return fields, FerruleConfig(**fields)
         token = options.get("token")
-        folder = Path(model_files.fetch(str(model), weights=False, revision=revision, token=token))
-        # A hub model's weights may be absent or half there, and must not change the answer.
-        described = ferrule.inspect(folder, dummy_weights=not os.path.exists(model))
+        described = _host_files.describe(str(model), revision=revision, token=token)
         # vLLM hides whether --dtype was named, and a named float32 rules out a narrower cache.
         narrows = any(group["dtype"] != "float32" for group in described["cache_groups"])
         fields = _neutral_fields(
             vocab_size=described["vocabulary"],
-            max_position_embeddings=_longest_context(folder, described["max_context"]),
+            max_position_embeddings=described["longest_context"],
             default_context=described["max_context"],
             refused_tokens=described["refused_tokens"],
             has_state=any(group["state_bytes"] for group in described["cache_groups"]),

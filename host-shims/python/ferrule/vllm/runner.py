@@ -15,14 +15,15 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from ferrule._abi import FR_NO_TOKEN, FR_ROW_LOGPROBS, FR_ROW_SCORE
 from ferrule._errors import Error
+from ferrule._seam import has_field
 from ferrule._steps import SAMPLE_ROW, Snapshots, StepModel, Switches
-from ferrule.vllm import logprobs, seam
+from ferrule.vllm import logprobs
 from ferrule.vllm.adapters import Choice
 from ferrule.vllm.cache import Placement
 from ferrule.vllm.request import Request
 from ferrule.vllm.state_table import StateTable
 
-_WANTS_INDEX = seam.has_field(ModelRunnerOutput, "req_id_to_index")
+_WANTS_INDEX = has_field(ModelRunnerOutput, "req_id_to_index")
 _FIRST_PREVIOUS_TOKEN = -2  # FR_PREVIOUS_TOKEN(0); later rows count down
 
 

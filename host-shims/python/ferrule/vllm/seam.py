@@ -3,14 +3,12 @@
 Without it, a hook that a release has dropped would simply never be called.
 """
 
-import importlib
-
 import vllm
 
+from ferrule import _seam
 from ferrule._abi import Status
 from ferrule._errors import Error
 
-# module: {object: the attributes that it must have}. "a|b" needs either.
 _NEEDED = {
     "vllm.exceptions": {"VLLMValidationError": ""},
     "vllm.inputs": {"tokens_input": ""},
@@ -64,28 +62,8 @@ _NEEDED_FOR_LORA = {
 }
 
 
-def has_field(kind: object, name: str) -> bool:
-    return hasattr(kind, name) or name in getattr(kind, "__dataclass_fields__", ())
-
-
-def _missing_from(module_name: str, needed: dict[str, str]) -> list[str]:
-    try:
-        module = importlib.import_module(module_name)
-    except ImportError as error:
-        return [f"{module_name} ({error})"]
-    missing = []
-    for name, attributes in needed.items():
-        if not hasattr(module, name):
-            missing.append(f"{module_name}.{name}")
-            continue
-        for attribute in attributes.split():
-            if not any(has_field(getattr(module, name), each) for each in attribute.split("|")):
-                missing.append(f"{name}.{attribute}")
-    return missing
-
-
 def _require(needed: dict[str, dict[str, str]]) -> None:
-    if missing := [name for each in needed.items() for name in _missing_from(*each)]:
+    if missing := _seam.missing(needed):
         raise Error(
             f"Ferrule cannot run under vLLM {vllm.__version__}, which lacks {', '.join(missing)}. "
             "Use a release that Ferrule's vLLM page lists, or unset FERRULE_VLLM",

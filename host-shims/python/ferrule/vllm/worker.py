@@ -8,9 +8,10 @@ from vllm.logger import init_logger
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from ferrule import _host_files
 from ferrule._errors import Error
-from ferrule._steps import OpenModel, StepModel
-from ferrule.vllm import adapters, flags, model_files, state_pages
+from ferrule._steps import OpenModel, StepModel, summary
+from ferrule.vllm import adapters, flags, state_pages
 from ferrule.vllm.cache import CachePlan
 from ferrule.vllm.drafting import DraftingRunner
 from ferrule.vllm.embedding import EmbeddingRunner
@@ -39,11 +40,11 @@ class FerruleWorker(WorkerBase):
             "token": self.model_config.hf_token,
             "cache_dir": self.load_config.download_dir,
         }
-        folder = model_files.fetch(
+        folder = _host_files.fetch(
             self.model_config.model, revision=self.model_config.revision, **hub_options
         )
         if (drafter := self.speculative_config) and "draft" not in options:
-            options["draft"] = model_files.fetch(
+            options["draft"] = _host_files.fetch(
                 drafter.model, revision=drafter.revision, **hub_options
             )
         if self.model_config.hf_config.has_state:
@@ -62,13 +63,7 @@ class FerruleWorker(WorkerBase):
         adapters.OF_ENGINE[self.vllm_config.instance_id] = self._adapters
         described = self._model.describe()
         self._plan = CachePlan(described["cache_groups"], self.vllm_config)
-        _logger.info(
-            "Ferrule runs %s from %s, in %s on %s",
-            described["model_type"],
-            described["plugin_path"],
-            described["dtype"],
-            described["device"]["name"],
-        )
+        _logger.info("%s", summary(described))
         if self.model_config.hf_config.has_state:
             _logger.info("Ferrule's cache has %s", self._plan.summary())
         if "drafter" in described:
@@ -173,7 +168,7 @@ class FerruleWorker(WorkerBase):
         if weights_iterator is not None:
             self._loader.load_weights(weights_iterator)
             return
-        folder = model_files.fetch(
+        folder = _host_files.fetch(
             weights_path or self.model_config.model,
             weights=True,
             revision=None if weights_path else self.model_config.revision,
