@@ -17,7 +17,9 @@ add_subdirectory(kernels)
 add_subdirectory(abi/runtime)
 add_subdirectory(plugins)
 add_subdirectory(adapters)
+add_subdirectory(host-shims/common)
 add_subdirectory(host-shims/cli)
+add_subdirectory(host-shims/triton)
 
 include(cmake/Packaging.cmake)
 

@@ -1,37 +1,11 @@
 #include "session.h"
 
+#include "common/engine_options.h"
 #include "hub/hub.h"
 #include "terminal.h"
 
 #include <ferrule/kit/error.h>
-#include <stdio.h>
 #include <string.h>
-
-static const char *const engine_keys[] = {
-    "cache_tokens", "cache_states", "block_size", "prefix_cache",
-    "max_queue",    "overlap",      "warm_up",    NULL,
-};
-
-static bool is_engine_option(const char *key) {
-    for (const char *const *each = engine_keys; *each; each++) {
-        if (strcmp(key, *each) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* Completes the list in a model's refusal of an unknown option, which has only its own. */
-static void name_engine_options(fr_error *error) {
-    static const char start[] = "unknown option";
-    if (strncmp(error->message, start, sizeof start - 1) != 0) {
-        return;
-    }
-    for (const char *const *each = engine_keys; *each; each++) {
-        size_t used = strlen(error->message);
-        (void)snprintf(error->message + used, sizeof error->message - used, ", %s", *each);
-    }
-}
 
 static void sort_options(session *self, json_object *options) {
     json_object_iter entry;

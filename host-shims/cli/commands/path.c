@@ -23,6 +23,9 @@ static fr_status print_path(const command_line *line, fr_error *error) {
     FR_TRY(describe_runtime(line, &runtime, error));
     const char *name = tree_text_at(line->operands, 0);
     json_object *paths = tree_get(runtime, "paths");
+    char backends[PATH_MAX + sizeof TRITON_FOLDER];
+    (void)snprintf(backends, sizeof backends, "%s/" TRITON_FOLDER, tree_text(paths, "lib"));
+    tree_set_text(paths, "triton-backends", backends);
     fr_status status = FR_OK;
     if (!tree_get(paths, name)) {
         status = refuse_name(name, paths, error);
@@ -37,7 +40,7 @@ static fr_status print_path(const command_line *line, fr_error *error) {
 
 const command path_command = {
     .name = "path",
-    .operands = "include|lib|plugins",
+    .operands = "include|lib|plugins|triton-backends",
     .min_operands = 1,
     .max_operands = 1,
     .summary = "Print an installed folder",

@@ -80,28 +80,9 @@ static fr_status override_positive(const json_object *flags, const char *key, fl
     return FR_OK;
 }
 
-static void set_bias(run_request *self, int32_t token, float value) {
-    int32_t i = 0;
-    while (i < self->sampling.bias_count && self->bias_tokens[i] != token) {
-        i++;
-    }
-    self->sampling.bias_count += i == self->sampling.bias_count;
-    self->bias_tokens[i] = token;
-    self->bias_values[i] = value;
-}
-
 static fr_status add_biases(run_request *self, json_object *biases, fr_error *error) {
-    fr_sampling *sampling = &self->sampling;
-    size_t capacity = (size_t)sampling->bias_count + (size_t)json_object_object_length(biases);
-    self->bias_tokens = allocated(calloc(capacity, sizeof *self->bias_tokens));
-    self->bias_values = allocated(calloc(capacity, sizeof *self->bias_values));
-    for (int32_t i = 0; i < sampling->bias_count; i++) {
-        self->bias_tokens[i] = sampling->bias_tokens[i];
-        self->bias_values[i] = sampling->bias_values[i];
-    }
-    sampling->bias_tokens = self->bias_tokens;
-    sampling->bias_values = self->bias_values;
-
+    FR_TRY(
+        logit_bias_start(&self->bias, &self->sampling, json_object_object_length(biases), error));
     json_object_iter entry;
     json_object_object_foreachC(biases, entry) {
         const char *text = tree_text(biases, entry.key);
@@ -113,7 +94,7 @@ static fr_status add_biases(run_request *self, json_object *biases, fr_error *er
                            "--logit-bias takes a token id and a number, not \"%s=%s\"", entry.key,
                            text);
         }
-        set_bias(self, (int32_t)token, value);
+        logit_bias_set(&self->bias, &self->sampling, (int32_t)token, value);
     }
     return FR_OK;
 }
@@ -194,6 +175,5 @@ void run_request_free(run_request *self) {
     free(self->prompt);
     free(self->stop_strings);
     free(self->stop_tokens);
-    free(self->bias_tokens);
-    free(self->bias_values);
+    logit_bias_free(&self->bias);
 }

@@ -3,6 +3,7 @@
 #define FERRULE_CLI_RUN_REQUEST_H
 
 #include "command.h"
+#include "common/logit_bias.h"
 
 extern const flag run_flags[];
 
@@ -13,8 +14,7 @@ typedef struct run_request {
     char *prompt;
     const char **stop_strings;
     int32_t *stop_tokens;
-    int32_t *bias_tokens;
-    float *bias_values;
+    logit_bias bias;
 } run_request;
 
 /* Takes the prompt from the second operand, or else from standard input. */
