@@ -15,6 +15,7 @@ typedef struct bytes {
 typedef struct call {
     triton_instance *instance;
     triton_request *request;
+    triton_response *response; /* begun and not yet sent, or NULL */
     uint64_t taken_at;
     uint64_t started_at;       /* of the computation */
     bytes inputs[INPUT_COUNT]; /* copies of each one element; no data if it is not given */

@@ -71,66 +71,59 @@ static fr_status write_output(triton_response *response, const reply *content, o
     return FR_OK;
 }
 
-/* Frees the reply. */
-static fr_status make_response(const call *self, reply *content, triton_response **response,
-                               fr_error *error) {
-    *response = NULL;
-    fr_status status = content->out_of_memory
-                           ? FR_FAIL_MEMORY(error)
-                           : from_triton(TRITONBACKEND_ResponseNew(response, self->request), error);
+/* Frees the reply. A response that cannot be filled is kept for the failure, since the gRPC server
+ * loses count if one is never sent. */
+static fr_status begin_response(call *self, reply *content, fr_error *error) {
+    fr_status status =
+        content->out_of_memory
+            ? FR_FAIL_MEMORY(error)
+            : from_triton(TRITONBACKEND_ResponseNew(&self->response, self->request), error);
     for (output_id id = 0; id < OUTPUT_COUNT; id++) {
         if (status == FR_OK && self->wants[id] && content->outputs[id].count > 0) {
-            status = write_output(*response, content, id, error);
+            status = write_output(self->response, content, id, error);
         }
         free(content->outputs[id].content.data);
-    }
-    if (status != FR_OK && *response) {
-        log_failure(TRITONBACKEND_ResponseDelete(*response));
     }
     return status;
 }
 
 fr_status call_send(call *self, reply *content, fr_error *error) {
-    triton_response *response;
-    FR_TRY(make_response(self, content, &response, error));
+    FR_TRY(begin_response(self, content, error));
+    triton_response *response = self->response;
+    self->response = NULL;
     return from_triton(TRITONBACKEND_ResponseSend(response, 0, NULL), error);
 }
 
-/* The statistics come first, so that a client which has its response finds them counted. */
-static void end(call *self, triton_response *response, triton_error *failure) {
+/* Takes over the failure, which may be NULL. The statistics come first, so that a client which has
+ * its response finds them counted. */
+static void end(call *self, triton_error *failure) {
     uint64_t now = monotonic_nanoseconds();
     log_failure(TRITONBACKEND_ModelInstanceReportStatistics(
         self->instance, self->request, !failure, self->taken_at, self->started_at, now, now));
-    if (response) {
-        log_failure(TRITONBACKEND_ResponseSend(response, TRITON_LAST_RESPONSE, failure));
+    if (!self->response) {
+        log_failure(TRITONBACKEND_ResponseNew(&self->response, self->request));
+    }
+    if (self->response) {
+        log_failure(TRITONBACKEND_ResponseSend(self->response, TRITON_LAST_RESPONSE, failure));
     }
     log_failure(TRITONBACKEND_RequestRelease(self->request, TRITON_RELEASE_ALL));
+    if (failure) {
+        TRITONSERVER_ErrorDelete(failure);
+    }
     for (input_id id = 0; id < INPUT_COUNT; id++) {
         free(self->inputs[id].data);
     }
 }
 
-static void end_with_failure(call *self, triton_error *failure) {
-    triton_response *response = NULL;
-    log_failure(TRITONBACKEND_ResponseNew(&response, self->request));
-    end(self, response, failure);
-    TRITONSERVER_ErrorDelete(failure);
-}
-
 void call_finish(call *self, reply *content) {
-    triton_response *response;
     fr_error error;
-    if (make_response(self, content, &response, &error) == FR_OK) {
-        end(self, response, NULL);
-    } else {
-        call_fail(self, &error);
-    }
+    end(self, begin_response(self, content, &error) == FR_OK ? NULL : to_triton(&error));
 }
 
-void call_fail(call *self, const fr_error *cause) { end_with_failure(self, to_triton(cause)); }
+void call_fail(call *self, const fr_error *cause) { end(self, to_triton(cause)); }
 
 void call_end_cancelled(call *self) {
-    end_with_failure(self, TRITONSERVER_ErrorNew(TRITON_CANCELLED, "the request was cancelled"));
+    end(self, TRITONSERVER_ErrorNew(TRITON_CANCELLED, "the request was cancelled"));
 }
 
 void call_report_batch(const call *self, size_t count) {

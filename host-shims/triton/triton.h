@@ -121,7 +121,6 @@ triton_error *TRITONBACKEND_OutputBuffer(triton_output *output, void **data, uin
                                          int *memory, int64_t *device);
 triton_error *TRITONBACKEND_ResponseSend(triton_response *response, uint32_t flags,
                                          triton_error *error);
-triton_error *TRITONBACKEND_ResponseDelete(triton_response *response);
 
 /* What the server looks for in a backend. */
 #pragma GCC visibility push(default)

@@ -30,6 +30,7 @@ fr_status worker_start(worker *self, void (*work)(void *context), void *context,
     if (failure) {
         return FR_FAIL(error, FR_OUT_OF_MEMORY, "cannot start a thread: %s", strerror(failure));
     }
+    pthread_setname_np(self->thread, "ferrule-triton");
     self->running = true;
     return FR_OK;
 }

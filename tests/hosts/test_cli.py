@@ -198,7 +198,7 @@ def test_other_failures_name_their_cause(cli, smollm2, config_only):
         ("run MODEL a --json --logprobs 40", "--logprobs takes a whole number from 0 to 32"),
         ("run MODEL a --json --prompt-logprobs 33", "--prompt-logprobs takes a whole number"),
         ("inspect MODEL --option block_size=32", "inspect starts no engine"),
-        ("path nowhere", "the folders are include, lib, plugins"),
+        ("path nowhere", "the folders are include, lib, plugins, triton-backends"),
     ],
 )
 def test_usage_errors(cli, config_only, line, message):

@@ -26,7 +26,7 @@ def prefix(build_dir, tmp_path_factory):
 
 
 def test_the_command_finds_its_own_files(prefix):
-    for name in ("include", "lib", "plugins"):
+    for name in ("include", "lib", "plugins", "triton-backends"):
         folder = Path(output(prefix / "bin" / "ferrule", "path", name).rstrip("\n"))
         assert folder.is_relative_to(prefix)
         assert any(folder.iterdir())
