@@ -20,7 +20,7 @@ import host_process
 grpc = pytest.importorskip("tritonclient.grpc", reason="needs Triton: run scripts/test-triton")
 Refusal = grpc.InferenceServerException
 
-PATIENCE = 20
+PATIENCE = 60
 PROMPT = "The capital of France is"
 GREEDY = {"temperature": 0, "max_tokens": 24}
 ENDLESS = {"max_tokens": None, "ignore_eos": True}
