@@ -16,7 +16,11 @@ triton_models = pytest.importorskip("triton_models")
 
 def test_options_reach_the_model_and_the_engine(server, serve, tiny_settings, tiny_engine):
     options = {"dtype": "bfloat16", "prefix_cache": False, "draft": "ngram", "draft_tokens": 2}
-    settings = tiny_settings | options | {"max_queue": None, "exact": True, "max_batch_tokens": 32}
+    settings = (
+        tiny_settings
+        | options
+        | {"quantize": "q8_0", "max_queue": None, "exact": True, "max_batch_tokens": 32}
+    )
     prompt = "again and " * 40
     with ferrule.load(**settings) as engine:
         expected = engine.generate(prompt, logprobs=0, **GREEDY)
