@@ -1,4 +1,4 @@
-/* Making packed rows from plain ones. Q8_0 and Q4_0 get the codes that llama.cpp gives them. A NaN
+/* Making packed rows from plain ones. Q8_0 and Q4_0 get the codes of GGUF's reference. A NaN
  * or an infinity makes its unit, or in FP8 its row, decode to NaN. */
 #ifndef FERRULE_KERNELS_QUANTISE_H
 #define FERRULE_KERNELS_QUANTISE_H

@@ -1,13 +1,15 @@
 """Runs a few CUDA steps of each kind on random weights: little enough work for a sanitizer.
 
-python tests/bench/few_steps.py CONFIG_FOLDER
+python tests/bench/few_steps.py CONFIG_FOLDER[:QUANTIZE]
 """
 
 import sys
 
 import ferrule
 
-with ferrule.load(sys.argv[1], "cuda", dummy_weights=True, cache_tokens=1024) as model:
+folder, _, quantize = sys.argv[1].partition(":")
+options = {"dummy_weights": True, "cache_tokens": 1024, "quantize": quantize or None}
+with ferrule.load(folder, "cuda", **options) as model:
     # The last id is a control token, in a model that has any.
     vocabulary = model.description["vocabulary"]
     for lengths in ([40], [3, 1, 20], [200]):
