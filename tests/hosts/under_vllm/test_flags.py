@@ -46,6 +46,31 @@ def test_dtype(start, folder_of, name, given, resolved):
     assert generate(llm) == engine_generates(folder_of(name), dtype=resolved)
 
 
+@pytest.mark.parametrize("method", ["fp8", "q4_0"])
+def test_quantization(start, folder_of, method):
+    llm = start(folder_of("tiny"), quantization=method)
+    assert method in described(llm)["weight_formats"]
+    assert generate(llm) == engine_generates(folder_of("tiny"), quantize=method)
+    assert generate(llm) != engine_generates(folder_of("tiny"))
+
+
+@pytest.mark.parametrize("method", [None, "fp8", "modelopt"])
+def test_a_quantised_checkpoint(start, folder_of, tmp_path, method):
+    import safetensors.torch
+    import torch
+
+    section = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    folder = with_config(folder_of("tiny"), tmp_path, quantization_config=section)
+    weights = safetensors.torch.load_file(folder_of("tiny") / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        weights[f"{name}_scale"] = scale = weights[name].abs().max().float() / 400
+        weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    llm = start(folder, quantization=method)
+    assert "fp8" in described(llm)["weight_formats"]
+    assert generate(llm) == engine_generates(folder)
+
+
 def test_gpu_memory_utilization(start, folder_of, device, monkeypatch):
     monkeypatch.setenv("FERRULE_DEVICE", device)
     llm = start(folder_of("tiny"), gpu_memory_utilization=0.02, kv_cache_memory_bytes=None)
@@ -170,7 +195,8 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 REFUSED = [
     ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2"),
     ({"dtype": "float16"}, "--dtype float16"),
-    ({"quantization": "fp8"}, "--quantization fp8"),
+    ({"quantization": "awq"}, "--quantization awq"),
+    ({"quantization": "modelopt"}, "--quantization modelopt .* is plain"),
     ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
     ({"load_format": "pt"}, "--load-format pt"),
     ({"cpu_offload_gb": 1}, "--cpu-offload-gb 1"),

@@ -43,7 +43,8 @@ def is_up(client):
 
 @pytest.fixture(scope="module")
 def client(build_dir, tmp_path_factory):
-    with serve(HUB_NAME, build_dir, tmp_path_factory.mktemp("server") / "log") as connected:
+    log_path = tmp_path_factory.mktemp("server") / "log"
+    with serve(HUB_NAME, build_dir, log_path, VLLM_SERVER_DEV_MODE="1") as connected:
         yield connected
 
 
@@ -76,6 +77,23 @@ def test_concurrent_requests(client, engine):
         choices = list(pool.map(lambda prompt: complete(client, prompt), prompts))
     expected = engine.generate(prompts, 20, temperature=0)
     assert [choice.token_ids for choice in choices] == [each.token_ids for each in expected]
+
+
+def test_the_routes_for_sleep_and_reload(client):
+    def post(route, **body):
+        client.post(str(client.base_url.join(route)), body=body, cast_to=bytes)
+
+    def is_sleeping():
+        return client.get(str(client.base_url.join("/is_sleeping")), cast_to=object)["is_sleeping"]
+
+    before = complete(client).token_ids
+    post("/sleep?level=2")
+    post("/wake_up?tags=weights")
+    post("/collective_rpc", method="reload_weights")
+    assert is_sleeping()
+    post("/wake_up")
+    assert not is_sleeping()
+    assert complete(client).token_ids == before
 
 
 def test_logprobs(client, engine):

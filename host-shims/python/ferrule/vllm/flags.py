@@ -8,6 +8,7 @@ from vllm import envs
 
 from ferrule._abi import FR_MAX_DRAFTS, FR_MAX_TOP_LOGPROBS, Status
 from ferrule._errors import Error
+from ferrule.vllm import quantization
 
 _LIMITED_IN_SPECULATION: dict[str, tuple[object, ...]] = {
     "method": ("eagle3", "ngram"),
@@ -47,7 +48,6 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
     "--config-format": ("model_config.config_format", ("auto", "hf")),
     "--hf-config-path": ("model_config.hf_config_path", ()),
     "--hf-overrides": ("model_config.hf_overrides", ()),
-    "--quantization": ("model_config.quantization", ()),
     "--quantization-config": ("model_config.quantization_config", ()),
     "--disable-sliding-window": ("model_config.disable_sliding_window", ()),
     "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", ()),
@@ -225,6 +225,7 @@ def model_options(config: Any) -> dict[str, object]:
     return {
         "device": os.environ.get("FERRULE_DEVICE") or None,
         "dtype": _dtype(config),
+        "quantize": quantization.format_at_load(config.model_config),
         "exact": envs.VLLM_BATCH_INVARIANT,
         "dummy_weights": config.load_config.load_format == "dummy",
         "graphs": not config.model_config.enforce_eager,

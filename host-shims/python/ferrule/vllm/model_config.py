@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 from vllm import ModelRegistry
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.transformers_utils.config import HFConfigParser, register_config_parser
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from ferrule import _host_files
-from ferrule.vllm import audio
+from ferrule.vllm import audio, quantization
 
 
 class FerruleConfig(PretrainedConfig):
@@ -126,10 +127,16 @@ class FerruleConfigParser(ConfigParserBase):
         return fields, FerruleConfig(**fields)
 
 
+class _ConfigHooks(VerifyAndUpdateConfig):
+    verify_and_update_model_config = staticmethod(quantization.take_flag)
+
+
 def register() -> None:
-    for prefix in ("", "Eagle3"):  # vLLM derives the name of a drafter's class
-        ModelRegistry.register_model(prefix + FerruleForCausalLM.__name__, FerruleForCausalLM)
-    ModelRegistry.register_model(FerruleWithAudioForCausalLM.__name__, FerruleWithAudioForCausalLM)
-    ModelRegistry.register_model(FerruleEmbeddingModel.__name__, FerruleEmbeddingModel)
+    stubs = (FerruleForCausalLM, FerruleWithAudioForCausalLM, FerruleEmbeddingModel)
+    for stub in stubs:
+        ModelRegistry.register_model(stub.__name__, stub)
+        MODELS_CONFIG_MAP[stub.__name__] = _ConfigHooks
+    # vLLM derives the name of a drafter's class.
+    ModelRegistry.register_model(f"Eagle3{FerruleForCausalLM.__name__}", FerruleForCausalLM)
     for stock_format in ("hf", "mistral"):  # those that --config-format auto can choose
         register_config_parser(stock_format)(FerruleConfigParser)

@@ -12,6 +12,10 @@ from ferrule._errors import Error
 _NEEDED = {
     "vllm.exceptions": {"VLLMValidationError": ""},
     "vllm.inputs": {"tokens_input": ""},
+    "vllm.model_executor.models.config": {
+        "MODELS_CONFIG_MAP": "",
+        "VerifyAndUpdateConfig": "verify_and_update_model_config",
+    },
     "vllm.model_executor.models.interfaces": {
         "SupportsLoRA": "",
         "SupportsMultiModal": "get_placeholder_str",

@@ -11,7 +11,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from ferrule import _host_files
 from ferrule._errors import Error
 from ferrule._steps import OpenModel, StepModel, summary
-from ferrule.vllm import adapters, flags, state_pages
+from ferrule.vllm import adapters, flags, quantization, state_pages
 from ferrule.vllm.cache import CachePlan
 from ferrule.vllm.drafting import DraftingRunner
 from ferrule.vllm.embedding import EmbeddingRunner
@@ -62,6 +62,7 @@ class FerruleWorker(WorkerBase):
         self._adapters = adapters.Adapters(self._model, spare)
         adapters.OF_ENGINE[self.vllm_config.instance_id] = self._adapters
         described = self._model.describe()
+        quantization.check_checkpoint(self.model_config, described)
         self._plan = CachePlan(described["cache_groups"], self.vllm_config)
         _logger.info("%s", summary(described))
         if self.model_config.hf_config.has_state:
