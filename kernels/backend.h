@@ -349,8 +349,9 @@ typedef struct frk_backend {
     fr_status (*allocate_shared)(frk_device *device, size_t bytes, void **address, fr_error *error);
     void (*release_shared)(frk_device *device, void *address, size_t bytes);
 
-    /* Waits for a stream of the host's own. NULL in a backend that uses host memory. */
-    fr_status (*await_stream)(frk_device *device, void *stream, fr_error *error);
+    /* Waits for the host's stream that writes `data`, and refuses another device's memory. NULL in
+     * a backend that uses host memory. */
+    fr_status (*await_stream)(frk_device *device, void *stream, const void *data, fr_error *error);
     /* These three are finished with the host's memory, which may be on the device, on return. */
     fr_status (*upload)(frk_device *device, void *to, const void *from, size_t bytes,
                         fr_error *error);

@@ -67,8 +67,9 @@ bool is_packed(const frk_linear &op) { return frk_is_packed(op.segments[0].weigh
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
     auto suits = [&](const frk_segment &s) {
-        return is_packed(op) ? frk_is_packed(s.weight.type) && has_room_for_packed_products(device)
-                             : s.weight.type == FR_BFLOAT16 && starts_on_16_bytes(s.weight.data);
+        return is_packed(op)
+                   ? frk_is_packed(s.weight.type) && has_room_for_product(device, s.weight.type)
+                   : s.weight.type == FR_BFLOAT16 && starts_on_16_bytes(s.weight.data);
     };
     return device->settings.compute == FR_BFLOAT16 && op.in.width % 8 == 0 &&
            std::all_of(op.segments, op.segments + op.segment_count, suits);

@@ -89,7 +89,7 @@ bool try_cluster_cross(pass &p, const frk_cross &op, const handover &next);
 // or all packed.
 cudaError_t configure_plain_products(const frk_device *device);
 void launch_plain_product(pass &p, const linear_arguments &arguments);
-bool has_room_for_packed_products(const frk_device *device); // in shared memory
+bool has_room_for_product(const frk_device *device, frk_format packed); // in shared memory
 cudaError_t configure_packed_products(const frk_device *device);
 void launch_packed_product(pass &p, linear_arguments arguments);
 

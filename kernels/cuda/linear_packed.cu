@@ -116,9 +116,10 @@ class packed_steps {
 
 } // namespace
 
-bool has_room_for_packed_products(const frk_device *device) {
+bool has_room_for_product(const frk_device *device, frk_format packed) {
     return shared_allowance<packed_steps>(device, true) >=
-           sum_capacity * sizeof(float) + 2 * largest_stage_bytes<packed_steps>();
+           sum_capacity * sizeof(float) +
+               2 * largest_stage_bytes<packed_steps>(warp_stage_bytes(packed));
 }
 
 cudaError_t configure_packed_products(const frk_device *device) {

@@ -244,9 +244,9 @@ const variant variants[] = {make_variant<Steps, 1>(), make_variant<Steps, 2>(),
                             make_variant<Steps, 4>(), make_variant<Steps, 8>()};
 
 template <template <int> class Steps>
-int largest_stage_bytes() {
+int largest_stage_bytes(int of_warp = most_warp_stage_bytes) {
     linear_arguments a = {};
-    a.warp_stage_bytes = most_warp_stage_bytes;
+    a.warp_stage_bytes = of_warp;
     return Steps<tile_rows / 8>::stage_bytes(a);
 }
 

@@ -103,8 +103,15 @@ void release_shared(frk_device *device, void *address, size_t) {
     cudaFreeHost(address);
 }
 
-fr_status await_stream(frk_device *device, void *stream, fr_error *error) {
+fr_status await_stream(frk_device *device, void *stream, const void *data, fr_error *error) {
     context_scope scope(device);
+    cudaPointerAttributes where = {};
+    CUDA_TRY(data ? cudaPointerGetAttributes(&where, data) : cudaSuccess);
+    if (where.type == cudaMemoryTypeDevice && where.device != device->settings.ordinal) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT,
+                       "a tensor is on cuda:%d, but the model on cuda:%d", where.device,
+                       device->settings.ordinal);
+    }
     CUDA_TRY(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
     return FR_OK;
 }

@@ -201,11 +201,8 @@ static void build(fr_graph *g, const void *data) {
     }
 
     fr_enter(g, "lm_head");
-    /* A stored head wins over the config, as in the reference: fine-tuning can untie it. */
-    if (!ties_head || fr_has_weight(g, "weight")) {
+    if (!ties_head || !fr_tie(g, table, "weight")) {
         table = fr_matrix(g, "weight", s.vocabulary, s.hidden);
-    } else {
-        fr_alias(g, table, "weight");
     }
     fr_value logits = fr_matmul(g, x, table, (fr_value){0});
     /* The reference's Gemma3ForConditionalGeneration alone does not read the cap. */

@@ -211,6 +211,9 @@ static fr_value experts(fr_graph *g, fr_value x, const decoder *d) {
         desc.down = fr_stack(g, names[is_old][1], block->count, d->hidden, block->width);
         fr_alias(g, desc.gate_up, names[!is_old][0]);
         fr_alias(g, desc.down, names[!is_old][1]);
+        fr_alias_rows(g, desc.gate_up, "experts.*.gate_proj.weight", block->width, 0);
+        fr_alias_rows(g, desc.gate_up, "experts.*.up_proj.weight", block->width, block->width);
+        fr_alias(g, desc.down, "experts.*.down_proj.weight");
         y = fr_experts(g, x, routing, desc);
     }
     fr_leave(g);

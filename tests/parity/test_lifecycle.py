@@ -235,6 +235,39 @@ def test_a_quantised_dummy_takes_a_live_state_dict(checkpoints, load, fresh, dev
         assert outputs(model) == fresh(first, quantize="fp8")
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma4-26b"])
+def test_a_stored_copy_of_a_tied_head_stays_tied(checkpoints, load, fresh, tmp_path, name):
+    first, second = checkpoints(name)
+    folder = shutil.copytree(first, tmp_path / "both")
+    head = {"lm_head.weight": stored(first)[EMBEDDING].clone()}
+    granite_models.edit_tensors(folder / "model.safetensors", head)
+    with load(folder) as model:
+        assert not model.description["warnings"]
+        model.update_weights(stored(second))
+        assert outputs(model) == fresh(second)
+        model.reload()
+        assert outputs(model) == fresh(first)
+
+
+def test_an_iterator_may_not_reuse_its_memory(checkpoints, load, fresh, device):
+    first, second = checkpoints("llama")
+    buffer = torch.empty(1 << 16, dtype=torch.bfloat16, device=device)
+
+    def packed_into_buffer(apart):
+        start = 0
+        for name, tensor in stored(second).items():
+            yield name, buffer[start : start + tensor.numel()].view(tensor.shape).copy_(tensor)
+            start += tensor.numel() if apart else 1
+
+    with load(first) as model:
+        with pytest.raises(ferrule.Error, match="in the same memory"):
+            model.update_weights(packed_into_buffer(apart=False))
+        assert outputs(model) == fresh(first)
+        buffer = buffer.repeat(2)
+        model.update_weights(packed_into_buffer(apart=True))
+        assert outputs(model) == fresh(second)
+
+
 def test_a_dummy_start_finds_its_projector(checkpoints, load, fresh):
     first, second = checkpoints("embeddinggemma")
     with load(first, dummy_weights=True) as model:

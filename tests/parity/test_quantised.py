@@ -141,6 +141,7 @@ def test_an_update_keeps_the_layout(written):
             (codes, tensors[codes].bfloat16(), "BF16, but the model keeps it in fp8"),
             (scales, tensors[scales].T, r"has 1 by \d+ scales, not \d+ by 1"),
             (scales, tensors[scales].int(), "I32, but scales must be"),
+            (f"{codes}_zero_point", torch.ones(1), "cannot be applied, unless it is 0"),
         ]:
             with pytest.raises(ferrule.Error, match=message):
                 model.update_weights({name: tensor})
@@ -158,12 +159,14 @@ def test_an_update_keeps_the_layout(written):
         ({"pre_quant_scale": torch.ones(144)}, "pre_quant_scale cannot be applied"),
     ],
 )
-def test_tensors_that_cannot_be_honoured(editable, changes, message):
+def test_tensors_that_cannot_be_honoured(written, editable, changes, message):
     folder = editable("gemma4-compressed-tensor")
     changes = {f"{QUERIES}.{name}": tensor for name, tensor in changes.items()}
     edit_tensors(folder / "model.safetensors", changes)
     with pytest.raises(ferrule.Error, match=message):
         load(folder)
+    with load(written / folder.name) as model, pytest.raises(ferrule.Error, match="q_proj"):
+        model.reload(folder)
 
 
 def compressed(**weights):
@@ -185,15 +188,18 @@ def compressed(**weights):
         (compressed(type="float", num_bits=8) | {"transform_config": {"a": 1}}, "transform_config"),
     ],
 )
-def test_methods_that_cannot_be_honoured(editable, section, message):
+def test_methods_that_cannot_be_honoured(written, editable, section, message):
     folder = editable("gemma4-compressed-tensor")
     edit_json(folder / "config.json", quantization_config=section)
     with pytest.raises(ferrule.Error, match=message):
         load(folder)
+    with load(written / folder.name) as model, pytest.raises(ferrule.Error, match=message):
+        model.reload(folder)
 
 
 def test_the_side_file_is_read(editable):
     folder = editable("gemma4-modelopt-tensor")
+    assert "quantization_config" in ferrule.inspect(folder, dummy_weights=True)["warnings"][0]
     edit_json(folder / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"})
     with pytest.raises(ferrule.Error, match=r"hf_quant_config\.json .*W4A8_AWQ"):
         load(folder)

@@ -55,7 +55,8 @@ fr_status incoming_import(incoming *in, const fr_tensor *theirs, device on, fr_e
     if (in->on_device && on.backend->uses_host_memory) {
         return refuse(&given, "is in CUDA memory, but the model is on the CPU", error);
     }
-    return in->on_device ? on.backend->await_stream(on.handle, given.stream, error) : FR_OK;
+    return in->on_device ? on.backend->await_stream(on.handle, given.stream, given.data, error)
+                         : FR_OK;
 }
 
 static size_t span_bytes(const incoming *in) {

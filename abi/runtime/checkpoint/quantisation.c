@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#define SIDE_FILE "hf_quant_config.json"
+
 typedef struct reading {
     const char *file;
     tensor_table *table;
@@ -109,7 +111,8 @@ static fr_status read_section(reading *r, json_object *section, fr_error *error)
     if (IS(method, "compressed-tensors")) {
         return read_compressed_tensors(r, section, error);
     }
-    return IS(method, "modelopt") || (!method && json_find(section, "quant_algo"))
+    return IS(method, "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed") ||
+                   (!method && json_find(section, "quant_algo"))
                ? read_modelopt(r, section, error)
                : refuse(r, "the method", method, error);
 }
@@ -139,7 +142,7 @@ static fr_status read_side_file(reading *r, const char *path, fr_error *error) {
     return status;
 }
 
-json_object *quantisation_section(json_object *config) {
+static json_object *quantisation_section(json_object *config) {
     json_object *section = json_find(config, "quantization_config");
     return section ? section : json_find(config, "text_config.quantization_config");
 }
@@ -150,7 +153,7 @@ fr_status quantisation_read(const char *folder, json_object *config, tensor_tabl
     reading r = {"config.json", table};
     json_object *section = quantisation_section(config);
     FR_TRY(section ? read_section(&r, section, error) : FR_OK);
-    r.file = "hf_quant_config.json";
+    r.file = SIDE_FILE;
     char *path = path_join(folder, r.file);
     if (!path) {
         return FR_FAIL_MEMORY(error);
@@ -160,4 +163,36 @@ fr_status quantisation_read(const char *folder, json_object *config, tensor_tabl
     free(path);
     FR_TRY(status);
     return section || has_file ? ignore_other_scales(table, error) : FR_OK;
+}
+
+fr_status quantisation_check(const char *folder, const tensor_table *loaded, fr_error *error) {
+    char *path = path_join(folder, "config.json");
+    if (!path) {
+        return FR_FAIL_MEMORY(error);
+    }
+    json_object *config = NULL;
+    tensor_table other = {0};
+    fr_status status = file_exists(path) ? json_read_object(path, &config, error) : FR_OK;
+    if (status == FR_OK) {
+        status = quantisation_read(folder, config, &other, error);
+    }
+    block_shape ours = loaded->fp8_block;
+    block_shape theirs = other.fp8_block;
+    if (status == FR_OK && quantisation_section(config) && ours.rows &&
+        (ours.rows != theirs.rows || ours.columns != theirs.columns)) {
+        status = FR_FAIL(error, FR_UNSUPPORTED,
+                         "config.json has FP8 blocks of %d by %d, but the model's are %d by %d",
+                         theirs.rows, theirs.columns, ours.rows, ours.columns);
+    }
+    tensor_table_release(&other);
+    json_object_put(config);
+    free(path);
+    return status;
+}
+
+bool quantisation_is_declared(const char *folder, json_object *config) {
+    char *path = path_join(folder, SIDE_FILE);
+    bool has_file = path && file_exists(path);
+    free(path);
+    return has_file || quantisation_section(config);
 }

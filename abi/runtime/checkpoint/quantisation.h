@@ -10,7 +10,9 @@
 fr_status quantisation_read(const char *folder, json_object *config, tensor_table *table,
                             fr_error *error);
 
-/* config.json's own section, or NULL. */
-json_object *quantisation_section(json_object *config);
+/* The same refusals, for a folder whose weights are to replace those of a table. */
+fr_status quantisation_check(const char *folder, const tensor_table *loaded, fr_error *error);
+
+bool quantisation_is_declared(const char *folder, json_object *config);
 
 #endif

@@ -109,7 +109,7 @@ static fr_status attach_nvfp4(const family *of, bool is_packed_by_name, fr_error
     return append(of, "_global_scale", SCALES_DIVISORS, whole, error);
 }
 
-static bool is_all_zeroes(const stored_tensor *stored) {
+bool stored_is_all_zeroes(const stored_tensor *stored) {
     return stored->bytes == 0 ||
            (stored->data[0] == 0 && !memcmp(stored->data, stored->data + 1, stored->bytes - 1));
 }
@@ -121,7 +121,7 @@ static const stored_tensor *find_unhonoured(const family *of, bool has_codes) {
     const stored_tensor *found[] = {
         has_codes ? NULL : find_suffixed(of, "_scale"),
         has_codes ? NULL : find_suffixed(of, "_scale_inv"),
-        zero_point && !is_all_zeroes(zero_point) ? zero_point : NULL,
+        zero_point && !stored_is_all_zeroes(zero_point) ? zero_point : NULL,
         find_suffixed(of, "_g_idx"),
         find_named(of, dot ? (size_t)(dot + 1 - of->name) : 0, "pre_quant_scale"),
     };
@@ -133,6 +133,18 @@ static const stored_tensor *find_unhonoured(const family *of, bool has_codes) {
     return NULL;
 }
 
+fr_status scales_check_beside(tensor_table *table, const checkpoint *files, size_t weight,
+                              fr_error *error) {
+    family of = {table, files, weight};
+    tensor_piece_name(owner_of(&of), 0, of.name);
+    const stored_tensor *stored = tensor_table_find_stored(table, files, of.name);
+    const stored_tensor *unhonoured = stored ? find_unhonoured(&of, !stored->type) : NULL;
+    return unhonoured ? FR_FAIL(error, FR_UNSUPPORTED,
+                                "the tensor %s cannot be applied to %s, which is %s",
+                                unhonoured->name, stored->name, stored->type_name)
+                      : FR_OK;
+}
+
 fr_status scales_attach(tensor_table *table, const checkpoint *files, size_t weight,
                         const stored_tensor *stored, fr_error *error) {
     family of = {table, files, weight};
@@ -141,11 +153,7 @@ fr_status scales_attach(tensor_table *table, const checkpoint *files, size_t wei
     bool is_fp8 = is_of_type(stored, "F8_E4M3");
     bool is_packed_by_name = find_suffixed(&of, PACKED_SUFFIX) == stored;
     bool is_nvfp4 = is_of_type(stored, "U8") && (is_packed_by_name || find_suffixed(&of, "_scale"));
-    const stored_tensor *unhonoured = find_unhonoured(&of, !stored->type);
-    if (unhonoured) {
-        return FR_FAIL(error, FR_UNSUPPORTED, "the tensor %s cannot be applied to %s, which is %s",
-                       unhonoured->name, stored->name, stored->type_name);
-    }
+    FR_TRY(scales_check_beside(table, files, weight, error));
     if (!is_fp8 && !is_nvfp4) {
         return FR_OK;
     }

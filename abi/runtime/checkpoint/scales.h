@@ -15,6 +15,12 @@
 fr_status scales_attach(tensor_table *table, const checkpoint *files, size_t weight,
                         const stored_tensor *stored, fr_error *error);
 
+/* That refusal alone, for a matrix of the table and any checkpoint. */
+fr_status scales_check_beside(tensor_table *table, const checkpoint *files, size_t weight,
+                              fr_error *error);
+
+bool stored_is_all_zeroes(const stored_tensor *stored);
+
 /* tensor_check_stored's check of the type, for codes and for scales. */
 fr_status scales_check_type(const tensor *wanted, const stored_tensor *stored, fr_error *error);
 

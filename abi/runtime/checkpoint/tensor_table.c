@@ -72,7 +72,7 @@ static fr_status check_type(const tensor *wanted, const stored_tensor *stored, f
     bool must_be_plain = wanted->transposed || wanted->zero_rows;
     if (stored->type == FR_DTYPE_DEFAULT || (must_be_plain && frk_is_packed(stored->type))) {
         return FR_FAIL(error, FR_UNSUPPORTED,
-                       "the tensor %s is stored as %s; F32, F16 and BF16 can be loaded",
+                       "the tensor %s is stored as %s, but this weight takes F32, F16 or BF16",
                        stored->name, stored->type_name);
     }
     return FR_OK;

@@ -191,6 +191,33 @@ static void ignore(fr_graph *handle, const char *pattern) {
     }
 }
 
+/* Codes whose scales lie elsewhere have no type, and never count. */
+static bool is_copy(const stored_tensor *one, const stored_tensor *other) {
+    if (!other || !one->type || one->type != other->type || one->bytes != other->bytes) {
+        return false;
+    }
+    bool is_equal = memcmp(one->data, other->data, one->bytes) == 0;
+    file_drop_pages(one->data, one->is_borrowed ? 0 : one->bytes);
+    return is_equal;
+}
+
+static int32_t tie(fr_graph *handle, fr_value matrix, const char *name) {
+    graph *g = graph_of(handle);
+    char full[FR_MAX_NAME];
+    alias(handle, matrix, name, 0, 0);
+    if (!builder_ok(g) || !builder_full_name(g, name, full)) {
+        return false;
+    }
+    const stored_tensor *stored = tensor_table_find_stored(g->table, g->files, full);
+    const char *original = graph_tensor(g, matrix.id)->name;
+    if (stored && !is_copy(stored, tensor_table_find_stored(g->table, g->files, original))) {
+        free(g->table->aliases.items[--g->table->aliases.count].name);
+        return false;
+    }
+    ignore(handle, full);
+    return true;
+}
+
 static void stored_prefix(fr_graph *handle, const char *prefix, const char *stored) {
     graph *g = graph_of(handle);
     if (!prefix || !stored || json_object_object_length(g->weights_by_name)) {
@@ -219,6 +246,7 @@ void add_weight_slots(fr_graph_api *api) {
     api->constant = constant;
     api->ignore = ignore;
     api->alias = alias;
+    api->tie = tie;
     api->transposed_matrix = transposed_matrix;
     api->optional_prefix = optional_prefix;
     api->stored_prefix = stored_prefix;

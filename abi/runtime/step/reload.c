@@ -1,4 +1,6 @@
 /* Reading a checkpoint into a loaded model, from the same parts that opening it reads. */
+#include "checkpoint/quantisation.h"
+#include "checkpoint/scales.h"
 #include "step/model.h"
 #include "support/boundary.h"
 
@@ -64,11 +66,27 @@ static fr_status replace_from(fr_model *model, const checkpoint *files, change_e
     return status;
 }
 
+/* What opening the checkpoint would refuse. */
+static fr_status check_quantisation(fr_model *model, const char *folder, const checkpoint *files,
+                                    fr_error *error) {
+    FR_TRY(quantisation_check(folder ? folder : model->folder, &model->table, error));
+    for (size_t i = 0; i < model->table.tensors.count; i++) {
+        const tensor *each = &model->table.tensors.items[i];
+        if (each->kind == TENSOR_WEIGHT && each->rows && !each->scales.kind) {
+            FR_TRY(scales_check_beside(&model->table, files, i, error));
+        }
+    }
+    return FR_OK;
+}
+
 fr_status model_reload(fr_model *model, const char *folder, change_extent extent, fr_error *error) {
     FR_TRY(model_check_loaded(model, error));
     FR_TRY(model_check_awake(model, FR_WAKE_WEIGHTS, error));
     checkpoint files = {0};
     fr_status status = read_parts(model, folder, &files, error);
+    if (status == FR_OK) {
+        status = check_quantisation(model, folder, &files, error);
+    }
     if (status == FR_OK) {
         status = replace_from(model, &files, extent, error);
     }

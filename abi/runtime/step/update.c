@@ -1,8 +1,10 @@
 /* Replacing a loaded model's weights by name. Every tensor is checked, and then each is written
  * through the loader's own tensor_fill, so whatever a load converts an update converts alike. */
+#include "checkpoint/scales.h"
 #include "step/model.h"
 #include "support/boundary.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 
 enum { UNMAPPED_ALIGNMENT = 256 };
@@ -171,6 +173,21 @@ static fr_status check_tie(update *work, size_t index, size_t weight, fr_error *
                            earlier->stored.name, in->stored.name);
 }
 
+/* A weight's zero point is passed over, which is right only if it is zero. */
+static fr_status check_zero_point(const incoming *in, device on, fr_error *error) {
+    if (fnmatch("*weight_zero_point", in->stored.name, 0) != 0) {
+        return FR_OK;
+    }
+    host_copy copy;
+    fr_status status = incoming_to_host(in, on, &copy, error);
+    if (status == FR_OK && !stored_is_all_zeroes(&copy.tensor.stored)) {
+        status = FR_FAIL(error, FR_UNSUPPORTED,
+                         "the tensor %.500s cannot be applied, unless it is 0", in->stored.name);
+    }
+    host_copy_release(&copy);
+    return status;
+}
+
 static fr_status check_tensor(update *work, size_t index, fr_error *error) {
     const fr_model *model = work->model;
     const incoming *in = &work->tensors[index];
@@ -183,6 +200,7 @@ static fr_status check_tensor(update *work, size_t index, fr_error *error) {
         }
         name_list_add(work->unused, in->stored.name);
     }
+    FR_TRY(match.count ? FR_OK : check_zero_point(in, model->device, error));
     for (size_t i = 0; i < match.count; i++) {
         placement at = place(model, match, i);
         tensor expected = *at.weight;

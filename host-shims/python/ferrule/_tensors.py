@@ -1,7 +1,9 @@
 """Arrays of numpy, or of any library that speaks DLPack, as fr_tensor. No element is copied."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any, TypeAlias
 
@@ -42,7 +44,7 @@ _open_capsule = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-def _from_numpy(array: npt.NDArray[Any]) -> tuple[fr_tensor, object]:
+def _from_numpy(array: npt.NDArray[Any]) -> tuple[fr_tensor, int, object]:
     size = max(array.itemsize, 1)
     steps = [step for step, count in zip(array.strides, array.shape, strict=True) if count > 1]
     if not array.dtype.isnative or any(step < 0 or step % size for step in steps):
@@ -56,10 +58,10 @@ def _from_numpy(array: npt.NDArray[Any]) -> tuple[fr_tensor, object]:
         shape=(c_int64 * array.ndim)(*array.shape),
         strides=(c_int64 * array.ndim)(*(step // size for step in array.strides)),
     )
-    return tensor, array
+    return tensor, size, array
 
 
-def _from_dlpack(name: str, array: Any) -> tuple[fr_tensor, object]:
+def _from_dlpack(name: str, array: Any) -> tuple[fr_tensor, int, object]:
     if getattr(array, "requires_grad", False):
         array = array.detach()
     try:
@@ -83,7 +85,28 @@ def _from_dlpack(name: str, array: Any) -> tuple[fr_tensor, object]:
         on_device=on_device,
         stream=_DEFAULT_STREAM,
     )
-    return tensor, capsule  # it is left unconsumed, and so frees what it holds when collected
+    # The capsule is left unconsumed, and so frees what it holds when collected.
+    return tensor, given.bits // 8, capsule
+
+
+def _refuse_shared_memory(spans: list[tuple[int, int, str]]) -> None:
+    """An iterator that reuses a buffer has overwritten its earlier arrays by now."""
+    for (_, end, name), (start, _, other) in itertools.pairwise(sorted(spans)):
+        if start < end:
+            raise Error(
+                f"an iterator gave {name} and {other} in the same memory. If it reuses a buffer, "
+                "send each tensor in a call of its own; if they are tied, pass a dict"
+            )
+
+
+def _span(tensor: fr_tensor, item_bytes: int) -> tuple[int, int]:
+    shape = tensor.shape[: tensor.rank] if tensor.rank else []
+    if tensor.strides:
+        count = 1 + sum((size - 1) * tensor.strides[i] for i, size in enumerate(shape))
+    else:
+        count = math.prod(shape)
+    start = tensor.data or 0
+    return start, start + (count * item_bytes if all(shape) else 0)
 
 
 class Tensors:
@@ -93,19 +116,22 @@ class Tensors:
         expected = "a dict from names to arrays, or pairs of them"
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         self._owners: list[object] = []
-        pointers = []
+        pointers, spans = [], []
         for pair in _arguments.items("the weights", expected, pairs):
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise _arguments.wrong_type("the weights", expected, weights)
             name, array = pair
             encoded = _arguments.c_string("a tensor's name", name)
             if isinstance(array, np.ndarray | np.generic):
-                tensor, owner = _from_numpy(np.asarray(array))
+                tensor, item_bytes, owner = _from_numpy(np.asarray(array))
             elif hasattr(array, "__dlpack__"):
-                tensor, owner = _from_dlpack(name, array)
+                tensor, item_bytes, owner = _from_dlpack(name, array)
             else:
                 raise _arguments.wrong_type(f"the tensor {name}", "a numpy or DLPack array", array)
             tensor.name = encoded
             self._owners.append(owner)
             pointers.append(ctypes.pointer(tensor))
+            spans.append((*_span(tensor, item_bytes), name))
+        if isinstance(weights, Iterator):
+            _refuse_shared_memory(spans)
         self.arguments = (POINTER(fr_tensor) * len(pointers))(*pointers), len(pointers)

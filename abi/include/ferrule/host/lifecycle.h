@@ -40,7 +40,7 @@ typedef struct fr_tensor {
     /* In elements, and not negative; that of a dimension of size 1 is not read. NULL is row-major.
      */
     const int64_t *strides;
-    int32_t on_device; /* data is in CUDA memory, which only a model on CUDA takes */
+    int32_t on_device; /* data is in CUDA memory, which only a model on that GPU takes */
     int32_t reserved;  /* zero */
     void *stream;      /* then the one that writes it, which is awaited; NULL is CUDA's default */
 } fr_tensor;

@@ -173,14 +173,12 @@ static inline fr_value fr_kit_gated_experts(fr_graph *g, fr_value x, fr_value ro
     return y;
 }
 
-/* The logits: by lm_head.weight, or by the embedding table if tie_word_embeddings says so. A stored
- * head wins over the config, as in the reference: fine-tuning can untie it. */
+/* The logits: by lm_head.weight, or by the embedding table if tie_word_embeddings says so. */
 static inline fr_value fr_kit_head(fr_graph *g, fr_value x, fr_value table, int32_t vocabulary,
                                    int32_t tied_by_default) {
     if (fr_config_bool_or(g, "tie_word_embeddings", tied_by_default) &&
-        !fr_has_weight(g, "lm_head.weight")) {
+        fr_tie(g, table, "lm_head.weight")) {
         fr_value no_bias = {0};
-        fr_alias(g, table, "lm_head.weight");
         return fr_name(g, fr_matmul(g, x, table, no_bias), "lm_head");
     }
     return fr_linear(g, x, "lm_head", vocabulary, 0);

@@ -162,6 +162,12 @@ static inline void fr_alias_rows(fr_graph *g, fr_value stack, const char *name, 
     g->api->alias(g, stack, name, rows, first_row);
 }
 
+/* Makes the name an alias of the matrix and returns true, unless the checkpoint has a tensor of
+ * that name which is not a copy of the matrix: fine-tuning can untie what a config says is tied. */
+static inline int32_t fr_tie(fr_graph *g, fr_value matrix, const char *name) {
+    return g->api->tie(g, matrix, name);
+}
+
 /* A vector can stand wherever a value can, as the same vector for every token. */
 static inline fr_value fr_vector(fr_graph *g, const char *name, int64_t size) {
     return g->api->vector(g, name, size);

@@ -240,6 +240,7 @@ typedef struct fr_graph_api {
                                         fr_value values, const fr_bidirectional_desc *desc);
     void (*alias)(fr_graph *graph, fr_value weight, const char *name, int64_t rows,
                   int64_t first_row);
+    int32_t (*tie)(fr_graph *graph, fr_value matrix, const char *name);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */

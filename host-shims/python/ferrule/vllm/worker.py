@@ -73,8 +73,7 @@ class FerruleWorker(WorkerBase):
             prompt := embedding["prompts"].get(embedding["default_prompt"])
         ):
             _logger.warning("vLLM adds no default prompt, so start each text with %r", prompt)
-        for warning in described["warnings"]:
-            _logger.warning("Ferrule: %s", warning)
+        self._log_warnings()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",) if self.model_config.hf_config.embedding else ("generate",)
@@ -177,6 +176,11 @@ class FerruleWorker(WorkerBase):
             cache_dir=self.load_config.download_dir,
         )
         self._loader.reload(folder)
+        self._log_warnings()
+
+    def _log_warnings(self) -> None:
+        for warning in self._model.describe()["warnings"]:
+            _logger.warning("Ferrule: %s", warning)
 
     def reset_encoder_cache(self) -> None:
         """There is none."""
