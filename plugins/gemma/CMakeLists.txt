@@ -1,1 +1,1 @@
-ferrule_add_plugin(gemma gemma.c layer.c settings.c)
+ferrule_add_plugin(gemma gemma.c gguf.c layer.c settings.c)

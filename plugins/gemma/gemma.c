@@ -1,4 +1,5 @@
 /* The text models of Gemma 2, 3 and 4: the checkpoint classes, the embeddings and the head. */
+#include "gguf.h"
 #include "layer.h"
 
 #include <ferrule/ext/taps.h>
@@ -228,6 +229,7 @@ static void register_all(fr_registry *registry) {
     }
     static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = layer_input};
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
+    gguf_register(registry);
 }
 
 FR_PLUGIN("gemma", FERRULE_VERSION, register_all)

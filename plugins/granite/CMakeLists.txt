@@ -1,2 +1,2 @@
-ferrule_add_plugin(granite audio.c granite.c resample.c switch.c transcript.c)
+ferrule_add_plugin(granite audio.c gguf.c granite.c resample.c switch.c transcript.c)
 target_link_libraries(granite PRIVATE dependency::utf8proc)

@@ -1,6 +1,7 @@
 /* Granite decoders, dense, with experts and with Mamba-2 layers, and the decoder of Granite Switch.
  */
 #include "audio.h"
+#include "gguf.h"
 #include "switch.h"
 
 #include <ferrule/ext/taps.h>
@@ -199,7 +200,7 @@ static fr_value experts(fr_graph *g, fr_value x, const decoder *d) {
     fr_value routing =
         fr_route(g, scores, (fr_route_desc){.chosen = d->chosen_experts, .renormalise = true});
     fr_value y;
-    if (fr_has_weight(g, "experts.0.gate_proj.weight")) {
+    if (fr_has_weight(g, "experts.0.gate_proj.weight") || fr_has_weight(g, "experts.gate_proj")) {
         y = fr_kit_gated_experts(g, x, routing, "experts", block);
     } else {
         static const char *const names[2][2] = {{"experts.gate_up_proj", "experts.down_proj"},
@@ -238,8 +239,9 @@ static fr_value layer(fr_graph *g, fr_value x, const decoder *d, int32_t index) 
         x = add_branch(g, x, experts(g, h, d), d);
     }
     if (d->mlp.width) {
+        bool is_split = d->kind == DENSE || fr_has_weight(g, "mlp.gate_proj.weight");
         fr_value mixed =
-            d->kind == DENSE ? fr_kit_gated_mlp(g, h, "mlp", &d->mlp) : shared_mlp(g, h, &d->mlp);
+            is_split ? fr_kit_gated_mlp(g, h, "mlp", &d->mlp) : shared_mlp(g, h, &d->mlp);
         x = add_branch(g, x, mixed, d);
     }
     return x;
@@ -277,6 +279,7 @@ static void register_all(fr_registry *registry) {
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
     fr_add_hook(registry, SWITCH_MODEL_TYPE, FR_ROUTING_HOOK, &routing, FR_REQUIRED);
     audio_register(registry, SWITCH_MODEL_TYPE);
+    gguf_register(registry);
 }
 
 FR_PLUGIN("granite", FERRULE_VERSION, register_all)

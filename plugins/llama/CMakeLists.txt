@@ -1,1 +1,1 @@
-ferrule_add_plugin(llama llama.c)
+ferrule_add_plugin(llama gguf.c llama.c)

@@ -1,4 +1,6 @@
 /* Llama and the decoders that differ from it only in details: Mistral, Qwen2, Qwen3 and Phi-3. */
+#include "gguf.h"
+
 #include <ferrule/ext/taps.h>
 #include <ferrule/kit/blocks.h>
 #include <ferrule/kit/rope.h>
@@ -169,6 +171,7 @@ static void register_all(fr_registry *registry) {
     }
     static const fr_taps_hook taps = {FR_SIZED(fr_taps_hook), .layer_input = fr_kit_layer_input};
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
+    gguf_register(registry);
 }
 
 FR_PLUGIN("llama", FERRULE_VERSION, register_all)

@@ -1,1 +1,1 @@
-ferrule_add_plugin(nemotron-h nemotron_h.c)
+ferrule_add_plugin(nemotron-h gguf.c nemotron_h.c)

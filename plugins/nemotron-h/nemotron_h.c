@@ -2,6 +2,8 @@
  *
  * It has no positional embedding. Some configs carry rope_theta all the same, and nothing reads it.
  * Likewise time_step_min is for initialising; only time_step_limit bounds a step. */
+#include "gguf.h"
+
 #include <ferrule/ext/taps.h>
 #include <ferrule/kit/blocks.h>
 #include <ferrule/kit/mamba2.h>
@@ -185,6 +187,7 @@ static void register_all(fr_registry *registry) {
                                                     .class_name = "NemotronHForCausalLM",
                                                     .build = build});
     fr_add_hook(registry, NULL, FR_TAPS_HOOK, &taps, FR_OPTIONAL);
+    gguf_register(registry);
 }
 
 FR_PLUGIN("nemotron-h", FERRULE_VERSION, register_all)

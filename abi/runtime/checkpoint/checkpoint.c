@@ -18,19 +18,27 @@ static const weight_format formats[] = {
     {"pytorch_model.bin", "pytorch_model.bin.index.json", torch_file_read},
 };
 
-static fr_status read_file(const char *path, format_reader *read, checkpoint *into,
-                           fr_error *error) {
-    if (!ARRAY_RESERVE(&into->files, 1)) {
-        return FR_FAIL_MEMORY(error);
-    }
-    mapped_file file;
-    FR_TRY(file_map(path, &file, error));
-    into->files.items[into->files.count++] = file;
-
+fr_status checkpoint_refuse_lfs_pointer(const char *path, mapped_file file, fr_error *error) {
     static const char lfs_pointer[] = "version https://git-lfs";
     if (file.size >= sizeof lfs_pointer && !memcmp(file.data, lfs_pointer, strlen(lfs_pointer))) {
         return FR_FAIL(error, FR_BAD_FILE, "%s is a Git LFS pointer; run `git lfs pull`", path);
     }
+    return FR_OK;
+}
+
+fr_status checkpoint_map(checkpoint *into, const char *path, mapped_file *file, fr_error *error) {
+    if (!ARRAY_RESERVE(&into->files, 1)) {
+        return FR_FAIL_MEMORY(error);
+    }
+    FR_TRY(file_map(path, file, error));
+    into->files.items[into->files.count++] = *file;
+    return checkpoint_refuse_lfs_pointer(path, *file, error);
+}
+
+static fr_status read_file(const char *path, format_reader *read, checkpoint *into,
+                           fr_error *error) {
+    mapped_file file;
+    FR_TRY(checkpoint_map(into, path, &file, error));
     return read(path, file, into, error);
 }
 
@@ -80,18 +88,45 @@ static fr_status read_sharded(const char *folder, const char *index_path, format
     return status;
 }
 
+static int by_address(const void *left, const void *right) {
+    const stored_tensor *a = left;
+    const stored_tensor *b = right;
+    if (a->data != b->data) {
+        return a->data < b->data ? -1 : 1;
+    }
+    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+fr_status checkpoint_check_disjoint(const char *path, checkpoint *opened, size_t first,
+                                    fr_error *error) {
+    size_t count = opened->tensors.count - first;
+    if (count == 0) {
+        return FR_OK;
+    }
+    stored_tensor *tensors = opened->tensors.items + first;
+    qsort(tensors, count, sizeof *tensors, by_address);
+    for (size_t i = 1; i < count; i++) {
+        if (tensors[i - 1].data + tensors[i - 1].bytes > tensors[i].data) {
+            return FR_FAIL(error, FR_BAD_FILE, "%s: the data of %s and %s overlap", path,
+                           tensors[i - 1].name, tensors[i].name);
+        }
+    }
+    return FR_OK;
+}
+
 static int by_name(const void *left, const void *right) {
     return strcmp(((const stored_tensor *)left)->name, ((const stored_tensor *)right)->name);
 }
 
-static fr_status sort_tensors(checkpoint *opened, fr_error *error) {
+fr_status checkpoint_sort(checkpoint *opened, fr_error *error) {
     stored_tensor *tensors = opened->tensors.items;
     if (opened->tensors.count > 1) {
         qsort(tensors, opened->tensors.count, sizeof *tensors, by_name);
     }
     for (size_t i = 1; i < opened->tensors.count; i++) {
         if (by_name(&tensors[i - 1], &tensors[i]) == 0) {
-            return FR_FAIL(error, FR_BAD_FILE, "the tensor %s is in two shards", tensors[i].name);
+            return FR_FAIL(error, FR_BAD_FILE, "the tensor %s is in two shards, or twice in one",
+                           tensors[i].name);
         }
     }
     return FR_OK;
@@ -125,13 +160,13 @@ static fr_status read_folder(const char *folder, checkpoint *opened, fr_error *e
 fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error) {
     *opened = (checkpoint){0};
     FR_TRY(read_folder(folder, opened, error));
-    return sort_tensors(opened, error);
+    return checkpoint_sort(opened, error);
 }
 
 fr_status checkpoint_open_file(const char *path, checkpoint *opened, fr_error *error) {
     *opened = (checkpoint){0};
     FR_TRY(read_file(path, safetensors_read, opened, error));
-    return sort_tensors(opened, error);
+    return checkpoint_sort(opened, error);
 }
 
 fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *prefix,
@@ -152,7 +187,7 @@ fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *pr
         free(into->tensors.items[i].name);
         into->tensors.items[i].name = longer;
     }
-    return sort_tensors(into, error);
+    return checkpoint_sort(into, error);
 }
 
 void checkpoint_close(checkpoint *opened) {

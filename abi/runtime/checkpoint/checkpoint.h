@@ -6,6 +6,8 @@
 #include "support/array.h"
 #include "support/file.h"
 
+#include <ferrule/ext/gguf.h>
+
 enum { MAX_TENSOR_RANK = 8 };
 
 typedef struct stored_tensor {
@@ -18,7 +20,9 @@ typedef struct stored_tensor {
     const char *
         data; /* row-major, in one of the files; may be unaligned, and shared with another tensor */
     size_t bytes;
-    bool is_borrowed; /* data is in no file, so dropping its pages would lose them */
+    bool is_borrowed;      /* data is in no file, so dropping its pages would lose them */
+    fr_gguf_change change; /* that data still has; restore.h undoes it */
+    int32_t head_rows;     /* for FR_GGUF_INTERLEAVED */
 } stored_tensor;
 
 typedef struct checkpoint {
@@ -38,6 +42,15 @@ fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *pr
 void checkpoint_close(checkpoint *opened);
 
 const stored_tensor *checkpoint_find(const checkpoint *opened, const char *name);
+
+/* For the readers of formats. */
+fr_status checkpoint_refuse_lfs_pointer(const char *path, mapped_file file, fr_error *error);
+/* Maps a file, which the checkpoint then holds. */
+fr_status checkpoint_map(checkpoint *into, const char *path, mapped_file *file, fr_error *error);
+/* Of the tensors from `first` on, which it reorders. */
+fr_status checkpoint_check_disjoint(const char *path, checkpoint *opened, size_t first,
+                                    fr_error *error);
+fr_status checkpoint_sort(checkpoint *opened, fr_error *error);
 
 /* Appends the tensors of a file that the checkpoint already holds. */
 typedef fr_status format_reader(const char *path, mapped_file file, checkpoint *into,

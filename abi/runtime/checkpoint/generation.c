@@ -84,6 +84,8 @@ static void note_unsupported(json_object *document, name_list *unsupported) {
         {"penalty_alpha", 0},
         {"min_length", 0},
         {"min_new_tokens", 0},
+        {"mirostat", 0},
+        {"xtc_probability", 0},
         {"bad_words_ids", NAN},
         {"sequence_bias", NAN},
         {"stop_strings", NAN},
@@ -119,7 +121,17 @@ static fr_status read_document(json_object *document, int32_t vocabulary,
     return FR_OK;
 }
 
-fr_status generation_read(const char *folder, json_object *config, json_object *section,
+fr_status generation_find(const char *folder, json_object **document, fr_error *error) {
+    char *path = path_join(folder, FILE_NAME);
+    if (!path) {
+        return FR_FAIL_MEMORY(error);
+    }
+    fr_status status = file_exists(path) ? json_read_object(path, document, error) : FR_OK;
+    free(path);
+    return status;
+}
+
+fr_status generation_read(json_object *document, json_object *config, json_object *section,
                           int32_t vocabulary, generation_defaults *defaults, fr_error *error) {
     *defaults = (generation_defaults){
         .sampling = {FR_SIZED(fr_sampling), .temperature = 1, .top_p = 1, .repetition_penalty = 1}};
@@ -127,18 +139,7 @@ fr_status generation_read(const char *folder, json_object *config, json_object *
                       error));
     FR_TRY(add_tokens(section, "config.json", "eos_token_id", vocabulary, &defaults->end_tokens,
                       error));
-    char *path = path_join(folder, FILE_NAME);
-    if (!path) {
-        return FR_FAIL_MEMORY(error);
-    }
-    json_object *document = NULL;
-    fr_status status = file_exists(path) ? json_read_object(path, &document, error) : FR_OK;
-    if (status == FR_OK) {
-        status = read_document(document, vocabulary, defaults, error);
-    }
-    json_object_put(document);
-    free(path);
-    return status;
+    return read_document(document, vocabulary, defaults, error);
 }
 
 void generation_release(generation_defaults *defaults) {

@@ -18,8 +18,11 @@ typedef struct generation_defaults {
     name_list unsupported; /* settings that the file has and the sampler does not */
 } generation_defaults;
 
-/* Reads generation_config.json if there is one. Release the result whether or not this succeeds. */
-fr_status generation_read(const char *folder, json_object *config, json_object *section,
+/* Reads generation_config.json if there is one. The caller releases it. */
+fr_status generation_find(const char *folder, json_object **document, fr_error *error);
+
+/* The document may be NULL. Release the result whether or not this succeeds. */
+fr_status generation_read(json_object *document, json_object *config, json_object *section,
                           int32_t vocabulary, generation_defaults *defaults, fr_error *error);
 void generation_release(generation_defaults *defaults);
 

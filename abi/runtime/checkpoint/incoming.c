@@ -1,6 +1,7 @@
 #include "checkpoint/incoming.h"
 
 #include "checkpoint/element_type.h"
+#include "checkpoint/restore.h"
 #include "support/boundary.h"
 
 #include <stdlib.h>
@@ -69,11 +70,14 @@ static size_t span_bytes(const incoming *in) {
 fr_status incoming_to_host(const incoming *in, device on, host_copy *copy, fr_error *error) {
     *copy = (host_copy){.tensor = {in->stored}};
     const char **data = &copy->tensor.stored.data;
+    if (in->stored.change) {
+        return stored_restore(&copy->tensor.stored, &copy->allocated, error);
+    }
     if (in->on_device) {
-        if (!(*data = copy->downloaded = malloc(span_bytes(in)))) {
+        if (!(*data = copy->allocated = malloc(span_bytes(in)))) {
             return FR_FAIL_MEMORY(error);
         }
-        FR_TRY(on.backend->download(on.handle, copy->downloaded, in->stored.data, span_bytes(in),
+        FR_TRY(on.backend->download(on.handle, copy->allocated, in->stored.data, span_bytes(in),
                                     error));
     }
     if (in->is_strided) {
@@ -84,7 +88,7 @@ fr_status incoming_to_host(const incoming *in, device on, host_copy *copy, fr_er
 }
 
 void host_copy_release(host_copy *copy) {
-    free(copy->downloaded);
+    free(copy->allocated);
     file_unmap(&copy->gathered);
 }
 

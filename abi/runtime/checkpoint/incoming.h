@@ -17,10 +17,10 @@ typedef struct incoming {
 /* Checks the description, and waits for the producer's stream. Borrows its name and data. */
 fr_status incoming_import(incoming *in, const fr_tensor *theirs, device on, fr_error *error);
 
-/* The same tensor, row-major and in host memory. */
+/* The same tensor, row-major, in host memory and with no change. */
 typedef struct host_copy {
     incoming tensor;
-    void *downloaded;
+    void *allocated;
     mapped_file gathered;
 } host_copy;
 

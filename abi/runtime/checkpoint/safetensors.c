@@ -67,27 +67,6 @@ static fr_status read_entry(const char *path, const char *name, json_object *ent
     return FR_OK;
 }
 
-static int by_address(const void *left, const void *right) {
-    const stored_tensor *a = left;
-    const stored_tensor *b = right;
-    if (a->data != b->data) {
-        return a->data < b->data ? -1 : 1;
-    }
-    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
-}
-
-static fr_status check_disjoint(const char *path, stored_tensor *tensors, size_t count,
-                                fr_error *error) {
-    qsort(tensors, count, sizeof *tensors, by_address);
-    for (size_t i = 1; i < count; i++) {
-        if (tensors[i - 1].data + tensors[i - 1].bytes > tensors[i].data) {
-            return FR_FAIL(error, FR_BAD_FILE, "%s: the data of %s and %s overlap", path,
-                           tensors[i - 1].name, tensors[i].name);
-        }
-    }
-    return FR_OK;
-}
-
 static fr_status read_entries(const char *path, json_object *header, mapped_file data,
                               checkpoint *into, fr_error *error) {
     size_t first = into->tensors.count;
@@ -97,8 +76,7 @@ static fr_status read_entries(const char *path, json_object *header, mapped_file
             FR_TRY(read_entry(path, entry.key, entry.val, data, into, error));
         }
     }
-    size_t count = into->tensors.count - first;
-    return count ? check_disjoint(path, into->tensors.items + first, count, error) : FR_OK;
+    return checkpoint_check_disjoint(path, into, first, error);
 }
 
 fr_status safetensors_read(const char *path, mapped_file file, checkpoint *into, fr_error *error) {

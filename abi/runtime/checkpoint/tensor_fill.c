@@ -1,5 +1,6 @@
 #include "checkpoint/tensor_fill.h"
 
+#include "checkpoint/restore.h"
 #include "checkpoint/scales.h"
 
 #include <ferrule/kit/error.h>
@@ -176,6 +177,15 @@ static fr_status fill_values(tensor_filler *filler, const tensor *each, const st
     return FR_OK;
 }
 
+static fr_status fill_restored(tensor_filler *filler, const tensor *each, stored_tensor stored,
+                               char *to, size_t rows, fr_error *error) {
+    void *copy;
+    FR_TRY(stored_restore(&stored, &copy, error));
+    fr_status status = fill_values(filler, each, &stored, to, rows, error);
+    free(copy);
+    return status;
+}
+
 /* The codes of a weight that is stored in planes, or the scales of NVFP4. */
 static fr_status fill_plane(device on, const tensor *each, const stored_tensor *stored, char *to,
                             size_t rows, fr_error *error) {
@@ -219,6 +229,9 @@ static fr_status fill_matrices(tensor_filler *filler, const tensor *each,
     size_t rows = matrices * (size_t)(each->rows ? each->rows : 1);
     if (holds_factors(each)) {
         return fill_factors(filler, each, stored, to, matrices, error);
+    }
+    if (stored->change) {
+        return fill_restored(filler, each, *stored, to, rows, error);
     }
     return frk_is_in_planes(each->stored_type)
                ? fill_plane(filler->on, each, stored, to, rows, error)

@@ -18,7 +18,8 @@ static frk_format device_type(const tensor *each, device on, fr_dtype compute) {
 
 static bool is_used_in_place(const tensor *each, device on) {
     if (!on.backend->uses_host_memory || !each->stored || each->pieces || each->copied ||
-        each->kind != TENSOR_WEIGHT || each->transposed || each->stored->type != each->type) {
+        each->kind != TENSOR_WEIGHT || each->transposed || each->stored->type != each->type ||
+        each->stored->change) {
         return false;
     }
     return frk_is_packed(each->type) ||

@@ -12,6 +12,7 @@ static json_object *lookup(fr_graph *handle, const char *key) {
     if (key && g->unread_keys) {
         const char *path = g->config_section[0] ? g->config_section : key;
         char top[FR_MAX_NAME];
+        json_object_object_del(g->unread_keys, path);
         (void)snprintf(top, sizeof top, "%.*s", (int)strcspn(path, "."), path);
         json_object_object_del(g->unread_keys, top);
     }

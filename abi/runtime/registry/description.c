@@ -64,6 +64,18 @@ static void report_plugin(report *out, const plugin *each) {
         report_string(out, NULL, each->poolers.items[i].name);
     }
     report_close(out);
+    report_open_list(out, "gguf_architectures");
+    for (size_t i = 0; i < each->gguf_families.count; i++) {
+        report_string(out, NULL, each->gguf_families.items[i].architecture);
+    }
+    report_close(out);
+    report_open_list(out, "gguf_tokenizers");
+    for (size_t i = 0; i < each->gguf_tokenizers.count; i++) {
+        const fr_gguf_tokenizer_hook *hook = &each->gguf_tokenizers.items[i];
+        const char *narrowest = hook->pre ? hook->pre : hook->architecture;
+        report_string(out, NULL, narrowest ? narrowest : hook->model);
+    }
+    report_close(out);
     report_open_list(out, "architectures");
     for (size_t i = 0; i < each->architectures.count; i++) {
         const architecture *offered = &each->architectures.items[i];

@@ -103,4 +103,6 @@ void plugin_release(plugin *loaded) {
     free(loaded->drafters.items);
     free(loaded->transforms.items);
     free(loaded->poolers.items);
+    free(loaded->gguf_families.items);
+    free(loaded->gguf_tokenizers.items);
 }

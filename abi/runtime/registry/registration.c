@@ -32,25 +32,6 @@ static const struct known_hook *find_hook(const char *id) {
     return NULL;
 }
 
-void report_capabilities(report *out, const hook_set *hooks) {
-    report_open_list(out, "capabilities");
-    for (size_t i = 0; i < COUNT_OF(known_hooks); i++) {
-        uint32_t struct_size = 1;
-        if (hooks) {
-            memcpy(&struct_size, (const char *)hooks + known_hooks[i].offset, sizeof struct_size);
-        }
-        if (struct_size) {
-            report_string(out, NULL, known_hooks[i].id);
-        }
-    }
-    if (!hooks) {
-        report_string(out, NULL, FR_DRAFTER_HOOK);
-        report_string(out, NULL, FR_POOLING_HOOK);
-        report_string(out, NULL, FR_TRANSFORM_HOOK);
-    }
-    report_close(out);
-}
-
 static fr_status copy_name(char *to, const char *name, const char *what, fr_error *error) {
     if (!name || !*name || strlen(name) >= MAX_REGISTERED_NAME) {
         return FR_FAIL(error, FR_PLUGIN_ERROR, "%s must have 1 to %d bytes", what,
@@ -129,8 +110,6 @@ static fr_status register_layer(plugin *owner, const fr_layer *theirs, fr_error 
     return ARRAY_PUSH(&owner->layers, added) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
-static bool is_hook(const char *id, const char *known) { return id && strcmp(id, known) == 0; }
-
 static fr_status register_drafter(plugin *owner, const char *model_type, const void *table,
                                   fr_error *error) {
     fr_drafter_hook added;
@@ -172,16 +151,94 @@ static fr_status register_pooler(plugin *owner, const char *model_type, const vo
     return ARRAY_PUSH(&owner->poolers, added) ? FR_OK : FR_FAIL_MEMORY(error);
 }
 
+static bool has_known_entries(const fr_gguf_hook *hook) {
+    for (const fr_gguf_key *key = hook->keys; key->stored; key++) {
+        if (key->source < FR_GGUF_KEY || key->source > FR_GGUF_IF_ABSENT ||
+            (key->source != FR_GGUF_KEY && !key->config_key)) {
+            return false;
+        }
+    }
+    for (const fr_gguf_tensor *each = hook->tensors; each->stored; each++) {
+        if (!each->name || each->change < FR_GGUF_UNCHANGED || each->change > FR_GGUF_NEGATED_EXP) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static fr_status register_gguf_family(plugin *owner, const char *model_type, const void *table,
+                                      fr_error *error) {
+    fr_gguf_hook added;
+    char name[MAX_REGISTERED_NAME];
+    FR_TRY(import_struct(&added, sizeof added, table, "fr_gguf_hook", error));
+    FR_TRY(copy_name(name, added.architecture, "a GGUF architecture", error));
+    if (model_type || !added.config || !added.keys || !added.tensors ||
+        !has_known_entries(&added)) {
+        return FR_FAIL(error, FR_PLUGIN_ERROR,
+                       "the GGUF architecture %s needs a config, two tables whose entries are "
+                       "whole and of known kinds, and no model_type",
+                       name);
+    }
+    return ARRAY_PUSH(&owner->gguf_families, added) ? FR_OK : FR_FAIL_MEMORY(error);
+}
+
+static fr_status register_gguf_tokenizer(plugin *owner, const char *model_type, const void *table,
+                                         fr_error *error) {
+    fr_gguf_tokenizer_hook added;
+    char name[MAX_REGISTERED_NAME];
+    FR_TRY(import_struct(&added, sizeof added, table, "fr_gguf_tokenizer_hook", error));
+    FR_TRY(copy_name(name, added.model, "a GGUF tokenizer's model", error));
+    if (model_type || added.start_token < FR_GGUF_START_IF_SET ||
+        added.start_token > FR_GGUF_START_ALWAYS) {
+        return FR_FAIL(error, FR_PLUGIN_ERROR,
+                       "the GGUF tokenizer %s needs a known start_token, and no model_type", name);
+    }
+    return ARRAY_PUSH(&owner->gguf_tokenizers, added) ? FR_OK : FR_FAIL_MEMORY(error);
+}
+
+/* Those that belong to no architecture. */
+static const struct plugin_hook {
+    const char *id;
+    fr_status (*add)(plugin *owner, const char *model_type, const void *table, fr_error *error);
+} plugin_hooks[] = {
+    {FR_DRAFTER_HOOK, register_drafter},
+    {FR_GGUF_HOOK, register_gguf_family},
+    {FR_GGUF_TOKENIZER_HOOK, register_gguf_tokenizer},
+    {FR_POOLING_HOOK, register_pooler},
+    {FR_TRANSFORM_HOOK, register_transform},
+};
+
+static const struct plugin_hook *find_plugin_hook(const char *id) {
+    for (size_t i = 0; id && i < COUNT_OF(plugin_hooks); i++) {
+        if (strcmp(id, plugin_hooks[i].id) == 0) {
+            return &plugin_hooks[i];
+        }
+    }
+    return NULL;
+}
+
+void report_capabilities(report *out, const hook_set *hooks) {
+    report_open_list(out, "capabilities");
+    for (size_t i = 0; i < COUNT_OF(known_hooks); i++) {
+        uint32_t struct_size = 1;
+        if (hooks) {
+            memcpy(&struct_size, (const char *)hooks + known_hooks[i].offset, sizeof struct_size);
+        }
+        if (struct_size) {
+            report_string(out, NULL, known_hooks[i].id);
+        }
+    }
+    for (size_t i = 0; !hooks && i < COUNT_OF(plugin_hooks); i++) {
+        report_string(out, NULL, plugin_hooks[i].id);
+    }
+    report_close(out);
+}
+
 static fr_status register_hook(plugin *owner, const char *model_type, const char *id,
                                const void *table, fr_hook_need need, fr_error *error) {
-    if (is_hook(id, FR_DRAFTER_HOOK)) {
-        return register_drafter(owner, model_type, table, error);
-    }
-    if (is_hook(id, FR_TRANSFORM_HOOK)) {
-        return register_transform(owner, model_type, table, error);
-    }
-    if (is_hook(id, FR_POOLING_HOOK)) {
-        return register_pooler(owner, model_type, table, error);
+    const struct plugin_hook *of_plugin = find_plugin_hook(id);
+    if (of_plugin) {
+        return of_plugin->add(owner, model_type, table, error);
     }
     const struct known_hook *hook = find_hook(id);
     if (!hook) {
@@ -239,8 +296,7 @@ static void add_hook(fr_registry *handle, const char *model_type, const char *id
 
 static int32_t supports(fr_registry *handle, const char *id) {
     (void)handle;
-    return find_hook(id) || is_hook(id, FR_DRAFTER_HOOK) || is_hook(id, FR_TRANSFORM_HOOK) ||
-           is_hook(id, FR_POOLING_HOOK);
+    return find_hook(id) || find_plugin_hook(id);
 }
 
 fr_status plugin_register(plugin *loading, fr_error *error) {

@@ -8,6 +8,7 @@
 
 #include <ferrule/ext/drafter.h>
 #include <ferrule/ext/dtypes.h>
+#include <ferrule/ext/gguf.h>
 #include <ferrule/ext/metadata.h>
 #include <ferrule/ext/pooling.h>
 #include <ferrule/ext/prompt.h>
@@ -53,6 +54,8 @@ typedef struct plugin {
     ARRAY(fr_drafter_hook) drafters;
     ARRAY(fr_transform_hook) transforms;
     ARRAY(fr_pooling_hook) poolers;
+    ARRAY(fr_gguf_hook) gguf_families;
+    ARRAY(fr_gguf_tokenizer_hook) gguf_tokenizers;
 } plugin;
 
 typedef struct skipped_file {

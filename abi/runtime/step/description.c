@@ -205,6 +205,8 @@ static void report_warnings(report *out, const fr_model *model) {
                    model->left_plain.text);
     report_warning(out, "the model does not use these tensors of the checkpoint: ",
                    model->unused_tensors.text);
+    report_warning(out,
+                   "these keys of the GGUF file are not applied: ", model->unread_gguf_keys.text);
     report_warning(out, "these settings of generation_config.json are not applied: ",
                    model->generation.unsupported.text);
     for (size_t i = 0; i < model->runtime->skipped.count; i++) {

@@ -3,6 +3,7 @@
 #define FERRULE_STEP_MODEL_H
 
 #include "checkpoint/generation.h"
+#include "gguf/file.h"
 #include "graph/program.h"
 #include "step/claim.h"
 #include "step/drafter.h"
@@ -91,6 +92,8 @@ struct fr_model {
     fr_runtime *runtime;
     char *named_folder; /* by the host */
     char *folder;       /* of the config, weights and tokenizer: that one, or one within it */
+    gguf_file gguf;     /* if the host named a file; both folders are then its path */
+    name_list unread_gguf_keys;
     model_settings settings;
     json_object *config;
     const plugin *plugin;

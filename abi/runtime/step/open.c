@@ -1,13 +1,13 @@
-/* Opening a model: from a folder to a compiled program, with no device. */
+/* Opening a model: from a folder or a GGUF file to a compiled program, with no device. */
 #include "checkpoint/quantisation.h"
 #include "step/model.h"
 #include "support/boundary.h"
 
 #include <stdlib.h>
 
-static fr_status read_config(fr_model *model, const char *folder, fr_error *error) {
+static fr_status read_folder(fr_model *model, const char *folder, fr_error *error) {
     if (!folder_exists(folder)) {
-        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder", folder);
+        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder or a GGUF file", folder);
     }
     /* Absolute, because the tokenizer is read later, when the host may have changed folder. */
     model->named_folder = realpath(folder, NULL);
@@ -18,6 +18,36 @@ static fr_status read_config(fr_model *model, const char *folder, fr_error *erro
     char *path = path_join(model->folder, "config.json");
     fr_status status = path ? json_read_object(path, &model->config, error) : FR_FAIL_MEMORY(error);
     free(path);
+    return status;
+}
+
+static fr_status read_gguf(fr_model *model, const char *path, fr_error *error) {
+    FR_TRY(gguf_open(path, &model->gguf, error));
+    if (!(model->named_folder = strdup(model->gguf.path))) {
+        return FR_FAIL_MEMORY(error);
+    }
+    FR_TRY(pooler_find(model, error));
+    gguf_translation translation = {0};
+    fr_status status =
+        gguf_translate(model->runtime, &model->gguf, &translation, &model->files, error);
+    model->config = translation.config;
+    model->unread_gguf_keys = translation.unread_keys;
+    if (model->settings.dummy_weights) {
+        checkpoint_close(&model->files);
+    }
+    return blame_file(path, status, error);
+}
+
+static fr_status read_generation(fr_model *model, fr_error *error) {
+    json_object *document = NULL;
+    fr_status status = model->gguf.path
+                           ? gguf_generation_config(model->runtime, &model->gguf, &document, error)
+                           : generation_find(model->folder, &document, error);
+    if (status == FR_OK) {
+        status = generation_read(document, model->config, graph_config(&model->graph),
+                                 model->vocabulary, &model->generation, error);
+    }
+    json_object_put(document);
     return status;
 }
 
@@ -114,13 +144,10 @@ static fr_status compile(fr_model *model, fr_error *error) {
     return program_trace(&model->program, g, error);
 }
 
-static fr_status open_model(fr_model *model, const char *folder, const fr_buffer *options,
-                            fr_error *error) {
-    FR_TRY(settings_read(options, &model->settings, error));
-    FR_TRY(read_config(model, folder, error));
+static fr_status build_model(fr_model *model, fr_error *error) {
     FR_TRY(runtime_find_architecture(model->runtime, model->config, &model->plugin,
                                      &model->architecture, error));
-    if (!model->settings.dummy_weights) {
+    if (!model->settings.dummy_weights && !model->gguf.path) {
         FR_TRY(checkpoint_open(model->folder, &model->files, error));
     }
     FR_TRY(read_quantisation(model, error));
@@ -138,8 +165,7 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     model->vocabulary = model->graph.vocabulary;
     graph_mark_quantisable(&model->graph);
     FR_TRY(pooler_attach(model, error));
-    FR_TRY(generation_read(model->folder, model->config, graph_config(&model->graph),
-                           model->vocabulary, &model->generation, error));
+    FR_TRY(read_generation(model, error));
     FR_TRY(graph_apply_transforms(&model->graph, &model->architecture->hooks, error));
     FR_TRY(routing_open(model, error));
     FR_TRY(add_taps(model, error));
@@ -150,6 +176,19 @@ static fr_status open_model(fr_model *model, const char *folder, const fr_buffer
     FR_TRY(choose_dtype(model, error));
     FR_TRY(rewriter_attach(model, error));
     return compile(model, error);
+}
+
+static fr_status open_model(fr_model *model, const char *path, const fr_buffer *options,
+                            fr_error *error) {
+    FR_TRY(settings_read(options, &model->settings, error));
+    FR_TRY(file_exists(path) ? read_gguf(model, path, error) : read_folder(model, path, error));
+    fr_status status = build_model(model, error);
+    /* The plugin's messages speak of the files of a folder. */
+    if (error && model->gguf.path && (status == FR_BAD_FILE || status == FR_UNSUPPORTED)) {
+        fr_error cause = *error;
+        return FR_FAIL(error, status, "%s, read as a model's folder: %s", path, cause.message);
+    }
+    return status;
 }
 
 fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer *options,
@@ -173,23 +212,6 @@ fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer
     return status;
 }
 
-fr_status fr_model_tokenizer(fr_model *model, const fr_tokenizer **tokenizer, fr_error *error) {
-    REQUIRE_ARGUMENT(model, error);
-    REQUIRE_ARGUMENT(tokenizer, error);
-    fr_status status = FR_OK;
-    pthread_mutex_lock(&model->tokenizer_lock);
-    if (!model->tokenizer) {
-        char *path = path_join(model->folder, "tokenizer.json");
-        status = path ? fr_tokenizer_open(path, &model->tokenizer, error) : FR_FAIL_MEMORY(error);
-        free(path);
-    }
-    if (status == FR_OK) {
-        *tokenizer = model->tokenizer;
-    }
-    pthread_mutex_unlock(&model->tokenizer_lock);
-    return status;
-}
-
 void fr_model_close(fr_model *model) {
     if (!model) {
         return;
@@ -204,6 +226,7 @@ void fr_model_close(fr_model *model) {
     graph_release(&model->graph);
     tensor_table_release(&model->table);
     checkpoint_close(&model->files);
+    gguf_close(&model->gguf);
     generation_release(&model->generation);
     json_object_put(model->config);
     drafter_release(&model->drafter);

@@ -17,11 +17,26 @@ static fr_status read_part(checkpoint *files, const char *folder, const char *in
     return status;
 }
 
-static fr_status read_parts(const fr_model *model, const char *folder, checkpoint *files,
-                            fr_error *error) {
+/* Its keys say how to read its tensors, and change nothing else. */
+static fr_status read_gguf(const fr_model *model, const char *path, checkpoint *files,
+                           fr_error *error) {
+    gguf_file file;
+    gguf_translation translation = {0};
+    fr_status status = gguf_open(path, &file, error);
+    if (status == FR_OK) {
+        status = blame_file(path, gguf_translate(model->runtime, &file, &translation, files, error),
+                            error);
+    }
+    json_object_put(translation.config);
+    gguf_close(&file);
+    return status;
+}
+
+static fr_status read_folder(const fr_model *model, const char *folder, checkpoint *files,
+                             fr_error *error) {
     const char *outer = folder ? folder : model->named_folder;
     if (!folder_exists(outer)) {
-        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder", outer);
+        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder or a GGUF file", outer);
     }
     size_t length = strlen(model->named_folder);
     bool is_inner =
@@ -40,6 +55,14 @@ static fr_status read_parts(const fr_model *model, const char *folder, checkpoin
                          json_object_get_string(json_object_array_get_idx(modules, i)),
                          json_object_get_string(json_object_array_get_idx(modules, i + 1)), error));
     }
+    return FR_OK;
+}
+
+static fr_status read_parts(const fr_model *model, const char *path, checkpoint *files,
+                            fr_error *error) {
+    const char *named = path ? path : model->named_folder;
+    FR_TRY(file_exists(named) ? read_gguf(model, named, files, error)
+                              : read_folder(model, path, files, error));
     return model->drafter.folder
                ? checkpoint_attach(files, model->drafter.folder, DRAFTER_SCOPE ".", error)
                : FR_OK;

@@ -285,7 +285,7 @@ static fr_status write_all(update *work, fr_error *error) {
     for (size_t i = 0; i < work->count; i++) {
         const incoming *in = &work->tensors[i];
         host_copy copy = {.tensor = *in};
-        bool gathers = in->is_strided && work->matches[i].count;
+        bool gathers = (in->is_strided || in->stored.change) && work->matches[i].count;
         fr_status status = gathers ? incoming_to_host(in, model->device, &copy, error) : FR_OK;
         if (status == FR_OK) {
             status = write_tensor(work, &copy.tensor, work->matches[i], error);

@@ -68,6 +68,14 @@ void file_drop_pages(const char *data, size_t size) {
     }
 }
 
+fr_status blame_file(const char *path, fr_status status, fr_error *error) {
+    if (status == FR_OK || !error) {
+        return status;
+    }
+    fr_error cause = *error;
+    return FR_FAIL(error, status, "%s: %s", path, cause.message);
+}
+
 bool file_exists(const char *path) {
     struct stat status;
     return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);

@@ -17,6 +17,9 @@ void file_unmap(mapped_file *file);
 /* Lets the system drop the pages that lie wholly in this range; they are read again if touched. */
 void file_drop_pages(const char *data, size_t size);
 
+/* Returns the status, and if that is a failure puts the path before its message. */
+fr_status blame_file(const char *path, fr_status status, fr_error *error);
+
 bool file_exists(const char *path);
 bool folder_exists(const char *path);
 

@@ -79,6 +79,8 @@ fr_status json_read_object_or_list(const char *path, json_object **value, fr_err
     return read_file(path, true, value, error);
 }
 
+static bool is_index(const char *path) { return *path >= '0' && *path <= '9'; }
+
 static json_object *child(json_object *parent, const char *key) {
     if (json_object_is_type(parent, json_type_array)) {
         char *end;
@@ -95,6 +97,13 @@ json_object *json_find(json_object *root, const char *path) {
             return dotted;
         }
         char key[MAX_KEY_BYTES];
+        const char *last_dot = strrchr(path, '.');
+        if (last_dot && is_index(last_dot + 1)) {
+            (void)snprintf(key, sizeof key, "%.*s", (int)(last_dot - path), path);
+            if (json_object_object_get_ex(root, key, &dotted)) {
+                return child(dotted, last_dot + 1);
+            }
+        }
         size_t length = strcspn(path, ".");
         if (length >= sizeof key) {
             return NULL;
@@ -138,6 +147,53 @@ bool json_as_integer(json_object *value, int64_t *integer) {
     }
     *integer = (int64_t)real;
     return true;
+}
+
+fr_status json_add(json_object *map, const char *key, json_object *value, fr_error *error) {
+    if (!value || json_object_object_add(map, key, value) != 0) {
+        json_object_put(value);
+        return FR_FAIL_MEMORY(error);
+    }
+    return FR_OK;
+}
+
+fr_status json_append(json_object *list, json_object *value, fr_error *error) {
+    if (!value || json_object_array_add(list, value) != 0) {
+        json_object_put(value);
+        return FR_FAIL_MEMORY(error);
+    }
+    return FR_OK;
+}
+
+static fr_status set_child(json_object *parent, const char *key, json_object *value,
+                           fr_error *error) {
+    if (json_object_is_type(parent, json_type_object)) {
+        return json_add(parent, key, value, error);
+    }
+    if (json_object_is_type(parent, json_type_array) && is_index(key) &&
+        strtoul(key, NULL, 10) == json_object_array_length(parent)) {
+        return json_append(parent, value, error);
+    }
+    json_object_put(value);
+    return FR_FAIL(error, FR_PLUGIN_ERROR, "%s cannot be set in %.200s", key, json_text(parent));
+}
+
+fr_status json_set(json_object *root, const char *path, json_object *value, fr_error *error) {
+    for (const char *dot; (dot = strchr(path, '.')); path = dot + 1) {
+        char key[MAX_KEY_BYTES];
+        (void)snprintf(key, sizeof key, "%.*s", (int)(dot - path), path);
+        json_object *next = child(root, key);
+        if (!next) {
+            next = is_index(dot + 1) ? json_object_new_array() : json_object_new_object();
+            fr_status status = set_child(root, key, next, error);
+            if (status != FR_OK) {
+                json_object_put(value);
+                return status;
+            }
+        }
+        root = next;
+    }
+    return set_child(root, path, value, error);
 }
 
 const char *json_text(json_object *value) {

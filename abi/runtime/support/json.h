@@ -22,6 +22,13 @@ json_object *json_find(json_object *root, const char *path);
 bool json_as_real(json_object *value, double *real);
 bool json_as_integer(json_object *value, int64_t *integer);
 
+/* These take over the value, even if they fail. NULL means that memory ran out in making it. */
+fr_status json_add(json_object *map, const char *key, json_object *value, fr_error *error);
+fr_status json_append(json_object *list, json_object *value, fr_error *error);
+/* By a dotted path, whose maps and lists are made as needed. A list can only be appended to.
+ */
+fr_status json_set(json_object *root, const char *path, json_object *value, fr_error *error);
+
 /* The value as JSON text, for a message. It lives as long as the value. */
 const char *json_text(json_object *value);
 

@@ -72,7 +72,9 @@ static fr_status read_model(fields *in, const model_tables *tables, void *model)
     index_characters(self, fields_bool(in, "byte_fallback", false));
     self->ignore_merges = fields_bool(in, "ignore_merges", false);
     FR_TRY(fields_finish(in));
-    return merge_table_build(&self->merges, tables->merges, self->tokens, in->error);
+    return tables->scores->count
+               ? merge_table_by_scores(&self->merges, tables->scores, self->tokens, in->error)
+               : merge_table_build(&self->merges, tables->merges, self->tokens, in->error);
 }
 
 static void release_model(void *model) { merge_table_release(&((bpe *)model)->merges); }

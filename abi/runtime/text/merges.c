@@ -86,7 +86,47 @@ fr_status merge_table_build(merge_table *table, const text_list *merges, const v
     return FR_OK;
 }
 
+/* The bits of a float, turned so that a higher one is less. Only a NaN would give 0. */
+static uint32_t rank_of(float score) {
+    uint32_t bits = 0;
+    if (score != 0) {
+        memcpy(&bits, &score, sizeof bits);
+    }
+    return bits >> 31 ? bits : INT32_MAX - bits;
+}
+
+fr_status merge_table_by_scores(merge_table *table, const score_list *scores,
+                                const vocabulary *tokens, fr_error *error) {
+    table->tokens = tokens;
+    table->ranks = calloc(scores->count, sizeof *table->ranks);
+    table->seams = calloc((1 << SEAM_HASH_BITS) / 64, sizeof *table->seams);
+    if (!table->ranks || !table->seams) {
+        return FR_FAIL_MEMORY(error);
+    }
+    for (size_t i = 0; i < tokens->ids.count; i++) {
+        span text = text_list_get(&tokens->texts, i);
+        int32_t id = tokens->ids.items[i];
+        size_t cut = 0;
+        table->ranks[id] = rank_of((float)scores->items[id]);
+        for (utf8_next(text, &cut); cut < text.size; utf8_next(text, &cut)) {
+            add_seam(table, span_between(text, 0, cut), span_from(text, cut));
+        }
+    }
+    return FR_OK;
+}
+
+static merge find_by_text(const merge_table *table, int32_t left, int32_t right) {
+    const vocabulary *tokens = table->tokens;
+    span first = text_list_get(&tokens->texts, vocabulary_position(tokens, left));
+    span second = text_list_get(&tokens->texts, vocabulary_position(tokens, right));
+    char joined[2 * MAX_TOKEN_BYTES];
+    memcpy(mempcpy(joined, first.data, first.size), second.data, second.size);
+    int32_t id = vocabulary_id(tokens, (span){joined, first.size + second.size});
+    return (merge){left, right, id, id == NO_TOKEN ? 0 : table->ranks[id]};
+}
+
 void merge_table_release(merge_table *table) {
+    free(table->ranks);
     free(table->slots);
     free(table->seams);
 }
@@ -115,9 +155,12 @@ static uint64_t find_candidate(const merging *run, uint32_t position) {
     if (link->next == run->count) {
         return NO_CANDIDATE;
     }
-    const merge *found = find_slot(run->table, run->ids[position], run->ids[link->next]);
-    link->result = found->result;
-    return found->rank ? (uint64_t)found->rank << 32 | position : NO_CANDIDATE;
+    int32_t left = run->ids[position];
+    int32_t right = run->ids[link->next];
+    merge found = run->table->ranks ? find_by_text(run->table, left, right)
+                                    : *find_slot(run->table, left, right);
+    link->result = found.result;
+    return found.rank ? (uint64_t)found.rank << 32 | position : NO_CANDIDATE;
 }
 
 static uint64_t winner(uint64_t one, uint64_t other) { return one < other ? one : other; }

@@ -8,11 +8,17 @@ typedef struct merge_table {
     struct merge *slots;
     size_t slot_count;
     uint64_t *seams; /* a bit for each hashed pair of characters that some merge brings together */
+    /* Instead of the slots: a pair merges if its text is a token, with that token's rank. */
+    const vocabulary *tokens;
+    uint32_t *ranks;
 } merge_table;
 
 /* Release the table even after a failure. */
 fr_status merge_table_build(merge_table *table, const text_list *merges, const vocabulary *tokens,
                             fr_error *error);
+/* As SentencePiece does: the highest score first. Borrows the tokens. */
+fr_status merge_table_by_scores(merge_table *table, const score_list *scores,
+                                const vocabulary *tokens, fr_error *error);
 void merge_table_release(merge_table *table);
 
 /* False if no merge joins a token that ends in one character to a token that starts with the other.

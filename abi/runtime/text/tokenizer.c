@@ -1,6 +1,5 @@
 #include "text/tokenizer.h"
 
-#include "support/boundary.h"
 #include "support/name_list.h"
 #include "text/document.h"
 
@@ -61,33 +60,17 @@ static fr_status build(tokenizer_document *document, fr_tokenizer *tokenizer, fr
     return fields_finish(&in);
 }
 
-static fr_status read_file(const char *path, fr_tokenizer *tokenizer, fr_error *error) {
-    mapped_file file;
-    FR_TRY(file_map(path, &file, error));
-    tokenizer_document document;
-    fr_error cause;
-    fr_status status = document_parse(&file, &document, &cause);
-    file_unmap(&file);
-    if (status == FR_OK) {
-        status = build(&document, tokenizer, &cause);
-    }
-    document_release(&document);
-    return status == FR_OK ? FR_OK : FR_FAIL(error, status, "%s: %s", path, cause.message);
-}
-
-fr_status fr_tokenizer_open(const char *path, fr_tokenizer **tokenizer, fr_error *error) {
-    REQUIRE_ARGUMENT(path, error);
-    REQUIRE_ARGUMENT(tokenizer, error);
-    fr_tokenizer *opened = calloc(1, sizeof *opened);
-    if (!opened) {
+fr_status tokenizer_build(tokenizer_document *document, fr_tokenizer **tokenizer, fr_error *error) {
+    fr_tokenizer *built = calloc(1, sizeof *built);
+    if (!built) {
         return FR_FAIL_MEMORY(error);
     }
-    fr_status status = read_file(path, opened, error);
+    fr_status status = build(document, built, error);
     if (status != FR_OK) {
-        fr_tokenizer_close(opened);
+        fr_tokenizer_close(built);
         return status;
     }
-    *tokenizer = opened;
+    *tokenizer = built;
     return FR_OK;
 }
 

@@ -6,6 +6,9 @@
 
 enum { NO_TOKEN = -1, TOKEN_ID_LIMIT = 1 << 24 };
 
+/* For tokens that come from GGUF, and so for all that merge by score. */
+enum { MAX_TOKEN_BYTES = 4096 };
+
 typedef ARRAY(int32_t) id_list;
 typedef ARRAY(double) score_list;
 

@@ -24,6 +24,14 @@ static void print_each(const json_object *list, void (*print)(const json_object 
     }
 }
 
+static void print_joined(const char *label, const json_object *list) {
+    if (tree_length(list)) {
+        char *names = tree_join(list);
+        print_line("%s  %s", label, names);
+        free(names);
+    }
+}
+
 static void print_plugin(const json_object *plugin) {
     print_line("%s %s (ABI %s)  %s", tree_text(plugin, "name"), tree_text(plugin, "version"),
                tree_text(plugin, "abi"), tree_text(plugin, "path"));
@@ -41,6 +49,8 @@ static void print_plugin(const json_object *plugin) {
     for (size_t i = 0; i < tree_length(poolers); i++) {
         print_line("  pooler        %s", tree_text_at(poolers, i));
     }
+    print_joined("  from GGUF   ", tree_get(plugin, "gguf_architectures"));
+    print_joined("  tokenizers  ", tree_get(plugin, "gguf_tokenizers"));
 }
 
 static void print_skipped(const json_object *file) {

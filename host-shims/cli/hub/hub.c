@@ -1,6 +1,7 @@
 #include "hub/hub.h"
 
 #include "hub/files.h"
+#include "hub/gguf.h"
 #include "hub/repository.h"
 #include "terminal.h"
 #include "tree.h"
@@ -44,9 +45,8 @@ static json_object *read_json(place where, const char *file) {
 }
 
 static fr_status fail_missing(place where, const char *what, fr_error *error) {
-    return FR_FAIL(error, FR_NOT_FOUND, "%s has no %s%s%s",
-                   where.source->client ? "the hub's copy" : "the cached copy", what,
-                   *where.folder ? " in " : "", where.folder);
+    return FR_FAIL(error, FR_NOT_FOUND, "%s has no %s%s%s", repository_copy_name(where.source),
+                   what, *where.folder ? " in " : "", where.folder);
 }
 
 static fr_status fetch_required(place where, const char *file, fr_error *error) {
@@ -146,8 +146,13 @@ static fr_status fetch_modules(const repository *source, const json_object *modu
 static fr_status fetch_files(const repository *source, bool weights, fr_error *error) {
     place root = {source, ""};
     bool has_modules;
-    FR_TRY(fetch(root, "config.json", &(bool){false}, error));
+    bool has_config;
+    FR_TRY(fetch(root, "config.json", &has_config, error));
     FR_TRY(fetch(root, "modules.json", &has_modules, error));
+    if (!has_modules && !has_config) {
+        return fail_missing(root, "config.json (to choose a GGUF file, add a tag such as :Q4_K_M)",
+                            error);
+    }
     if (!has_modules) {
         return fetch_model(root, weights, error);
     }
@@ -162,7 +167,7 @@ static fr_status fetch_files(const repository *source, bool weights, fr_error *e
 /* Makes the snapshot complete, or without a client checks that it is. */
 static fr_status assemble(repository *source, bool weights, fr_error *error) {
     FR_TRY(repository_find_commit(source, error));
-    return fetch_files(source, weights, error);
+    return *source->tag ? gguf_fetch(source, error) : fetch_files(source, weights, error);
 }
 
 static fr_status use_hub(repository *source, bool weights, fr_error *error) {
@@ -205,5 +210,5 @@ fr_status hub_resolve_with(const char *model, bool weights, const char *const *e
                        settings.offline ? "HF_HUB_OFFLINE is set" : "its download failed",
                        cause.message);
     }
-    return repository_path(&source, "", folder, error);
+    return repository_path(&source, source.file, folder, error);
 }

@@ -3,14 +3,17 @@
 #include "command.h"
 #include "hub/blob.h"
 #include "hub/files.h"
+#include "terminal.h"
+#include "tree.h"
 
 #include <ferrule/kit/error.h>
+#include <fts.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
-enum { HTTP_OK = 200, HTTP_NOT_FOUND = 404 };
+enum { HTTP_OK = 200, HTTP_NOT_FOUND = 404, MAX_LISTING_BYTES = 64 << 20 };
 
 static bool is_name(const char *text) {
     return text[0] && text[0] != '.' && text[0] != '-' && !text[strspn(text, NAME_CHARACTERS)] &&
@@ -22,12 +25,16 @@ static bool is_commit(const char *text) {
 }
 
 bool repository_parse(repository *self, const char *model) {
-    size_t size = strcspn(model, "@");
-    const char *revision = model[size] ? model + size + 1 : "main";
-    if (size >= sizeof self->name || strlen(revision) >= sizeof self->revision ||
+    size_t size = strcspn(model, ":@");
+    const char *tag = model + size + (model[size] == ':');
+    size_t tag_size = strcspn(tag, "@");
+    const char *revision = tag[tag_size] ? tag + tag_size + 1 : "main";
+    if (size >= sizeof self->name || tag_size >= sizeof self->tag ||
+        (model[size] == ':' && tag_size == 0) || strlen(revision) >= sizeof self->revision ||
         !is_inner_path(revision)) {
         return false;
     }
+    (void)snprintf(self->tag, sizeof self->tag, "%.*s", (int)tag_size, tag);
     (void)snprintf(self->name, sizeof self->name, "%.*s", (int)size, model);
     (void)snprintf(self->revision, sizeof self->revision, "%s", revision);
 
@@ -72,7 +79,7 @@ static fr_status ask_for_commit(repository *self, fr_error *error) {
     http_reply reply;
     FR_TRY(file_url(self, self->revision, "config.json", url, error));
     FR_TRY(http_head(self->client, url, &reply, error));
-    /* An old embedding model has its config in a folder. The hub names the commit all the same. */
+    /* Some repositories have no config at their root. The hub names the commit all the same. */
     bool lacks_config = reply.status == HTTP_NOT_FOUND && is_commit(reply.commit);
     if (!describes_file(&reply) && !lacks_config) {
         return http_refusal(&reply, url, error);
@@ -120,6 +127,69 @@ void repository_save_commit(const repository *self, bool replace) {
         /* A read-only cache that has the files is still usable. */
         (void)replace_with_text(path, self->commit, NULL);
     }
+}
+
+const char *repository_copy_name(const repository *self) {
+    return self->client ? "the hub's copy" : "the cached copy";
+}
+
+static fr_status list_cached(const repository *self, json_object *files, fr_error *error) {
+    char root[PATH_MAX];
+    FR_TRY(repository_path(self, "", root, error));
+    FTS *walk = allocated(fts_open((char *[]){root, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL));
+    for (FTSENT *entry; (entry = fts_read(walk));) {
+        if (entry->fts_info == FTS_F && entry->fts_level > 0) {
+            tree_append(files,
+                        allocated(json_object_new_string(entry->fts_path + strlen(root) + 1)));
+        }
+    }
+    fts_close(walk);
+    return FR_OK;
+}
+
+typedef struct listing {
+    json_tokener *parser;
+    json_object *content;
+    size_t bytes;
+} listing;
+
+static fr_status parse_listing(void *context, const http_reply *reply, const char *data,
+                               size_t size, fr_error *error) {
+    (void)reply;
+    listing *in = context;
+    in->bytes += size;
+    if (!in->content && in->bytes <= MAX_LISTING_BYTES) {
+        in->content = json_tokener_parse_ex(in->parser, data, (int)size);
+    }
+    bool goes_on = json_tokener_get_error(in->parser) == json_tokener_continue;
+    return (in->content || goes_on) && in->bytes <= MAX_LISTING_BYTES
+               ? FR_OK
+               : FR_FAIL(error, FR_BAD_FILE, "the hub's list of files is too long or is not JSON");
+}
+
+fr_status repository_list(const repository *self, json_object *files, fr_error *error) {
+    if (!self->client) {
+        return list_cached(self, files, error);
+    }
+    char url[PATH_MAX];
+    FR_TRY(format_path(url, error, "%s/api/models/%s/revision/%s", self->settings->endpoint,
+                       self->name, self->commit));
+    listing in = {allocated(json_tokener_new())};
+    http_reply reply;
+    fr_status status = http_get(self->client, url, 0, parse_listing, &in, &reply, error);
+    json_object *siblings = tree_get(in.content, "siblings");
+    if (status == FR_OK && reply.status != HTTP_OK) {
+        status = http_refusal(&reply, url, error);
+    } else if (status == FR_OK && !json_object_is_type(siblings, json_type_array)) {
+        status = FR_FAIL(error, FR_BAD_FILE, "the reply for %s lists no files", url);
+    }
+    for (size_t i = 0; status == FR_OK && i < tree_length(siblings); i++) {
+        const char *name = tree_text(json_object_array_get_idx(siblings, i), "rfilename");
+        tree_append(files, allocated(json_object_new_string(name)));
+    }
+    json_object_put(in.content);
+    json_tokener_free(in.parser);
+    return status;
 }
 
 /* The entity tag without its quotes, which names the blob. */

@@ -306,6 +306,7 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_msgpack_from_json": (c_char_p, _buffer),
     "fr_msgpack_to_json": (_buffer, _buffer),
     "fr_runtime_create": (c_uint32, _buffer, _handle_out),
+    "fr_runtime_read_gguf": (_handle, c_char_p, c_char_p, _buffer),
     "fr_model_open": (_handle, c_char_p, _buffer, _handle_out),
     "fr_model_describe": (_handle, _buffer),
     "fr_model_load": (_handle,),

@@ -127,16 +127,27 @@ def packed(options: Mapping[str, object]) -> Iterator[fr_buffer]:
         yield msgpack
 
 
-def open_model(
-    folder: bytes, plugins: object, options: Mapping[str, object], model: ctypes.c_void_p
-) -> None:
-    """Fills `model`, in a runtime of its own."""
+@contextmanager
+def _runtime(plugins: object) -> Iterator[ctypes.c_void_p]:
     paths = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     runtime = ctypes.c_void_p()
     try:
         with packed({"plugins": paths}) as msgpack:
             call("fr_runtime_create", _abi.FR_ABI_VERSION, msgpack, runtime)
-        with packed(options) as msgpack:
-            call("fr_model_open", runtime, folder, msgpack, model)
+        yield runtime
     finally:
         destroy("fr_runtime_destroy", runtime)
+
+
+def open_model(
+    folder: bytes, plugins: object, options: Mapping[str, object], model: ctypes.c_void_p
+) -> None:
+    """Fills `model`, in a runtime of its own."""
+    with _runtime(plugins) as runtime, packed(options) as msgpack:
+        call("fr_model_open", runtime, folder, msgpack, model)
+
+
+def read_gguf(path: bytes, name: str) -> bytes:
+    """One of the JSON files that a GGUF file stands for."""
+    with _runtime(()) as runtime:
+        return call_for_bytes("fr_runtime_read_gguf", runtime, path, name.encode())

@@ -480,7 +480,7 @@ def load(
     recogniser: _audio.Recogniser | None = None,
     **options: object,
 ) -> Model:
-    """Loads a model from a folder, or by its Hugging Face name.
+    """Loads a model from a folder or a GGUF file, or by its Hugging Face name.
 
     `recogniser(samples, rate)` returns the text of mono audio, in the place of the model's own
     choice. Further keywords are the runtime's other model and engine options.

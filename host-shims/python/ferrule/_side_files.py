@@ -6,9 +6,13 @@ from typing import Any
 
 from ferrule._abi import Status
 from ferrule._errors import Error
+from ferrule._library import read_gguf
 
 
 def read_text(folder: bytes, name: str) -> str | None:
+    """`folder` may be a GGUF file."""
+    if name == "tokenizer_config.json" and os.path.isfile(folder):
+        return read_gguf(folder, name).decode()
     path = os.path.join(os.fsdecode(folder), name)
     if not os.path.isfile(path):
         return None

@@ -17,8 +17,8 @@ def _decode_flags(skip_special_tokens: bool) -> int:
     return 0 if skip_special_tokens else _abi.FR_DECODE_KEEP_SPECIAL
 
 
-def tokenizer_file(folder: bytes) -> bytes:
-    return os.path.join(folder, b"tokenizer.json")
+def tokenizer_file(model: bytes) -> bytes:
+    return os.path.join(model, b"tokenizer.json") if os.path.isdir(model) else model
 
 
 class BorrowedTokenizer:
@@ -53,17 +53,13 @@ class BorrowedTokenizer:
 
 
 class Tokenizer(BorrowedTokenizer):
-    """A tokenizer.json file, given by its path or its folder, for use without a model."""
+    """That of a tokenizer.json, its folder or a GGUF file, for use without a model."""
 
     def __init__(self, path: PathName) -> None:
         file = _arguments.file_path("the tokenizer's path", path)
         super().__init__(c_void_p())
         when_collected(self, destroy, "fr_tokenizer_close", self._pointer)
-        call(
-            "fr_tokenizer_open",
-            tokenizer_file(file) if os.path.isdir(file) else file,
-            self._pointer,
-        )
+        call("fr_tokenizer_open", tokenizer_file(file), self._pointer)
 
 
 class HeldTokenizerFile:

@@ -55,9 +55,9 @@ typedef struct fr_tensor {
 FR_API fr_status fr_model_update_weights(fr_model *model, const fr_tensor *const *tensors,
                                          int32_t count, fr_error *error);
 
-/* [owner] Replaces every weight from a folder that is laid out as the model's own, or with NULL
- * from that. A drafter's come from its own folder again. No config is read, and the files are not
- * needed afterwards. Unused tensors become a warning in the description.
+/* [owner] Replaces every weight from a GGUF file or a folder that is laid out as the model's own,
+ * or with NULL from the model's own. A drafter's come from its own folder again. No config is read,
+ * and the files are not needed afterwards. Unused tensors become a warning in the description.
  * Errors: as fr_model_update_weights, but FR_BAD_FILE for a wrong or missing tensor, and
  * FR_NOT_FOUND for a folder without weights. */
 FR_API fr_status fr_model_reload(fr_model *model, const char *folder, fr_error *error);

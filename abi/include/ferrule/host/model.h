@@ -32,11 +32,18 @@ FR_API fr_status fr_runtime_describe(const fr_runtime *runtime, fr_buffer *descr
 /* [owner] Gives up the caller's reference. Models that are still open keep their own. */
 FR_API void fr_runtime_destroy(fr_runtime *runtime);
 
-/* [any] Reads the folder's config, has the plugin describe the model, and checks the names and
- * shapes of the weights if there are any. Reads no weight data, starts no thread and touches no
- * device. options may be NULL.
- * Errors: FR_NOT_FOUND, FR_BAD_FILE, FR_UNSUPPORTED (an unknown architecture, or an option or
- * override that cannot be honoured), FR_PLUGIN_ERROR. */
+/* [any] The text of a file that a GGUF file stands for, for a host that reads such files itself:
+ * "config.json", "generation_config.json", "tokenizer.json" or "tokenizer_config.json", which has
+ * the chat template. Errors: as fr_model_open and fr_model_tokenizer; FR_INVALID_ARGUMENT for
+ * another name. */
+FR_API fr_status fr_runtime_read_gguf(const fr_runtime *runtime, const char *path, const char *name,
+                                      fr_buffer *json, fr_error *error);
+
+/* [any] `folder` may also be a GGUF file, or the first of its parts. Reads the config, has the
+ * plugin describe the model, and checks the names and shapes of the weights if there are any. Reads
+ * no weight data, starts no thread and touches no device. options may be NULL. Errors:
+ * FR_NOT_FOUND, FR_BAD_FILE, FR_UNSUPPORTED (an unknown architecture, or an option or override that
+ * cannot be honoured), FR_PLUGIN_ERROR. */
 FR_API fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer *options,
                                fr_model **model, fr_error *error);
 

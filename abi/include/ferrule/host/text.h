@@ -9,7 +9,8 @@
 typedef struct fr_tokenizer fr_tokenizer;
 typedef struct fr_detokenizer fr_detokenizer;
 
-/* [any] Reads a tokenizer.json file, for use without a model.
+/* [any] Reads a tokenizer.json file, for use without a model. Or reads a GGUF file's, with the
+ * plugins that fr_runtime_create finds by itself.
  * Errors: FR_NOT_FOUND, FR_BAD_FILE, FR_UNSUPPORTED (naming the pipeline step). */
 FR_API fr_status fr_tokenizer_open(const char *path, fr_tokenizer **tokenizer, fr_error *error);
 

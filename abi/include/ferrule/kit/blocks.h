@@ -146,26 +146,35 @@ typedef struct fr_kit_experts {
     fr_unary_function activation;
 } fr_kit_experts;
 
-/* Gated experts, stored as the stacks gate_up_proj and down_proj, or each as an MLP of its own. */
+/* Gated experts, stored as the stacks gate_up_proj and down_proj, as three stacks, or each as an
+ * MLP of its own. */
 static inline fr_value fr_kit_gated_experts(fr_graph *g, fr_value x, fr_value routing,
                                             const char *name, const fr_kit_experts *block) {
+    static const char *const names[2][3] = {
+        {"gate_proj", "up_proj", "down_proj"},
+        {"*.gate_proj.weight", "*.up_proj.weight", "*.down_proj.weight"}};
     int32_t hidden = fr_width(g, x);
     fr_experts_desc desc;
     memset(&desc, 0, sizeof desc);
     desc.activation = block->activation;
     fr_enter(g, "%s", name);
-    if (fr_has_weight(g, "0.gate_proj.weight")) {
-        desc.gate = fr_stack(g, "*.gate_proj.weight", block->count, block->width, hidden);
-        desc.up = fr_stack(g, "*.up_proj.weight", block->count, block->width, hidden);
-        desc.down = fr_stack(g, "*.down_proj.weight", block->count, hidden, block->width);
+    int32_t apart = fr_has_weight(g, "0.gate_proj.weight") != 0;
+    if (apart || fr_has_weight(g, "gate_proj")) {
+        desc.gate = fr_stack(g, names[apart][0], block->count, block->width, hidden);
+        desc.up = fr_stack(g, names[apart][1], block->count, block->width, hidden);
+        desc.down = fr_stack(g, names[apart][2], block->count, hidden, block->width);
         fr_alias_rows(g, desc.gate, "gate_up_proj", 2 * (int64_t)block->width, 0);
         fr_alias_rows(g, desc.up, "gate_up_proj", 2 * (int64_t)block->width, block->width);
-        fr_alias(g, desc.down, "down_proj");
+        fr_alias(g, desc.gate, names[!apart][0]);
+        fr_alias(g, desc.up, names[!apart][1]);
+        fr_alias(g, desc.down, names[!apart][2]);
     } else {
         desc.gate_up = fr_stack(g, "gate_up_proj", block->count, 2 * (int64_t)block->width, hidden);
         desc.down = fr_stack(g, "down_proj", block->count, hidden, block->width);
-        fr_alias_rows(g, desc.gate_up, "*.gate_proj.weight", block->width, 0);
-        fr_alias_rows(g, desc.gate_up, "*.up_proj.weight", block->width, block->width);
+        for (int i = 0; i < 2; i++) {
+            fr_alias_rows(g, desc.gate_up, names[i][0], block->width, 0);
+            fr_alias_rows(g, desc.gate_up, names[i][1], block->width, block->width);
+        }
         fr_alias(g, desc.down, "*.down_proj.weight");
     }
     fr_value y = fr_experts(g, x, routing, desc);

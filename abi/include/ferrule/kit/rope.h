@@ -152,6 +152,26 @@ static inline void fr_kit_rope_proportional(fr_kit_rope_reader *r, double share)
     }
 }
 
+/* GGUF keeps some types of scaling only as what they do to each frequency. */
+static inline void fr_kit_rope_divide(fr_kit_rope_reader *r) {
+    const char *list = "frequency_divisors";
+    if (!fr_config_has(r->g, fr_kit_rope_key(r, list))) {
+        return;
+    }
+    int32_t fits = fr_config_length(r->g, r->key) == r->pairs;
+    for (int32_t j = 0; fits && j < r->pairs; j++) {
+        char entry[32];
+        (void)snprintf(entry, sizeof entry, "%s.%d", list, j);
+        float divisor = (float)fr_config_real(r->g, fr_kit_rope_key(r, entry));
+        fits = divisor > 0;
+        r->frequencies[j] /= divisor;
+    }
+    if (!fits) {
+        fr_refuse(r->g, FR_BAD_FILE, "config.json: %s must hold %d positive numbers",
+                  fr_kit_rope_key(r, list), r->pairs);
+    }
+}
+
 static inline void fr_kit_rope_apply_scaling(fr_kit_rope_reader *r, const char *type) {
     /* Early LongRoPE configs say "su" or "yarn". */
     if (strcmp(type, "longrope") == 0 || strcmp(type, "su") == 0 ||
@@ -222,6 +242,7 @@ static inline fr_kit_rope fr_kit_read_rope_from(fr_graph *g, int32_t head_size,
     } else {
         fr_kit_rope_apply_scaling(&r, type);
     }
+    fr_kit_rope_divide(&r);
     rope.desc.head_size = head_size;
     rope.desc.frequencies = fr_constant(g, r.frequencies, r.pairs);
     rope.desc.magnitude = (float)r.magnitude;

@@ -31,7 +31,8 @@ static inline int32_t fr_config_length(fr_graph *g, const char *key) {
 }
 
 /* The keys of a map by index, and NULL after the last. With a NULL key, those of the config itself.
- * They live as long as the graph handle. A path's last name may have dots of its own. */
+ * They live as long as the graph handle. A path's last name, also before an index, may have dots of
+ * its own. */
 static inline const char *fr_config_key(fr_graph *g, const char *key, int32_t index) {
     return g->api->config_key(g, key, index);
 }

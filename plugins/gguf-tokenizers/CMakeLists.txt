@@ -1,0 +1,1 @@
+ferrule_add_plugin(gguf-tokenizers gguf_tokenizers.c)

@@ -1,0 +1,9 @@
+/* How GGUF spells these models. */
+#ifndef FERRULE_LLAMA_GGUF_H
+#define FERRULE_LLAMA_GGUF_H
+
+#include <ferrule/plugin.h>
+
+void gguf_register(fr_registry *registry);
+
+#endif
