@@ -6,6 +6,7 @@ ferrule_add_plugin(random_graph plugins/random_graph.c)
 ferrule_add_plugin(scripted plugins/scripted.c)
 ferrule_add_plugin(pooler plugins/pooler.c)
 ferrule_add_plugin(mistakes plugins/mistakes.c)
+ferrule_add_plugin(gguf_table plugins/gguf_table.c)
 
 ferrule_add_plugin(layers plugins/layers.c)
 if(FERRULE_HAS_CUDA)

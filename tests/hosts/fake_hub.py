@@ -4,6 +4,7 @@ import collections
 import contextlib
 import hashlib
 import http.server
+import json
 import threading
 import urllib.parse
 
@@ -19,6 +20,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server.hub
+        if self.path == f"/api/models/{hub.name}/revision/{hub.commit}":
+            return (hub.take_fault("hub", "GET", "the list") or Handler.send_list)(self)
         name, _, rest = self.path[1:].partition("/resolve/")
         revision, file = map(urllib.parse.unquote, rest.split("/", 1))
         server = "storage" if self.server is hub.storage else "hub"
@@ -37,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if file not in hub.files:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=hub.commit)
         data = hub.files[file]
-        if not file.endswith(".safetensors"):
+        if not file.endswith((".safetensors", ".gguf")):
             return self.send_file(data, ETag=f'W/"{hub.etag(file)}"', X_Repo_Commit=hub.commit)
         return self.reply(
             302,
@@ -46,6 +49,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             X_Linked_ETag=f'"{hub.etag(file)}"',
             X_Linked_Size=len(data),
         )
+
+    def send_list(self):
+        siblings = [{"rfilename": file} for file in self.server.hub.files]
+        return self.reply(200, json.dumps({"siblings": siblings}).encode())
 
     def reply(self, status, body=b"", **headers):
         self.send_response(status)

@@ -381,3 +381,82 @@ def test_a_folder_wins_over_the_hub(cli, hub, tmp_path):
 def test_a_cache_that_cannot_be_written(cli, hub, cache):
     cache.parent.write_text("a file")
     assert f"cannot create {cache}" in cli.failure("download", NAME)
+
+
+GGUF_FILES = [
+    "README.md",
+    "m-BF16.gguf",
+    "m-F16.gguf",
+    "mmproj-m-F16.gguf",
+    "m.q4_k_m.gguf",
+    "m-Q4_K_S.gguf",
+    "m-Q8_0.gguf",
+    "m-UD-Q8_0.gguf",
+    *(f"Q6_K/m-Q6_K-0000{part}-of-00003.gguf" for part in (2, 1, 3)),
+]
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    hub.files = {name: name.encode() for name in GGUF_FILES}
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("Q4_K_M", ["m.q4_k_m.gguf"]),
+        ("f16@refs/pr/1", ["m-F16.gguf"]),
+        ("UD-Q8_0", ["m-UD-Q8_0.gguf"]),
+        ("m-Q8_0.gguf", ["m-Q8_0.gguf"]),
+        ("Q6_K", sorted(GGUF_FILES[-3:])),
+    ],
+)
+def test_a_tag_picks_a_gguf_file_with_its_parts(cli, gguf_hub, cache, tag, expected):
+    file = download(cli, f"{NAME}:{tag}")
+    assert file == cache / "models--owner--model" / "snapshots" / gguf_hub.commit / expected[0]
+    assert file.read_text() == expected[0]
+    assert download(cli, f"{NAME}:{tag}") == file
+    assert gguf_hub.downloads() == expected
+    cli.environment["HF_HUB_OFFLINE"] = "1"
+    assert download(cli, f"{NAME}:{tag}") == file
+    assert "the cached copy has no GGUF file tagged Q4_K_S" in cli.failure(
+        "download", f"{NAME}:Q4_K_S{tag[tag.find('@') :] if '@' in tag else ''}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        (":Q4_K", "no GGUF file tagged Q4_K; it has m-BF16.gguf, m-F16.gguf, m.q4_k_m.gguf, "),
+        (":Q8_0", "put one's name in its place: m-Q8_0.gguf, m-UD-Q8_0.gguf"),
+        (":", "not a Hugging Face name"),
+        ("", "add a tag such as :Q4_K_M"),
+    ],
+)
+def test_a_tag_must_pick_one_file(cli, gguf_hub, ending, message):
+    assert message in cli.failure("download", NAME + ending)
+    assert gguf_hub.downloads() == []
+
+
+def test_a_bad_list_or_a_missing_part_is_an_error(cli, gguf_hub):
+    faults = answer(200, b"<html>"), answer(200, b'{"siblings": ['), answer(403)
+    gguf_hub.add_faults("hub", "GET", "the list", *faults)
+    for message in ("is not JSON", "lists no files", "HTTP 403"):
+        assert message in cli.failure("download", f"{NAME}:F16")
+    del gguf_hub.files[GGUF_FILES[-1]]
+    assert f"has no {GGUF_FILES[-1]}" in cli.failure("download", f"{NAME}:Q6_K")
+    gguf_hub.files["../m-Q2_K.gguf"] = b""
+    assert "leads out of" in cli.failure("download", f"{NAME}:Q2_K")
+
+
+def test_a_split_gguf_runs_from_the_cache(cli, hub, tmp_path):
+    import gguf_files
+    import gguf_models
+
+    parts = gguf_models.parts_of("qwen2")[1:]
+    first = gguf_files.write(tmp_path / "m-F32.gguf", *parts, split_max_tensors=20)
+    hub.files = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    words = "the", "--max-tokens", 4, "--device", "cpu"
+    assert cli.json("run", f"{NAME}:F32", *words) == cli.json("run", first, *words)
+    assert len(hub.downloads()) == 2

@@ -50,7 +50,7 @@ static fr_status refuse(const repository *source, const json_object *models,
     char *names = tree_join(tree_length(tagged) ? tagged : models);
     fr_status status =
         tree_length(tagged)
-            ? FR_FAIL(error, FR_INVALID_ARGUMENT,
+            ? FR_FAIL(error, FR_NOT_FOUND,
                       "several files are tagged %s; put one's name in its place: %s", source->tag,
                       names)
             : FR_FAIL(error, FR_NOT_FOUND, "%s has no GGUF file tagged %s%s%s",
