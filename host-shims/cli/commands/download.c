@@ -33,7 +33,7 @@ const command download_command = {
     .operands = "MODEL",
     .min_operands = 1,
     .max_operands = 1,
-    .summary = "Fetch a model into the Hugging Face cache, and print its folder",
+    .summary = "Fetch a model into the Hugging Face cache, and print its folder or GGUF file",
     .flags =
         (const flag[]){{"no-weights", FLAG_SWITCH, NULL, "only the config and the tokenizer"}, {0}},
     .run = download,

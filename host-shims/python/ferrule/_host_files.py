@@ -1,13 +1,18 @@
 """A model's files under a Python host, whose own hub client is used for its flags and settings."""
 
+import atexit
 import contextlib
 import json
 import os
+import re
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 
+from ferrule import _hub, _side_files
 from ferrule._errors import Error
 from ferrule._model import inspect
 
@@ -20,11 +25,50 @@ _DESCRIBING_MODULES = (
     "sentence_*_config.json",
     "tokenizer_config.json",
 )
+_GGUF_LINK = "ferrule-model"
+
+
+def names_tagged_file(model: str) -> bool:
+    return not os.path.exists(model) and bool(re.fullmatch(r"[\w./-]+:[^/:].*", model))
+
+
+def _fetch_tagged(model: str, options: dict[str, Any]) -> str:
+    """The `ferrule` command knows which file a tag picks."""
+    settings = {"HF_TOKEN": options.get("token"), "HF_HUB_CACHE": options.get("cache_dir")}
+    variables = {key: value for key, value in settings.items() if isinstance(value, str)}
+    name = f"{model}@{options['revision']}" if options.get("revision") else model
+    return os.fsdecode(_hub.resolve(name, weights=True, variables=variables))
+
+
+def folder_for(gguf_file: str, *, with_tokenizer: bool) -> str:
+    """What a host reads in the place of the file, until this process ends. `fetch` leads back."""
+    file = os.fsencode(gguf_file)
+    # With no model_type and this class, transformers takes the tokenizer as it is written.
+    contents = {
+        "config.json": '{"architectures": ["Unnamed"]}',
+        "generation_config.json": _side_files.read_text(file, "generation_config.json"),
+    }
+    if with_tokenizer:
+        config = _side_files.read_map(file, "tokenizer_config.json")
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        contents["tokenizer_config.json"] = json.dumps(config)
+        contents["tokenizer.json"] = _side_files.read_text(file, "tokenizer.json")
+    folder = tempfile.mkdtemp(prefix="ferrule-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    Path(folder, _GGUF_LINK).symlink_to(os.path.abspath(gguf_file))
+    for name, text in contents.items():
+        Path(folder, name).write_text(text or "", encoding="utf-8")
+    return folder
 
 
 def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
+    """A folder, or a GGUF file."""
+    if os.path.islink(link := os.path.join(model, _GGUF_LINK)):
+        return os.readlink(link)
     if os.path.exists(model):
         return model
+    if names_tagged_file(model):
+        return _fetch_tagged(model, hub_options)
 
     def download(*names: str) -> str:
         folder: str = huggingface_hub.snapshot_download(
@@ -56,7 +100,7 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
 
 def _longest_context(folder: Path, default: int) -> int:
     """Some models give more than their default context to a host that asks for it."""
-    offered = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings")
+    offered = _side_files.read_map(bytes(folder), "config.json").get("max_position_embeddings")
     if isinstance(offered, int) and offered > default:
         with contextlib.suppress(Error):
             inspect(folder, dummy_weights=True, max_context=offered)

@@ -10,7 +10,8 @@ from ferrule._errors import Error
 from ferrule._library import program_path
 
 
-def resolve(model: object, *, weights: bool) -> bytes:
+def resolve(model: object, *, weights: bool, variables: dict[str, str] | None = None) -> bytes:
+    """`variables` add to the environment of the download."""
     name = _arguments.file_path("the model", model)
     if os.path.exists(name):
         return os.path.abspath(name)
@@ -21,7 +22,11 @@ def resolve(model: object, *, weights: bool) -> bytes:
     try:
         # Standard error is left alone, for the progress bar.
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            check=False,
+            env=os.environ | (variables or {}),
         )
         reply = json.loads(os.fsdecode(done.stdout))
     except (OSError, ValueError) as error:

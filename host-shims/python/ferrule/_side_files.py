@@ -8,10 +8,12 @@ from ferrule._abi import Status
 from ferrule._errors import Error
 from ferrule._library import read_gguf
 
+_IN_GGUF = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+
 
 def read_text(folder: bytes, name: str) -> str | None:
     """`folder` may be a GGUF file."""
-    if name == "tokenizer_config.json" and os.path.isfile(folder):
+    if name in _IN_GGUF and os.path.isfile(folder):
         return read_gguf(folder, name).decode()
     path = os.path.join(os.fsdecode(folder), name)
     if not os.path.isfile(path):

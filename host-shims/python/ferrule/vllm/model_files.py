@@ -15,7 +15,7 @@ from ferrule._steps import OpenModel
 def open_unloaded(config: Any) -> OpenModel:
     """The model of vLLM's config, for the front end, which has no use for its weights."""
     folder = fetch(config.model, weights=False, revision=config.revision, token=config.hf_token)
-    return OpenModel(folder, {"device": "cpu", "dummy_weights": folder != config.model})
+    return OpenModel(folder, {"device": "cpu", "dummy_weights": not os.path.exists(config.model)})
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from ferrule.vllm import flags, seam
+from ferrule.vllm import flags, gguf, seam
 
 _WORKER = "ferrule.vllm.worker.FerruleWorker"
 
@@ -49,6 +49,10 @@ class FerrulePlatform(Platform):
     def supported_dtypes(self) -> list[Any]:
         # With float32 first, --dtype auto keeps the type that Ferrule would choose.
         return [torch.float32, torch.bfloat16]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        gguf.replace_with_folder()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

@@ -10,6 +10,7 @@ from ferrule._abi import Status
 from ferrule._errors import Error
 
 _NEEDED = {
+    "vllm.engine.arg_utils": {"EngineArgs": "create_engine_config served_model_name download_dir"},
     "vllm.exceptions": {"VLLMValidationError": ""},
     "vllm.inputs": {"tokens_input": ""},
     "vllm.model_executor.models.config": {
@@ -28,7 +29,7 @@ _NEEDED = {
     },
     "vllm.platforms.interface": {
         "Platform": "apply_config_platform_defaults check_and_update_config "
-        "support_hybrid_kv_cache validate_request",
+        "pre_register_and_update support_hybrid_kv_cache validate_request",
     },
     "vllm.transformers_utils.config": {"HFConfigParser": "parse", "register_config_parser": ""},
     "vllm.transformers_utils.config_parser_base": {"ConfigParserBase": "parse"},
