@@ -20,8 +20,9 @@ static void print_overview(FILE *stream) {
     for (const command *const *each = commands; *each; each++) {
         (void)fprintf(stream, "  %-10s%s\n", (*each)->name, (*each)->summary);
     }
-    (void)fputs("\nA MODEL is a folder or a Hugging Face name. Any other COMMAND runs the program\n"
-                "ferrule-COMMAND from the PATH. See also ferrule COMMAND --help, and --version.\n",
+    (void)fputs("\nA MODEL is a folder, a GGUF file or a Hugging Face name.\n"
+                "Any other COMMAND runs the program ferrule-COMMAND from the PATH.\n"
+                "See also ferrule COMMAND --help, and --version.\n",
                 stream);
 }
 

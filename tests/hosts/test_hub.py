@@ -460,3 +460,8 @@ def test_a_split_gguf_runs_from_the_cache(cli, hub, tmp_path):
     words = "the", "--max-tokens", 4, "--device", "cpu"
     assert cli.json("run", f"{NAME}:F32", *words) == cli.json("run", first, *words)
     assert len(hub.downloads()) == 2
+
+
+def test_a_mistyped_gguf_file_is_not_sought_on_the_hub(cli, hub):
+    assert "absent.gguf: no such file" in cli.failure("run", "absent.gguf", "x")
+    assert hub.requests == []

@@ -1,12 +1,15 @@
 """Each family from GGUF, against the same weights in safetensors, transformers and llama.cpp."""
 
+import copy
 import functools
 import random
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
 import numpy as np
+import peft
 import pytest
 
 import ferrule
@@ -15,6 +18,7 @@ import gguf_files
 import gguf_models
 import llama_tools
 import oracle
+from ferrule._library import read_gguf
 from gguf_models import FAMILIES, VOCABULARY
 
 IDS = oracle.random_ids(70, VOCABULARY)  # longer than any window
@@ -122,6 +126,29 @@ def test_an_update_takes_the_rows_in_the_order_of_transformers(twins_of, device)
         before = model.logits(IDS)
         model.update_weights(twins.model.state_dict())
         assert (model.logits(IDS) == before).all()
+
+
+def test_a_peft_adapter_fits_the_restored_rows(twins_of, device, tmp_path):
+    twins = twins_of("llama-every-type")
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj", "k_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(twins.model), settings).eval()
+    adapted.save_pretrained(tmp_path)
+    with ferrule.load(twins.file, device, "float32", **twins.options) as model:
+        model.load_adapter("lora", tmp_path)
+        ours = model.logits(IDS, adapter="lora")
+        assert oracle.error(ours, model.logits(IDS)) > 0.01
+    oracle.assert_float32_parity(ours, gemma_models.logits_of(adapted, IDS))
+
+
+def test_a_decoder_embeds_as_from_its_folder(twins_of, device, tmp_path):
+    twins = twins_of("qwen2")
+    folder = shutil.copytree(twins.folder, tmp_path / "folder")
+    (folder / "tokenizer.json").write_bytes(read_gguf(bytes(twins.file), "tokenizer.json"))
+    vectors = []
+    for path in (twins.file, folder):
+        with ferrule.load(path, device, "float32", task="embed") as model:
+            vectors.append(model.embed([TEXT]))
+    assert oracle.error(*vectors) < 2e-5
 
 
 @pytest.mark.parametrize("first_is_empty", [False, True])

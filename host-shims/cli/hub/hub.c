@@ -7,6 +7,7 @@
 #include "tree.h"
 
 #include <ferrule/kit/error.h>
+#include <fnmatch.h>
 #include <string.h>
 
 /* Only the first that a repository has is fetched. */
@@ -194,6 +195,9 @@ fr_status hub_resolve_with(const char *model, bool weights, const char *const *e
                            char folder[PATH_MAX], fr_error *error) {
     if (path_exists(model)) {
         return format_path(folder, error, "%s", model);
+    }
+    if (fnmatch("*.gguf", model, FNM_PATHNAME) == 0 && !strchr(model, ':')) {
+        return FR_FAIL(error, FR_NOT_FOUND, "%s: no such file", model);
     }
     hub_settings settings;
     repository source = {.settings = &settings, .extra_files = extra_files};
