@@ -153,20 +153,22 @@ void gguf_register(fr_registry *registry) {
         FR_KIT_GGUF_END_TOKENS, "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", NULL};
     static const fr_gguf_hook families[] = {
         {.architecture = "gemma2",
-         "{\"model_type\": \"gemma2\"}",
+         FR_KIT_GGUF_CONFIG("gemma2", "Gemma2", ""),
          early_keys,
          early_tensors,
          end_tokens,
          complete_gemma2},
         {.architecture = "gemma3",
-         "{\"model_type\": \"gemma3_text\"}",
+         FR_KIT_GGUF_CONFIG("gemma3_text", "Gemma3", ""),
          early_keys,
          early_tensors,
          end_tokens,
          complete_gemma3},
         {.architecture = "gemma4",
-         "{\"model_type\": \"gemma4_text\", \"hidden_size_per_layer_input\": 0,"
-         " \"rope_parameters\": {\"sliding_attention\": {\"rope_theta\": 10000}}}",
+         FR_KIT_GGUF_CONFIG(
+             "gemma4_text", "Gemma4",
+             ", \"hidden_size_per_layer_input\": 0,"
+             " \"rope_parameters\": {\"sliding_attention\": {\"rope_theta\": 10000}}"),
          gemma4_keys,
          gemma4_tensors,
          end_tokens,

@@ -70,25 +70,25 @@ static void complete_hybrid(fr_graph *file, const fr_gguf_config *config) {
     }
 }
 
-#define NO_EXPERTS "\"num_local_experts\": 0, \"shared_intermediate_size\": 0"
+#define NO_EXPERTS ", \"num_local_experts\": 0, \"shared_intermediate_size\": 0"
 
 void gguf_register(fr_registry *registry) {
     static const char *const end_tokens[] = {FR_KIT_GGUF_END_TOKENS, NULL};
     static const fr_gguf_hook families[] = {
         {.architecture = "granite",
-         "{\"model_type\": \"granite\"}",
+         FR_KIT_GGUF_CONFIG("granite", "Granite", ""),
          keys,
          tensors,
          end_tokens,
          complete_plain},
         {.architecture = "granitemoe",
-         "{\"model_type\": \"granitemoeshared\", " NO_EXPERTS "}",
+         FR_KIT_GGUF_CONFIG("granitemoeshared", "GraniteMoeShared", NO_EXPERTS),
          keys,
          tensors,
          end_tokens,
          complete_plain},
         {.architecture = "granitehybrid",
-         "{\"model_type\": \"granitemoehybrid\", " NO_EXPERTS "}",
+         FR_KIT_GGUF_CONFIG("granitemoehybrid", "GraniteMoeHybrid", NO_EXPERTS),
          keys,
          tensors,
          end_tokens,

@@ -42,10 +42,10 @@ static void complete(fr_graph *file, const fr_gguf_config *config) {
 
 void gguf_register(fr_registry *registry) {
     static const fr_gguf_hook families[] = {
-        {.architecture = "llama", "{\"model_type\": \"llama\"}", keys, llama_tensors},
-        {.architecture = "qwen2", "{\"model_type\": \"qwen2\"}", keys, qwen_tensors},
-        {.architecture = "qwen3", "{\"model_type\": \"qwen3\"}", keys, qwen_tensors},
-        {.architecture = "phi3", "{\"model_type\": \"phi3\"}", phi3_keys, phi3_tensors},
+        {.architecture = "llama", FR_KIT_GGUF_CONFIG("llama", "Llama", ""), keys, llama_tensors},
+        {.architecture = "qwen2", FR_KIT_GGUF_CONFIG("qwen2", "Qwen2", ""), keys, qwen_tensors},
+        {.architecture = "qwen3", FR_KIT_GGUF_CONFIG("qwen3", "Qwen3", ""), keys, qwen_tensors},
+        {.architecture = "phi3", FR_KIT_GGUF_CONFIG("phi3", "Phi3", ""), phi3_keys, phi3_tensors},
     };
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
         fr_gguf_hook hook = families[i];

@@ -86,14 +86,13 @@ static void complete(fr_graph *file, const fr_gguf_config *config) {
 
 void gguf_register(fr_registry *registry) {
     static const char *const end_tokens[] = {FR_KIT_GGUF_END_TOKENS, "</s>", NULL};
+    static const char start[] =
+        FR_KIT_GGUF_CONFIG("nemotron_h", "NemotronH", ", \"norm_topk_prob\": false");
     static const char *const architectures[] = {"nemotron_h", "nemotron_h_moe"};
     for (size_t i = 0; i < sizeof architectures / sizeof architectures[0]; i++) {
         fr_kit_add_gguf(
-            registry, (fr_gguf_hook){.architecture = architectures[i],
-                                     "{\"model_type\": \"nemotron_h\", \"norm_topk_prob\": false}",
-                                     keys,
-                                     tensors,
-                                     end_tokens,
-                                     complete});
+            registry,
+            (fr_gguf_hook){
+                .architecture = architectures[i], start, keys, tensors, end_tokens, complete});
     }
 }

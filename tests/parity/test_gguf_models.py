@@ -140,13 +140,12 @@ def test_a_peft_adapter_fits_the_restored_rows(twins_of, device, tmp_path):
     oracle.assert_float32_parity(ours, gemma_models.logits_of(adapted, IDS))
 
 
-def test_a_decoder_embeds_as_from_its_folder(twins_of, device, tmp_path):
-    twins = twins_of("qwen2")
+def test_a_decoder_embeds_as_from_its_folder(twins, device, tmp_path):
     folder = shutil.copytree(twins.folder, tmp_path / "folder")
     (folder / "tokenizer.json").write_bytes(read_gguf(bytes(twins.file), "tokenizer.json"))
     vectors = []
     for path in (twins.file, folder):
-        with ferrule.load(path, device, "float32", task="embed") as model:
+        with ferrule.load(path, device, "float32", task="embed", max_context=128) as model:
             vectors.append(model.embed([TEXT]))
     assert oracle.error(*vectors) < 2e-5
 

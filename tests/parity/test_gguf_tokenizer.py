@@ -74,7 +74,7 @@ def train_sentencepiece(**options):
         sentence_iterator=iter(random_texts(1, 2000)),
         model_writer=model,
         model_type="bpe",
-        vocab_size=5000,
+        vocab_size=8000,
         character_coverage=0.98,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,

@@ -7,6 +7,12 @@
 #include <string.h>
 
 /* clang-format off */
+/* The class makes a model that embeds pool its last token, as it does from its folder. `defaults`
+ * is empty, or further members that each follow a comma. */
+#define FR_KIT_GGUF_CONFIG(model_type, class_stem, defaults)                                       \
+    "{\"model_type\": \"" model_type "\","                                                         \
+    " \"architectures\": [\"" class_stem "ForCausalLM\"]" defaults "}"
+
 #define FR_KIT_GGUF_DECODER_KEYS                                                                   \
     {"block_count", "num_hidden_layers", FR_GGUF_REQUIRED_KEY},                                    \
     {"context_length", "max_position_embeddings", FR_GGUF_REQUIRED_KEY},                           \
