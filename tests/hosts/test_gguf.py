@@ -39,6 +39,10 @@ def test_the_command_runs_what_python_does(cli, file):
     assert "from GGUF     llama, qwen2, qwen3, phi3" in cli.output("plugins")
 
 
+def test_its_folder_is_refused_with_the_files_name(cli, file):
+    assert "name one of its GGUF files instead: tiny.gguf" in cli.failure("inspect", file.parent)
+
+
 def test_validate_takes_the_file(cli, file, build_dir):
     report = cli.output("validate", build_dir / "lib/ferrule/plugins/llama.so", file)
     assert "sleep" in report

@@ -3,7 +3,27 @@
 #include "step/model.h"
 #include "support/boundary.h"
 
+#include <dirent.h>
+#include <fnmatch.h>
 #include <stdlib.h>
+
+static int is_gguf(const struct dirent *entry) { return fnmatch("*.gguf", entry->d_name, 0) == 0; }
+
+/* A download of GGUF files leaves them in a folder, with no config. */
+static fr_status point_to_gguf(const char *folder, fr_error *error) {
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, is_gguf, alphasort);
+    name_list names = {0};
+    for (int i = 0; i < count; i++) {
+        name_list_add(&names, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return count > 0 ? FR_FAIL(error, FR_NOT_FOUND,
+                               "%s has no config.json; name one of its GGUF files instead: %s",
+                               folder, names.text)
+                     : FR_NOT_FOUND;
+}
 
 static fr_status read_folder(fr_model *model, const char *folder, fr_error *error) {
     if (!folder_exists(folder)) {
@@ -18,7 +38,7 @@ static fr_status read_folder(fr_model *model, const char *folder, fr_error *erro
     char *path = path_join(model->folder, "config.json");
     fr_status status = path ? json_read_object(path, &model->config, error) : FR_FAIL_MEMORY(error);
     free(path);
-    return status;
+    return status == FR_NOT_FOUND ? point_to_gguf(folder, error) : status;
 }
 
 static fr_status read_gguf(fr_model *model, const char *path, fr_error *error) {

@@ -202,8 +202,8 @@ fr_status hub_resolve_with(const char *model, bool weights, const char *const *e
     hub_settings settings;
     repository source = {.settings = &settings, .extra_files = extra_files};
     if (!repository_parse(&source, model)) {
-        return FR_FAIL(error, FR_NOT_FOUND, "%s: no such folder, and it is not a Hugging Face name",
-                       model);
+        return FR_FAIL(error, FR_NOT_FOUND,
+                       "%s: no such folder or file, and it is not a Hugging Face name", model);
     }
     FR_TRY(hub_settings_read(&settings, error));
     fr_error cause = {0};
