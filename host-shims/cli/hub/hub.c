@@ -1,11 +1,13 @@
 #include "hub/hub.h"
 
 #include "hub/files.h"
+#include "hub/gguf.h"
 #include "hub/repository.h"
 #include "terminal.h"
 #include "tree.h"
 
 #include <ferrule/kit/error.h>
+#include <fnmatch.h>
 #include <string.h>
 
 /* Only the first that a repository has is fetched. */
@@ -44,9 +46,8 @@ static json_object *read_json(place where, const char *file) {
 }
 
 static fr_status fail_missing(place where, const char *what, fr_error *error) {
-    return FR_FAIL(error, FR_NOT_FOUND, "%s has no %s%s%s",
-                   where.source->client ? "the hub's copy" : "the cached copy", what,
-                   *where.folder ? " in " : "", where.folder);
+    return FR_FAIL(error, FR_NOT_FOUND, "%s has no %s%s%s", repository_copy_name(where.source),
+                   what, *where.folder ? " in " : "", where.folder);
 }
 
 static fr_status fetch_required(place where, const char *file, fr_error *error) {
@@ -146,8 +147,13 @@ static fr_status fetch_modules(const repository *source, const json_object *modu
 static fr_status fetch_files(const repository *source, bool weights, fr_error *error) {
     place root = {source, ""};
     bool has_modules;
-    FR_TRY(fetch(root, "config.json", &(bool){false}, error));
+    bool has_config;
+    FR_TRY(fetch(root, "config.json", &has_config, error));
     FR_TRY(fetch(root, "modules.json", &has_modules, error));
+    if (!has_modules && !has_config) {
+        return fail_missing(root, "config.json (to choose a GGUF file, add a tag such as :Q4_K_M)",
+                            error);
+    }
     if (!has_modules) {
         return fetch_model(root, weights, error);
     }
@@ -162,7 +168,7 @@ static fr_status fetch_files(const repository *source, bool weights, fr_error *e
 /* Makes the snapshot complete, or without a client checks that it is. */
 static fr_status assemble(repository *source, bool weights, fr_error *error) {
     FR_TRY(repository_find_commit(source, error));
-    return fetch_files(source, weights, error);
+    return *source->tag ? gguf_fetch(source, error) : fetch_files(source, weights, error);
 }
 
 static fr_status use_hub(repository *source, bool weights, fr_error *error) {
@@ -190,11 +196,14 @@ fr_status hub_resolve_with(const char *model, bool weights, const char *const *e
     if (path_exists(model)) {
         return format_path(folder, error, "%s", model);
     }
+    if (fnmatch("*.gguf", model, FNM_PATHNAME) == 0 && !strchr(model, ':')) {
+        return FR_FAIL(error, FR_NOT_FOUND, "%s: no such file", model);
+    }
     hub_settings settings;
     repository source = {.settings = &settings, .extra_files = extra_files};
     if (!repository_parse(&source, model)) {
-        return FR_FAIL(error, FR_NOT_FOUND, "%s: no such folder, and it is not a Hugging Face name",
-                       model);
+        return FR_FAIL(error, FR_NOT_FOUND,
+                       "%s: no such folder or file, and it is not a Hugging Face name", model);
     }
     FR_TRY(hub_settings_read(&settings, error));
     fr_error cause = {0};
@@ -205,5 +214,5 @@ fr_status hub_resolve_with(const char *model, bool weights, const char *const *e
                        settings.offline ? "HF_HUB_OFFLINE is set" : "its download failed",
                        cause.message);
     }
-    return repository_path(&source, "", folder, error);
+    return repository_path(&source, source.file, folder, error);
 }
