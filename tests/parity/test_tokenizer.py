@@ -70,6 +70,20 @@ def test_stream_gives_plain_text_at_once(pair):
         assert "".join(pieces[:count]) == pair.oracle.decode(ids[:count])
 
 
+def test_listed_tokens_join_to_the_text(pair):
+    tokens, special = pair.ours.list_tokens()
+    assert len(tokens) == max(pair.oracle.get_vocab().values()) + 1
+    assert special == sorted(id_ for id_, token in pair.added.items() if token.special)
+    start = pair.oracle.encode("the", add_special_tokens=False).ids
+    for ids in pair.check_encode(pair.texts(11, 500), add_special_tokens=False):
+        text = pair.oracle.decode(start + ids, skip_special_tokens=False)
+        joined = b"the" + b"".join(tokens[id_] for id_ in ids)
+        try:
+            assert joined.decode() == text, ids
+        except UnicodeDecodeError:
+            assert "\ufffd" in text, ids
+
+
 def test_threads_share_a_tokenizer(pair):
     texts = ["".join(pair.texts(seed, 40)) for seed in range(16)]
     with ThreadPoolExecutor(4) as pool:

@@ -102,7 +102,7 @@ static void add_scores(scored_token *scores, int32_t *count, const fr_logprobs *
     }
 }
 
-static void add_event(outcome *result, const fr_event *event) {
+void rig_add_event(outcome *result, const fr_event *event) {
     assert_in_range(result->token_count + event->token_count, 0, RIG_MAX_TOKENS);
     memcpy(result->tokens + result->token_count, event->tokens,
            (size_t)event->token_count * sizeof(int32_t));
@@ -134,7 +134,7 @@ void rig_poll(fr_engine *engine, uint64_t id, outcome *result) {
     fr_event *event = NULL;
     assert_ok(fr_engine_poll(engine, id, RIG_PATIENCE_MS, &event, &error));
     assert_int_equal(event->request, id);
-    add_event(result, event);
+    rig_add_event(result, event);
     fr_event_free(event);
 }
 

@@ -56,6 +56,7 @@ const int32_t *rig_prompt(int number);
 fr_request rig_request(const int32_t *prompt, int32_t length, int32_t max_tokens);
 
 void rig_submit(fr_engine *engine, const fr_request *requests, int32_t count, uint64_t *ids);
+void rig_add_event(outcome *result, const fr_event *event);
 /* Polls one event into the outcome. */
 void rig_poll(fr_engine *engine, uint64_t id, outcome *result);
 /* Polls a request that has had no event polled until its last. */

@@ -59,6 +59,11 @@ static void round_trip(const char *json, const char *text) {
     check_stream(tokenizer, ids.data, count, text);
     fr_buffer_free(&ids);
     fr_buffer_free(&decoded);
+    fr_buffer listed[3];
+    RETRY(fr_tokenizer_list_tokens(tokenizer, &listed[0], &listed[1], &listed[2], report));
+    for (int i = 0; i < 3; i++) {
+        fr_buffer_free(&listed[i]);
+    }
     fr_tokenizer_close(tokenizer);
 }
 

@@ -107,6 +107,7 @@ static fr_sample_row sampling_row(const engine_request *request, int32_t positio
     bool logprobs = request->flags & FR_REQUEST_LOGPROBS;
     return (fr_sample_row){
         .sampling = &request->sampling,
+        .bitmask = request->bitmask.items,
         .history = request->tokens.items,
         .history_length = position + 1, /* with the drafts before it */
         .prompt_length = request->prompt_length,
@@ -145,7 +146,7 @@ void batch_prepare_drafting(engine_batch *batch, int32_t max_drafts) {
         const batch_entry *entry = &batch->entries[i];
         const engine_request *request = entry->request;
         int32_t length = request_length(request);
-        bool goes_on = entry->samples && !request_finished(request);
+        bool goes_on = entry->samples && !request_finished(request) && !request_is_masked(request);
         int32_t room = smaller(request->max_length - 1 - length, entry->covered + 2 - length);
         batch->draft_rows[i] = (fr_draft_row){
             .history = request->tokens.items,

@@ -7,7 +7,9 @@
 #include "support/report.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -212,6 +214,56 @@ fr_status fr_engine_poll(fr_engine *engine, uint64_t request, int32_t timeout_ms
     return status;
 }
 
+/* NULL if it has finished, which another thread may have caused and polled since the host looked.
+ */
+static engine_request *find_unfinished(const fr_engine *engine, uint64_t id) {
+    engine_request *request;
+    bool known = mailbox_find(&engine->mailbox, id, &request, NULL) == FR_OK;
+    return known && !request_finished(request) ? request : NULL;
+}
+
+static fr_status set_bitmasks(fr_engine *engine, const uint64_t *ids,
+                              const uint32_t *const *bitmasks, int32_t count, fr_error *error) {
+    for (int32_t i = 0; i < count; i++) {
+        REQUIRE_ARGUMENT(bitmasks[i], error);
+        if (ids[i] == 0 || ids[i] > engine->mailbox.last_id) {
+            return FR_FAIL(error, FR_NOT_FOUND, "no request has had the id %" PRIu64, ids[i]);
+        }
+        const engine_request *request = find_unfinished(engine, ids[i]);
+        if (request && !request_awaits_bitmask(request)) {
+            return FR_FAIL(error, FR_WRONG_STATE,
+                           "request %" PRIu64 " is not waiting for a bitmask", ids[i]);
+        }
+    }
+    for (int32_t i = 0; i < count; i++) {
+        engine_request *request = find_unfinished(engine, ids[i]);
+        if (request) {
+            memcpy(request->bitmask.items, bitmasks[i], request->bitmask.count * sizeof(uint32_t));
+            request->masked_length = request_length(request);
+        }
+    }
+    pthread_cond_signal(&engine->work);
+    return FR_OK;
+}
+
+fr_status fr_engine_set_bitmasks(fr_engine *engine, const uint64_t *requests,
+                                 const uint32_t *const *bitmasks, int32_t count, fr_error *error) {
+    REQUIRE_ARGUMENT(engine, error);
+    FR_TRY(check_process(engine, error));
+    if (count < 0) {
+        return FR_FAIL(error, FR_INVALID_ARGUMENT, "the count of requests is %d", count);
+    }
+    if (count == 0) {
+        return FR_OK;
+    }
+    REQUIRE_ARGUMENT(requests, error);
+    REQUIRE_ARGUMENT(bitmasks, error);
+    pthread_mutex_lock(&engine->lock);
+    fr_status status = set_bitmasks(engine, requests, bitmasks, count, error);
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
 static fr_status cancel(fr_engine *engine, uint64_t id, fr_error *error) {
     while (engine->copying_logits && engine->copying_logits->id == id) {
         pthread_cond_wait(&engine->news, &engine->lock);
@@ -221,6 +273,7 @@ static fr_status cancel(fr_engine *engine, uint64_t id, fr_error *error) {
     if (!request_finished(request)) {
         reply_finish(request, FR_FINISH_CANCELLED);
         engine_settle(engine, request);
+        pthread_cond_signal(&engine->work); /* others may have been waiting behind it */
         pthread_cond_broadcast(&engine->news);
     }
     return FR_OK;

@@ -170,9 +170,14 @@ static bool complete(fr_engine *engine, engine_batch *batch) {
 }
 
 /* Starts the next step and completes the one in flight, if any. The next one's sampling is
- * submitted after that, while its forward pass runs, because penalties need the token before. */
-static void advance(fr_engine *engine, engine_batch *in_flight, engine_batch *next) {
+ * submitted after that, while its forward pass runs, because penalties need the token before.
+ * False if nothing can happen until the host acts, as when every request waits for a bitmask. */
+static bool advance(fr_engine *engine, engine_batch *in_flight, engine_batch *next) {
+    int64_t preemptions = engine->scheduler.counts.preemptions;
     scheduler_plan(&engine->scheduler, next);
+    if (is_empty(in_flight) && is_empty(next)) {
+        return engine->scheduler.counts.preemptions != preemptions;
+    }
     if (!is_empty(next)) {
         submit_forward(engine, next);
     }
@@ -187,26 +192,27 @@ static void advance(fr_engine *engine, engine_batch *in_flight, engine_batch *ne
             complete(engine, next);
         }
     }
+    return true;
 }
 
 static void *run(void *argument) {
     fr_engine *engine = argument;
     engine_batch *in_flight = &engine->batches[0];
     engine_batch *next = &engine->batches[1];
-    const scheduler_counts *counts = &engine->scheduler.counts;
+    bool has_work = true;
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
         if (engine->borrowers > 0 || engine->changing) {
             pthread_cond_broadcast(&engine->news);
         }
-        if (engine->borrowers > 0 ||
-            (is_empty(in_flight) && counts->waiting + counts->running == 0)) {
+        if (engine->borrowers > 0 || !has_work) {
             engine->parked = true;
             pthread_cond_wait(&engine->work, &engine->lock);
             engine->parked = false;
+            has_work = true;
             continue;
         }
-        advance(engine, in_flight, next);
+        has_work = advance(engine, in_flight, next);
         engine_batch *emptied = in_flight;
         in_flight = next;
         next = emptied;

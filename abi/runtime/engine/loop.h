@@ -2,7 +2,8 @@
  *
  * One lock guards the scheduler, the mailbox and the requests. The thread lets go of it for every
  * call that runs or awaits the model. Those calls read only the batch, the block tables and the
- * requests' tokens and settings, none of which a host's thread writes. */
+ * requests' tokens and settings, none of which a host's thread writes. It does write a bitmask, but
+ * only while no step can sample for that request. */
 #ifndef FERRULE_ENGINE_LOOP_H
 #define FERRULE_ENGINE_LOOP_H
 

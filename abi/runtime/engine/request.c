@@ -128,6 +128,17 @@ static fr_status take_sampling(engine_request *request, const fr_model *model,
     return FR_OK;
 }
 
+static fr_status take_bitmask(engine_request *request, const engine_settings *settings,
+                              const uint32_t *bitmask, fr_error *error) {
+    if (!bitmask) {
+        return FR_OK;
+    }
+    request->flags |= FR_REQUEST_STREAM;
+    request->masked_length = request->prompt_length;
+    size_t words = ((size_t)settings->vocabulary + 31) / 32;
+    return ARRAY_APPEND(&request->bitmask, bitmask, words) ? FR_OK : FR_FAIL_MEMORY(error);
+}
+
 static fr_status take_stops(engine_request *request, const engine_settings *settings,
                             const fr_request *given, fr_error *error) {
     int32_t room = settings->max_length - request->prompt_length;
@@ -177,6 +188,7 @@ static fr_status fill(engine_request *request, fr_model *model, const engine_set
     FR_TRY(fr_model_check_prompt(model, request->tokens.items, request->prompt_length, error));
     request->router = settings->routes ? model : NULL;
     FR_TRY(request_route(request, request->tokens.items, request->prompt_length, error));
+    FR_TRY(take_bitmask(request, settings, given->bitmask, error));
     FR_TRY(take_stops(request, settings, given, error));
     return take_outputs(request, model, given, error);
 }
@@ -263,6 +275,7 @@ void request_release(engine_request *request) {
     free(reply->failure_message);
     free(request->bias_tokens.items);
     free(request->bias_values.items);
+    free(request->bitmask.items);
     free(request->stop_tokens.items);
     free(request->tokens.items);
     free(request->keys.items);

@@ -58,6 +58,8 @@ typedef struct engine_request {
     fr_sampling sampling;
     ARRAY(int32_t) bias_tokens;
     ARRAY(float) bias_values;
+    ARRAY(uint32_t) bitmask;    /* empty if any token may come */
+    int32_t masked_length;      /* the bitmask is for the token after this many */
     ARRAY(int32_t) stop_tokens; /* the model's end tokens too, unless they are ignored */
     ARRAY(int32_t) tokens;      /* the prompt, then the output */
     const fr_model *router;     /* the model, if it routes; only then are the next two kept */
@@ -106,6 +108,14 @@ static inline const int32_t *request_keys(const engine_request *request) {
 
 static inline bool request_finished(const engine_request *request) {
     return request->reply.finish_reason != FR_UNFINISHED;
+}
+
+static inline bool request_is_masked(const engine_request *request) {
+    return request->bitmask.count > 0;
+}
+
+static inline bool request_awaits_bitmask(const engine_request *request) {
+    return request_is_masked(request) && request->masked_length < request_length(request);
 }
 
 /* Whether the logits at this position give the log-probability of a prompt token. */

@@ -202,10 +202,14 @@ static bool make_room(engine_scheduler *scheduler, engine_request *request, int3
 static void plan_running(engine_scheduler *scheduler, engine_batch *batch) {
     engine_request *request;
     TAILQ_FOREACH(request, &scheduler->running, progress.link) {
+        if (request_awaits_bitmask(request)) {
+            continue;
+        }
         int32_t length = request_length(request);
         if (request->progress.scheduled == length) {
-            /* The latest step is sampling its next token. Run ahead, unless that is its last. */
-            if (length >= request->max_length - 1) {
+            /* The latest step is sampling its next token. Run ahead, unless that is its last or the
+             * host has to see it. */
+            if (length >= request->max_length - 1 || request_is_masked(request)) {
                 continue;
             }
             length++;
@@ -293,7 +297,7 @@ static void plan_waiting(engine_scheduler *scheduler, engine_batch *batch) {
            scheduler->counts.running < scheduler->settings->max_sequences &&
            has_room(scheduler, batch)) {
         engine_request *request = TAILQ_FIRST(&scheduler->waiting);
-        if (!admit(scheduler, batch, request)) {
+        if (request_awaits_bitmask(request) || !admit(scheduler, batch, request)) {
             return;
         }
         add_chunk(scheduler, batch, request, request_length(request));

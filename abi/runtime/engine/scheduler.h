@@ -2,7 +2,7 @@
  *
  * Requests are served in order of arrival: the running, then the waiting. When blocks run out, the
  * youngest gives up its own and is computed again later. Any one request fits the cache, so the
- * oldest always advances.
+ * oldest always advances, unless it waits for a bitmask.
  *
  * Steps run in the order of planning. So a block can be reused as soon as it is released, and be
  * shared as soon as a step that fills it is planned, even by requests in that same step. A

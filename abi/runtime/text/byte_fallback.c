@@ -17,7 +17,8 @@ static bool parse_byte(span token, char *byte) {
 static fr_status release_as_malformed(decoder *stage) {
     stage->state.checked = 0;
     for (; stage->state.released < stage->held.count; stage->state.released++) {
-        FR_TRY(decoder_emit(stage, DECODE_TOKEN, REPLACEMENT_CHARACTER));
+        span byte = span_between(decoder_held(stage), 0, 1);
+        FR_TRY(decoder_emit_malformed(stage, DECODE_TOKEN, byte));
     }
     return FR_OK;
 }

@@ -105,15 +105,14 @@ static fr_status decode(const void *settings, decode_event event, span text, dec
     FR_TRY(hold_bytes(settings, text, stage));
     for (span held = decoder_held(stage); held.size > 0; held = decoder_held(stage)) {
         size_t size = utf8_valid_size(held);
-        span ready = span_between(held, 0, size);
-        if (size == 0) {
-            if (utf8_scan(held, &size) == UTF8_UNFINISHED && event != DECODE_TEXT_END) {
-                break;
-            }
-            ready = REPLACEMENT_CHARACTER;
+        bool valid = size > 0;
+        if (!valid && utf8_scan(held, &size) == UTF8_UNFINISHED && event != DECODE_TEXT_END) {
+            break;
         }
+        span ready = span_between(held, 0, size);
         stage->state.released += size;
-        FR_TRY(decoder_emit(stage, DECODE_FRAGMENT, ready));
+        FR_TRY(valid ? decoder_emit(stage, DECODE_FRAGMENT, ready)
+                     : decoder_emit_malformed(stage, DECODE_FRAGMENT, ready));
     }
     return FR_OK;
 }

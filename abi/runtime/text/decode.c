@@ -1,12 +1,14 @@
 /* Ids to text. Decoding a whole list streams it too, so the two cannot disagree. */
 #include "support/boundary.h"
 #include "text/tokenizer.h"
+#include "text/utf8.h"
 
 #include <stdlib.h>
 
 struct fr_detokenizer {
     const fr_tokenizer *tokenizer;
     bool keep_special;
+    bool keep_malformed;
     match_memory matches;
     text_buffer text;
     fr_error *error; /* of the call in progress */
@@ -28,17 +30,29 @@ fr_status decoder_emit(decoder *from, decode_event event, span text) {
     return decode_from(from->owner, (size_t)(from - from->owner->stages) + 1, event, text);
 }
 
+fr_status decoder_emit_malformed(decoder *from, decode_event event, span bytes) {
+    fr_detokenizer *self = from->owner;
+    /* The later steps take only UTF-8. */
+    return self->keep_malformed ? buffer_append(&self->text, bytes, self->error)
+                                : decoder_emit(from, event, REPLACEMENT_CHARACTER);
+}
+
+static bool token_text(const fr_tokenizer *tokenizer, int32_t id, span *text) {
+    return added_tokens_text(&tokenizer->added, id, text) ||
+           vocabulary_text(&tokenizer->tokens, id, text);
+}
+
+static bool is_special(const fr_tokenizer *tokenizer, span text) {
+    return vocabulary_id(&tokenizer->added.special, text) != NO_TOKEN;
+}
+
 static fr_status feed_id(fr_detokenizer *self, int32_t id) {
     const fr_tokenizer *tokenizer = self->tokenizer;
     if (id < 0) {
         return FR_FAIL(self->error, FR_INVALID_ARGUMENT, "the token id %d is negative", id);
     }
     span text;
-    if (!added_tokens_text(&tokenizer->added, id, &text) &&
-        !vocabulary_text(&tokenizer->tokens, id, &text)) {
-        return FR_OK;
-    }
-    if (!self->keep_special && vocabulary_id(&tokenizer->added.special, text) != NO_TOKEN) {
+    if (!token_text(tokenizer, id, &text) || (!self->keep_special && is_special(tokenizer, text))) {
         return FR_OK;
     }
     return decode_from(self, 0, DECODE_TOKEN, text);
@@ -93,6 +107,70 @@ fr_status fr_tokenizer_decode(const fr_tokenizer *tokenizer, const int32_t *ids,
     if (status == FR_OK) {
         status = export_bytes(self->text.items, self->text.count, text, error);
     }
+    fr_detokenizer_destroy(self);
+    return status;
+}
+
+typedef struct token_list {
+    ARRAY(uint64_t) ends;
+    id_list special;
+} token_list;
+
+static fr_status list_tokens(fr_detokenizer *self, token_list *list) {
+    const fr_tokenizer *tokenizer = self->tokenizer;
+    size_t count = tokenizer->tokens.by_id.count;
+    if (count < tokenizer->added.contents.by_id.count) {
+        count = tokenizer->added.contents.by_id.count;
+    }
+    /* Some steps treat a text's first token differently. */
+    FR_TRY(decode_from(self, 0, DECODE_TOKEN, SPAN("a")));
+    FR_TRY(feed_end(self, DECODE_TEXT_END));
+    self->text.count = 0;
+    self->keep_malformed = true;
+    for (int32_t id = 0; (size_t)id < count; id++) {
+        FR_TRY(feed_all(self, &id, 1, DECODE_TEXT_END));
+        span text;
+        bool special = token_text(tokenizer, id, &text) && is_special(tokenizer, text);
+        if (!ARRAY_PUSH(&list->ends, self->text.count) ||
+            (special && !ARRAY_PUSH(&list->special, id))) {
+            return FR_FAIL_MEMORY(self->error);
+        }
+    }
+    return FR_OK;
+}
+
+static fr_status export_list(const fr_detokenizer *self, const token_list *list, fr_buffer out[3]) {
+    FR_TRY(export_bytes(self->text.items, self->text.count, &out[0], self->error));
+    FR_TRY(
+        export_bytes(list->ends.items, list->ends.count * sizeof(uint64_t), &out[1], self->error));
+    return export_bytes(list->special.items, list->special.count * sizeof(int32_t), &out[2],
+                        self->error);
+}
+
+fr_status fr_tokenizer_list_tokens(const fr_tokenizer *tokenizer, fr_buffer *bytes, fr_buffer *ends,
+                                   fr_buffer *special, fr_error *error) {
+    REQUIRE_ARGUMENT(tokenizer, error);
+    REQUIRE_ARGUMENT(bytes, error);
+    REQUIRE_ARGUMENT(ends, error);
+    REQUIRE_ARGUMENT(special, error);
+    fr_detokenizer *self;
+    FR_TRY(start(tokenizer, FR_DECODE_KEEP_SPECIAL, &self, error));
+    token_list list = {0};
+    fr_buffer out[3] = {0};
+    fr_status status = list_tokens(self, &list);
+    if (status == FR_OK) {
+        status = export_list(self, &list, out);
+    }
+    if (status == FR_OK) {
+        *bytes = out[0];
+        *ends = out[1];
+        *special = out[2];
+    } else {
+        fr_buffer_free(&out[0]);
+        fr_buffer_free(&out[1]);
+    }
+    free(list.ends.items);
+    free(list.special.items);
     fr_detokenizer_destroy(self);
     return status;
 }

@@ -87,6 +87,9 @@ typedef struct decoder {
 /* Passes on a token or a fragment. The two end events reach every step without its help. */
 fr_status decoder_emit(decoder *from, decode_event event, span text);
 
+/* Passes on U+FFFD for bytes that form no character. A list of the tokens gets the bytes. */
+fr_status decoder_emit_malformed(decoder *from, decode_event event, span bytes);
+
 static inline span decoder_held(const decoder *stage) {
     return span_from(buffer_span(&stage->held), stage->state.released);
 }

@@ -43,6 +43,8 @@ FR_WAKE_CACHE = 1 << 1
 FR_WAIT_FOR_REQUESTS = 0
 FR_ABORT_REQUESTS = 1
 
+FR_ANY_REQUEST = 0
+
 FR_UNFINISHED = 0
 FR_FINISH_STOP = 1
 FR_FINISH_LENGTH = 2
@@ -60,6 +62,7 @@ class Status(IntEnum):
     UNSUPPORTED = 4
     OUT_OF_MEMORY = 5
     WRONG_STATE = 7
+    BUSY = 8
     TIMEOUT = 9
 
 
@@ -197,6 +200,7 @@ class fr_request(SizedStructure):
         ("adapter", c_char_p),
         ("adapter_start", c_int32),
         ("reserved", c_int32),
+        ("bitmask", c_char_p),
     )
 
 
@@ -334,6 +338,7 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_tokenizer_open": (c_char_p, _handle_out),
     "fr_tokenizer_encode": (_handle, c_char_p, c_uint64, c_uint32, _buffer),
     "fr_tokenizer_decode": (_handle, _ids, c_uint64, c_uint32, _buffer),
+    "fr_tokenizer_list_tokens": (_handle, _buffer, _buffer, _buffer),
     "fr_detokenizer_create": (_handle, _ids, c_uint64, c_uint32, _handle_out),
     "fr_detokenizer_push": (_handle, c_int32, *_text_out),
     "fr_detokenizer_finish": (_handle, *_text_out),
@@ -348,6 +353,7 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_engine_create": (_handle, _buffer, _handle_out),
     "fr_engine_submit": (_handle, POINTER(POINTER(fr_request)), c_int32, POINTER(c_uint64)),
     "fr_engine_poll": (_handle, c_uint64, c_int32, POINTER(POINTER(fr_event))),
+    "fr_engine_set_bitmasks": (_handle, POINTER(c_uint64), POINTER(c_char_p), c_int32),
     "fr_engine_cancel": (_handle, c_uint64),
     "fr_engine_reset_prefix_cache": (_handle,),
     "fr_engine_load_adapter": (_handle, c_char_p, c_char_p),

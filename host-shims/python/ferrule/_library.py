@@ -75,25 +75,31 @@ def destroy(name: str, pointer: object) -> None:
 
 
 @contextmanager
-def _returned_buffer(name: str, *arguments: object) -> Iterator[fr_buffer]:
-    buffer = fr_buffer()
+def _returned_buffers(name: str, count: int, *arguments: object) -> Iterator[list[fr_buffer]]:
+    buffers = [fr_buffer() for _ in range(count)]
     try:
-        call(name, *arguments, buffer)
-        yield buffer
+        call(name, *arguments, *buffers)
+        yield buffers
     finally:
-        if buffer.data:
-            destroy("fr_buffer_free", ctypes.byref(buffer))
+        for buffer in buffers:
+            if buffer.data:
+                destroy("fr_buffer_free", ctypes.byref(buffer))
+
+
+def call_for_buffers(name: str, count: int, *arguments: object) -> list[bytes]:
+    """Calls a function whose last `count` arguments each receive a buffer."""
+    with _returned_buffers(name, count, *arguments) as buffers:
+        return [ctypes.string_at(buffer.data, buffer.size) for buffer in buffers]
 
 
 def call_for_bytes(name: str, *arguments: object) -> bytes:
     """Calls a function whose last argument receives a buffer."""
-    with _returned_buffer(name, *arguments) as buffer:
-        return ctypes.string_at(buffer.data, buffer.size)
+    return call_for_buffers(name, 1, *arguments)[0]
 
 
 def call_for_map(name: str, *arguments: object) -> dict[str, Any]:
     """Calls a function whose last argument receives a msgpack map."""
-    with _returned_buffer(name, *arguments) as msgpack:
+    with _returned_buffers(name, 1, *arguments) as (msgpack,):
         text = call_for_bytes("fr_msgpack_to_json", msgpack)
     result: dict[str, Any] = json.loads(text.decode(errors="replace"))
     return result
@@ -123,7 +129,8 @@ def _option_as_json(key: str, value: object) -> str:
 def packed(options: Mapping[str, object]) -> Iterator[fr_buffer]:
     """The options as a msgpack map."""
     text = "{" + ", ".join(_option_as_json(key, value) for key, value in options.items()) + "}"
-    with _returned_buffer("fr_msgpack_from_json", text.encode(errors="surrogatepass")) as msgpack:
+    encoded = text.encode(errors="surrogatepass")
+    with _returned_buffers("fr_msgpack_from_json", 1, encoded) as (msgpack,):
         yield msgpack
 
 

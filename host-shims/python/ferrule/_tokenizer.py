@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from ctypes import c_uint64, c_void_p
@@ -9,7 +10,7 @@ from ctypes import c_uint64, c_void_p
 from ferrule import _abi, _arguments
 from ferrule._arguments import Ids, PathName
 from ferrule._errors import Error
-from ferrule._library import call, call_for_bytes, destroy
+from ferrule._library import call, call_for_buffers, call_for_bytes, destroy
 from ferrule._lifetime import when_collected
 
 
@@ -40,6 +41,12 @@ class BorrowedTokenizer:
         flags = _decode_flags(skip_special_tokens)
         text = call_for_bytes("fr_tokenizer_decode", self._pointer, array, len(array), flags)
         return text.decode()
+
+    def list_tokens(self) -> tuple[list[bytes], list[int]]:
+        """By id, the bytes that each token adds in the middle of a text; and the special ids."""
+        joined, ends, special = call_for_buffers("fr_tokenizer_list_tokens", 3, self._pointer)
+        bounds = itertools.pairwise([0, *memoryview(ends).cast("Q")])
+        return [joined[start:end] for start, end in bounds], memoryview(special).cast("i").tolist()
 
     def stream_decoder(
         self, context: Ids = (), skip_special_tokens: bool = True

@@ -53,6 +53,9 @@ typedef struct fr_request {
     const char *adapter; /* a name for fr_model_choose_adapter, or NULL */
     int32_t adapter_start;
     int32_t reserved; /* zero */
+    /* The tokens that may come first, as in fr_sample_row, or NULL for any. A request that has one
+     * streams, takes no drafts, and after each token waits for fr_engine_set_bitmasks. */
+    const uint32_t *bitmask;
 } fr_request;
 
 /* [any] Queues all of the requests, or none. Their ids are never 0. Text is tokenised on the
@@ -114,6 +117,15 @@ FR_API fr_status fr_engine_poll(fr_engine *engine, uint64_t request, int32_t tim
 
 /* [any] Frees an event, which may outlive its engine. Cannot fail. */
 FR_API void fr_event_free(fr_event *event);
+
+/* [any] Copies the bitmask for the next token of each of these requests, or of none. One that has
+ * finished is passed over, even if it is forgotten. A request keeps its blocks and its place in the
+ * queue while it waits, so answer each of its events promptly, or cancel it.
+ * Errors: FR_NOT_FOUND for an id that was never given; FR_WRONG_STATE for a request that is not
+ * waiting for a bitmask. */
+FR_API fr_status fr_engine_set_bitmasks(fr_engine *engine, const uint64_t *requests,
+                                        const uint32_t *const *bitmasks, int32_t count,
+                                        fr_error *error);
 
 /* [any] Stops a request and gives back its blocks. Its last event is ready when this returns, with
  * FR_FINISH_CANCELLED unless it had already finished. Errors: FR_NOT_FOUND. */

@@ -43,6 +43,13 @@ FR_API fr_status fr_tokenizer_decode(const fr_tokenizer *tokenizer, const int32_
                                      uint64_t count, uint32_t flags, fr_buffer *text,
                                      fr_error *error);
 
+/* [any] Lists what each token adds in the middle of a text, for a grammar or for log-probabilities.
+ * `bytes` has them end to end by id, with the parts of characters as they are. `ends` has a
+ * uint64_t for each id up to the last: the offset after its bytes. `special` has the ids, as
+ * int32_t, that decoding skips. */
+FR_API fr_status fr_tokenizer_list_tokens(const fr_tokenizer *tokenizer, fr_buffer *bytes,
+                                          fr_buffer *ends, fr_buffer *special, fr_error *error);
+
 /* [any] Starts decoding one token at a time; the tokenizer must outlive the detokenizer. context
  * holds the ids that come before, such as a prompt, and may be empty. Their text is not returned,
  * but it decides whether the first piece keeps its leading space. Errors: as fr_tokenizer_decode.
