@@ -15,10 +15,20 @@ static const command *const commands[] = {
     &compose_command, &download_command, &plugins_command, &path_command,     NULL,
 };
 
+/* The Python package installs a program ferrule-NAME for each of these. */
+static const command python_commands[] = {
+    {.name = "chat", .summary = "Talk with a model"},
+    {.name = "serve", .summary = "Serve a model over an OpenAI-compatible HTTP API"},
+    {0},
+};
+
 static void print_overview(FILE *stream) {
     (void)fputs("Usage: ferrule COMMAND [FLAGS] ...\n\n", stream);
     for (const command *const *each = commands; *each; each++) {
         (void)fprintf(stream, "  %-10s%s\n", (*each)->name, (*each)->summary);
+    }
+    for (const command *each = python_commands; each->name; each++) {
+        (void)fprintf(stream, "  %-10s%s\n", each->name, each->summary);
     }
     (void)fputs("\nA MODEL is a folder or a Hugging Face name. Any other COMMAND runs the program\n"
                 "ferrule-COMMAND from the PATH. See also ferrule COMMAND --help, and --version.\n",
@@ -38,6 +48,13 @@ static fr_status hand_over(char **words, fr_error *error) {
         /* A folder on the PATH that cannot be searched gives EACCES too. */
         if (errno != ENOENT && errno != ENOTDIR && errno != EACCES) {
             return FR_FAIL(error, FR_BAD_FILE, "cannot run %s: %s", program, strerror(errno));
+        }
+    }
+    for (const command *each = python_commands; each->name; each++) {
+        if (strcmp(each->name, name) == 0) {
+            return FR_FAIL(error, FR_NOT_FOUND,
+                           "%s is not on the PATH; it comes with `pip install 'ferrule[serve]'`",
+                           program);
         }
     }
     return FR_FAIL(error, USAGE_ERROR,

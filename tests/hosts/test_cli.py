@@ -261,9 +261,9 @@ def test_help_and_version(cli):
         **cli.json("plugins")
     )
     commands = re.findall(r"^  (\w+) ", cli.output("--help"), re.MULTILINE)
-    assert set(commands) >= {"run", "inspect", "bench", "plugins", "path"}
+    assert set(commands) >= {"run", "inspect", "bench", "plugins", "path", "chat", "serve"}
     docs = Path(__file__).parents[2] / "docs"
-    for command in commands:
+    for command in set(commands) - {"chat", "serve"}:  # Python's, which the server's tests check
         pages = [docs / "cli.md", *docs.glob(f"{command}.md")]
         manual = "".join(page.read_text() for page in pages)
         text = cli.output(command, "--help")

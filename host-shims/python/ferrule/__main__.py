@@ -1,5 +1,6 @@
 """The `ferrule` that pip puts on the PATH. It becomes the C program inside the package."""
 
+import importlib
 import os
 import signal
 import sys
@@ -8,6 +9,10 @@ from ferrule._library import program_path
 
 
 def main() -> None:
+    # The C program would seek these on the PATH, where this environment may not be.
+    if sys.argv[1:2] in (["chat"], ["serve"]):
+        importlib.import_module(f"ferrule.commands.{sys.argv[1]}").main(sys.argv[2:])
+        return
     # Python ignores these, and an ignored signal stays ignored across exec.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Mapping
 from ctypes import c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +28,14 @@ def _encoded(texts: list[Any]) -> list[bytes]:
         return [_arguments.utf8(f"text {index}", text) for index, text in enumerate(texts)]
 
 
+class Embeddings(NamedTuple):
+    """Each has an entry for each text."""
+
+    vectors: npt.NDArray[np.float32]
+    token_counts: npt.NDArray[np.int32]
+    truncated: npt.NDArray[np.uint8]
+
+
 class Embedder:
     """Lets threads take turns. Call it while using the lifetime."""
 
@@ -43,7 +51,7 @@ class Embedder:
 
     def __call__(
         self, texts: list[Any], prompt_name: object, dimensions: object, prompt: object
-    ) -> npt.NDArray[np.float32]:
+    ) -> Embeddings:
         request = fr_embed_request()
         if prompt_name is not None:
             request.prompt_name = _arguments.c_string("prompt_name", prompt_name)
@@ -55,36 +63,38 @@ class Embedder:
             vectors = np.empty((len(texts), request.dimensions or self._width), np.float32)
         except MemoryError:
             raise Error(f"no memory for {len(texts)} vectors", Status.OUT_OF_MEMORY) from None
+        made = Embeddings(vectors, np.empty(len(texts), np.int32), np.empty(len(texts), np.uint8))
         encoded = _encoded(texts)
         sizes = np.fromiter(map(len, encoded), np.uint64, len(encoded))
         calls = np.cumsum(sizes + _BYTES_PER_TEXT) // self._bytes_per_call
         bounds = [0, *(np.flatnonzero(np.diff(calls)) + 1).tolist(), len(texts)]
         for first, end in itertools.pairwise(bounds):
             self._lifetime.check_open()
+            part = Embeddings._make(array[first:end] for array in made)
             try:
-                self._run(request, encoded[first:end], sizes[first:end], vectors[first:end])
+                self._run(request, encoded[first:end], sizes[first:end], part)
             except Error as error:
                 raise _counting_from(first, error) from None
-        return vectors
+        return made
 
     def _run(
         self,
         request: fr_embed_request,
         texts: list[bytes],
         sizes: npt.NDArray[np.uint64],
-        vectors: npt.NDArray[np.float32],
+        made: Embeddings,
     ) -> None:
         ends = np.cumsum(sizes)
-        truncated = np.empty(len(texts), np.uint8)
         request.count = len(texts)
         request.texts = b"".join(texts)
         request.ends = ends.ctypes.data
-        request.vectors = vectors.ctypes.data
-        request.truncated = truncated.ctypes.data
+        request.vectors = made.vectors.ctypes.data
+        request.token_counts = made.token_counts.ctypes.data
+        request.truncated = made.truncated.ctypes.data
         with self._turn:
             call("fr_embedder_run", self._handle, request)
             self.counts["texts"] += len(texts)
-            self.counts["truncated_texts"] += int(np.count_nonzero(truncated))
+            self.counts["truncated_texts"] += int(np.count_nonzero(made.truncated))
 
 
 def _counting_from(first: int, error: Error) -> Error:

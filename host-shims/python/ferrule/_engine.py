@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_uint64, c_void_p, pointer
+from ctypes import POINTER, Array, c_uint64, c_void_p, pointer
 
 from ferrule._abi import Status, fr_event, fr_request
 from ferrule._errors import Error
@@ -11,7 +11,17 @@ from ferrule._lifetime import Lifetime
 from ferrule._result import Result, add_event, start_result
 
 # Python handles a signal only between C calls, so this bounds the delay of Ctrl-C and of close().
-_POLL_MILLISECONDS = 50
+POLL_MILLISECONDS = 50
+
+
+def submit(
+    engine: c_void_p, requests: Sequence[fr_request], ids: "Array[c_uint64] | None" = None
+) -> list[int]:
+    """Queues the requests. Their ids reach `ids` even if Ctrl-C comes as the call returns."""
+    pointers = (POINTER(fr_request) * len(requests))(*map(pointer, requests))
+    ids = (c_uint64 * len(requests))() if ids is None else ids
+    call("fr_engine_submit", engine, pointers, len(pointers), ids)
+    return list(ids)
 
 
 class Submission:
@@ -28,8 +38,7 @@ class Submission:
         self.results = [start_result(request) for request in requests]
 
     def submit(self) -> None:
-        pointers = (POINTER(fr_request) * len(self._requests))(*map(pointer, self._requests))
-        call("fr_engine_submit", self._engine, pointers, len(pointers), self._ids)
+        submit(self._engine, self._requests, self._ids)
 
     def run(self) -> list[Result]:
         """Submits and waits. Whatever ends the wait, no request is left running."""
@@ -46,7 +55,7 @@ class Submission:
         """Waits a little for news of one request, and returns its new text."""
         self.lifetime.check_open()
         try:
-            with self._event(self._ids[index], _POLL_MILLISECONDS) as event:
+            with self._event(self._ids[index], POLL_MILLISECONDS) as event:
                 return add_event(self.results[index], event)
         except Error as error:
             cancelled_meanwhile = self.results[index].finish_reason is not None

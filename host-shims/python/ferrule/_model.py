@@ -18,7 +18,7 @@ import numpy.typing as npt
 from ferrule import _abi, _adapters, _arguments, _audio, _chat, _hub, _lifecycle, _settings
 from ferrule._abi import Status, fr_request, fr_sampling
 from ferrule._arguments import Ids, PathName
-from ferrule._embedder import Embedder
+from ferrule._embedder import Embedder, Embeddings
 from ferrule._engine import Submission
 from ferrule._errors import Error
 from ferrule._library import call, call_for_map, destroy, open_model, packed
@@ -194,12 +194,7 @@ class Model:
         """
         is_one = isinstance(texts, str)
         items = [texts] if is_one else _arguments.ordered_items("texts", "a list of strings", texts)
-        with self._handles.lifetime.use():
-            if not self._embedder:
-                message = 'this model generates; to pool its states, load it with task="embed"'
-                raise Error(message, Status.UNSUPPORTED)
-            with self._gate.using():
-                vectors = self._embedder(items, prompt_name, dimensions, prompt)
+        vectors = self._embed(items, prompt_name, dimensions, prompt).vectors
         return vectors.reshape(-1) if is_one else vectors
 
     def logits(self, ids: Ids, adapter: str | None = None) -> npt.NDArray[np.float32]:
@@ -387,6 +382,16 @@ class Model:
         """Forgets every cached prefix."""
         with self._handles.generating():
             call("fr_engine_reset_prefix_cache", self._handles.engine)
+
+    def _embed(
+        self, texts: list[Any], prompt_name: object, dimensions: object, prompt: object
+    ) -> Embeddings:
+        with self._handles.lifetime.use():
+            if not self._embedder:
+                message = 'this model generates; to pool its states, load it with task="embed"'
+                raise Error(message, Status.UNSUPPORTED)
+            with self._gate.using():
+                return self._embedder(texts, prompt_name, dimensions, prompt)
 
     def _requests(
         self, prompts: Sequence[object], settings: Mapping[str, object], is_list: bool
