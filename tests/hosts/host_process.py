@@ -15,21 +15,27 @@ def free_port():
 
 
 @contextlib.contextmanager
+def watching(group, is_alive, log_path, is_up):
+    """Waits until the leader of a process group is up, and at the end kills the group."""
+    try:
+        deadline = time.monotonic() + 600
+        while not is_up():
+            assert is_alive(), log_path.read_text()
+            assert time.monotonic() < deadline, log_path.read_text()
+            time.sleep(0.5)
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+
+
+@contextlib.contextmanager
 def running(command, environment, log_path, is_up):
-    """Waits until it is up, and at the end kills it with all that it started."""
     with (
         log_path.open("w") as log,
         subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, start_new_session=True
         ) as server,
+        watching(server.pid, lambda: server.poll() is None, log_path, is_up),
     ):
-        try:
-            deadline = time.monotonic() + 600
-            while not is_up():
-                assert server.poll() is None, log_path.read_text()
-                assert time.monotonic() < deadline, log_path.read_text()
-                time.sleep(0.5)
-            yield server
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
+        yield server

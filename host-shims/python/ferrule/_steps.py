@@ -87,6 +87,11 @@ class BlockTables:
     def release_row(self, row: int) -> None:
         self._free_rows.append(row)
 
+    def borrow(self, matrix: int, width: int) -> None:
+        """For a host that keeps the rows itself: every group reads the matrix at this address."""
+        for group in range(len(self.widths)):
+            self.addresses[group], self.widths[group] = matrix, width
+
     def length(self, row: int, group: int) -> int:
         return self._ends[row][group] - row * int(self.widths[group])
 
@@ -270,6 +275,10 @@ class StepModel(OpenModel):
     def draft(self, step: c_void_p, rows: bytes) -> None:
         """For the latest step. `rows` holds a DRAFT_ROW for each of its sequences."""
         call("fr_step_draft", step, self._batch, rows, DRAFT_ROW.size)
+
+    def read_logits(self, step: c_void_p, rows: int, destination: int) -> None:
+        """Waits, and copies the first rows to that address as float32."""
+        call("fr_step_read_logits", step, 0, rows, destination)
 
     def wait(self, step: c_void_p) -> fr_step_result:
         """The result holds until the next wait, or the step's release."""

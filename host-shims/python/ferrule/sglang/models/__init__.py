@@ -1,0 +1,1 @@
+"""SGLang imports each module here, and registers its EntryClass."""
