@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
-import socket
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +33,7 @@ def sglang(plugins):
     """Every test that runs SGLang asks for this first."""
     if not HAS_SGLANG:
         pytest.skip("needs SGLang: run scripts/test-sglang")
-    if [name for _, name in socket.if_nameindex() if name != "lo"]:
+    if Path("/proc/net/route").read_text().splitlines()[1:]:
         pytest.fail("SGLang listens on every interface: run scripts/test-sglang, which hides them")
 
 

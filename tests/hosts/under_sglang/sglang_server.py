@@ -19,7 +19,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 def assert_close(theirs, ours):
-    """The logits are the same bits, but torch takes their float32 softmax in its own order."""
+    """The logits are the same bits, but torch sums over them in its own order."""
     assert theirs == pytest.approx(ours, abs=2e-5, rel=0), (theirs, ours)
 
 
@@ -80,6 +80,17 @@ class Server:
         vocabulary = range(self.engine.description["vocabulary"] - 1)
         return random.Random(seed).choices(vocabulary, k=length)
 
+    def reply_logprobs(self, prompt, reply, top):
+        """The engine's logits through the softmax that SGLang uses, so that the bits must match."""
+        import torch
+
+        logits = self.engine.logits(prompt + reply[:-1])[len(prompt) - 1 :]
+        rows = torch.from_numpy(logits).log_softmax(-1)
+        return [
+            {id: row[id].item() for id in [token, *row.topk(top).indices.tolist()]}
+            for token, row in zip(reply, rows, strict=True)
+        ]
+
     def generate(self, prompts, max_tokens, top=0, scores_prompt=False, ignore_eos=True):
         """Checks every greedy token and its log-probability, and returns the replies."""
         settings = GREEDY | {"ignore_eos": ignore_eos}
@@ -91,11 +102,13 @@ class Server:
             top_logprobs_num=top,
             logprob_start_len=0 if scores_prompt else -1,
         )
-        settings |= {"logprobs": top, "prompt_logprobs": top if scores_prompt else None}
+        settings["prompt_logprobs"] = top if scores_prompt else None
         references = self.engine.generate(prompts, max_tokens, **settings)
-        for reply, reference in zip(replies, references, strict=True):
+        for prompt, reply, reference in zip(prompts, replies, references, strict=True):
             assert reply["output_ids"] == reference.token_ids, (reply, reference)
-            assert_same_logprobs(logprobs(reply["meta_info"], "output"), reference.logprobs)
+            given = logprobs(reply["meta_info"], "output")
+            expected = self.reply_logprobs(prompt, reference.token_ids, top)
+            assert given == expected, (given, expected)
             if scores_prompt:
                 given = logprobs(reply["meta_info"], "input")
                 assert_same_logprobs(given, reference.prompt_logprobs)

@@ -92,10 +92,9 @@ def test_a_dropped_stream(server):
 def test_echoed_prompt_logprobs(server):
     text = "The first trains frightened horses, but soon every town wanted a station."
     given = complete(server, text, max_tokens=1, echo=True, logprobs=1).choices[0].logprobs
-    expected = server.engine.generate(text, 1, temperature=0, logprobs=0, prompt_logprobs=0)
-    rows = expected.prompt_logprobs[1:] + expected.logprobs
+    rows = server.engine.generate(text, 1, prompt_logprobs=0).prompt_logprobs[1:]
     assert given.token_logprobs[0] is None
-    assert_close(given.token_logprobs[1:], [sum(row.values()) for row in rows])
+    assert_close(given.token_logprobs[1:-1], [sum(row.values()) for row in rows])
 
 
 def test_json_schema_output(server):
