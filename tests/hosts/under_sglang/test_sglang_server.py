@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -169,11 +170,6 @@ def test_a_refused_request_is_a_400(server, body, named):
         ("/release_memory_occupation", {}, "cannot release or resume memory"),
         ("/resume_memory_occupation", {}, "cannot release or resume memory"),
         ("/weights_checker", {"action": "checksum"}, "cannot check weights"),
-        (
-            "/send_weights_to_remote_instance",
-            {"master_address": "127.0.0.1", "ports": "1"},
-            "cannot export weights",
-        ),
         ("/v1/embeddings", {"input": "a", "model": NAME}, "embedding model"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -181,6 +177,16 @@ def test_a_refused_request_is_a_400(server, body, named):
 def test_a_refused_call(server, route, body, named):
     status, text = server.request(route, body)
     assert (status, named in text) == (400, True), text
+    assert_still_serves(server)
+
+
+@pytest.mark.parametrize("route", ["init_weights_send_group_for", "send_weights_to"])
+def test_weights_are_not_exported(server, route):
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        host, port = peer.getsockname()
+        body = {"master_address": host, "ports": str(port), "group_rank": 1, "world_size": 2}
+        status, text = server.request(f"/{route}_remote_instance", body)
+    assert (status, "cannot export weights" in text) == (400, True), text
     assert_still_serves(server)
 
 
