@@ -12,7 +12,7 @@ from ferrule._errors import Error
 from ferrule._model import inspect
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that Ferrule prefers
-_DESCRIBING = ("config.json", "generation_config.json", "tokenizer.json")
+_DESCRIBING = ("config.json", "generation_config.json", "hf_quant_config.json", "tokenizer.json")
 _MODULES = "modules.json"
 _DESCRIBING_MODULES = (
     "adapter_config.json",

@@ -56,3 +56,10 @@ def test_only_the_preferred_weights_are_downloaded(hub, tmp_path, first, weights
 
     assert fetched(weights=False) == set()
     assert fetched(weights=True) == {weights}
+
+
+def test_the_side_file_of_a_quantised_model_is_downloaded(hub, tmp_path):
+    hub.files["hf_quant_config.json"] = b"{}"
+    options = {"cache_dir": tmp_path, "endpoint": hub.url, "token": False}
+    folder = _host_files.fetch(hub.name, weights=False, **options)
+    assert Path(folder, "hf_quant_config.json").exists()
