@@ -269,8 +269,9 @@ FRK_INLINE void frk_read_planar_unit(frk_format format, const uint8_t *row, int3
     frk_packing packing = frk_packing_of(format);
     frk_planes at = frk_planes_of(format, columns);
     unit->scales = packing.has_scales ? frk_two_bytes(row + (at.scales + 2 * index)) : 0;
-    unit->factor =
-        packing.units_per_factor ? frk_four_bytes(row + (index / packing.units_per_factor * 4)) : 0;
+    unit->factor = packing.units_per_factor
+                       ? frk_four_bytes(row + (size_t)(index / packing.units_per_factor) * 4)
+                       : 0;
     if (packing.code_bits == 8) {
         memcpy(unit->codes, row + (at.codes + index * FRK_UNIT), FRK_UNIT);
         return;

@@ -79,7 +79,7 @@ FRK_INLINE void frk_write_planar_unit(frk_format format, uint8_t *row, int32_t c
     frk_packing packing = frk_packing_of(format);
     frk_planes at = frk_planes_of(format, columns);
     if (packing.units_per_factor && index % packing.units_per_factor == 0) {
-        frk_put_bytes(row + (index / packing.units_per_factor * 4), unit->factor, 4);
+        frk_put_bytes(row + (size_t)(index / packing.units_per_factor) * 4, unit->factor, 4);
     }
     if (packing.has_scales) {
         frk_put_bytes(row + (at.scales + 2 * index), unit->scales, 2);

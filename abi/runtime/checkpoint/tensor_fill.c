@@ -164,7 +164,8 @@ static fr_status fill_values(tensor_filler *filler, const tensor *each, const st
     for (size_t top = 0; top < rows; top += step) {
         size_t first = top + (size_t)each->source_row;
         const char *from = stored->data + first * from_bytes;
-        row_run run = {to + top * each->row_bytes, from, stored->type, least(rows - top, step)};
+        char *into = to + top * each->row_bytes;
+        row_run run = {into, from, stored->type, least(rows - top, step)};
         if (converts) {
             run.type = convert_on_host(each, stored, first, run.rows, filler->chunk);
             run.from = filler->chunk;
@@ -193,7 +194,8 @@ static fr_status fill_plane(device on, const tensor *each, const stored_tensor *
     frk_planes at = frk_planes_of(each->type, is_scales ? each->scales.columns : each->columns);
     int32_t start = is_scales ? at.scales : at.codes;
     int32_t end = is_scales ? at.high_bits : at.end;
-    frk_plane plane = {to + start,   each->row_bytes,      (size_t)(end - start),
+    char *into = to + start;
+    frk_plane plane = {into,         each->row_bytes,      (size_t)(end - start),
                        stored->data, stored->bytes / rows, rows};
     FR_TRY(on.backend->upload_plane(on.handle, &plane, error));
     drop_pages(stored, stored->data, stored->bytes);
@@ -208,12 +210,9 @@ static fr_status fill_factors(tensor_filler *filler, const tensor *each,
     FR_TRY(reserve_chunk(filler, rows * count, error));
     for (size_t matrix = 0; matrix < matrices; matrix++) {
         scales_spread(each, stored, matrix, filler->chunk);
-        frk_plane plane = {to + matrix * rows * each->row_bytes,
-                           each->row_bytes,
-                           count * sizeof(float),
-                           filler->chunk,
-                           count * sizeof(float),
-                           rows};
+        char *into = to + matrix * rows * each->row_bytes;
+        frk_plane plane = {into,          each->row_bytes,       count * sizeof(float),
+                           filler->chunk, count * sizeof(float), rows};
         FR_TRY(filler->on.backend->upload_plane(filler->on.handle, &plane, error));
     }
     return FR_OK;
