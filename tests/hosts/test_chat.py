@@ -144,6 +144,7 @@ def saying(*parts):
         ([], {}, "no messages"),
         ([{"content": "Hello"}], {}, "a dict with a role"),
         ([{"role": "user"}], {}, "content must be"),
+        ([{"role": "User", "content": "Hello"}], {}, "leaves out messages with the role 'User'"),
     ],
 )
 def test_bad_chats(switch, messages, arguments, words):

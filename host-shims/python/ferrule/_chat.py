@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +105,7 @@ class Chat:
         if not (turns := [self._message(message, clips) for message in given]):
             raise Error("there are no messages")
         text = self.template.render(turns, variables)
+        self._check_roles(turns, variables)
         if chosen and chosen["built_in"]:
             history = self.template.render(turns, variables | {"add_generation_prompt": False})
             if self._built_in.template_can_start(name, _asked(turns), history, text):
@@ -112,11 +114,24 @@ class Chat:
                     return ChatPrompt(self._encode(switched), clips, None)
         return ChatPrompt(self._encode(text), clips, name)
 
+    def _check_roles(self, turns: list[Mapping[str, Any]], variables: Mapping[str, Any]) -> None:
+        """A template may pass over a role that it does not know."""
+        roles = sorted({turn["role"] for turn in turns} - {"system", "user", "assistant"})
+        if not roles:
+            return
+        marks = {role: f"[[{index}]]" for index, role in enumerate(roles)}
+        marked = [{**turn, "content": marks.get(turn["role"], "-")} for turn in turns]
+        shown = set(re.findall(r"\[\[\d+]]", self.template.render(marked, dict(variables))))
+        if dropped := [role for role in roles if marks[role] not in shown]:
+            raise Error(f"the chat template leaves out messages with the role {dropped[0][:80]!r}")
+
     def _message(self, message: object, clips: list[bytes]) -> Mapping[str, Any]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise _arguments.wrong_type("a message", "a dict with a role", message)
         content = message.get("content")
-        if isinstance(content, str) or (content is None and message["role"] == "assistant"):
+        if content is None and message["role"] == "assistant":
+            return message if message.get("tool_calls") else {**message, "content": ""}
+        if isinstance(content, str):
             return message
         listed = _arguments.ordered_items("a message's content", "text or a list of parts", content)
         parts = [_part(part, clips) for part in listed]

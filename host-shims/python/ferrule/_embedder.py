@@ -50,7 +50,12 @@ class Embedder:
         self.counts = {"texts": 0, "truncated_texts": 0}
 
     def __call__(
-        self, texts: list[Any], prompt_name: object, dimensions: object, prompt: object
+        self,
+        texts: list[Any],
+        prompt_name: object,
+        dimensions: object,
+        prompt: object,
+        abandoned: threading.Event | None,
     ) -> Embeddings:
         request = fr_embed_request()
         if prompt_name is not None:
@@ -70,6 +75,8 @@ class Embedder:
         bounds = [0, *(np.flatnonzero(np.diff(calls)) + 1).tolist(), len(texts)]
         for first, end in itertools.pairwise(bounds):
             self._lifetime.check_open()
+            if abandoned and abandoned.is_set():
+                raise Error("no one awaits these vectors any more", Status.WRONG_STATE)
             part = Embeddings._make(array[first:end] for array in made)
             try:
                 self._run(request, encoded[first:end], sizes[first:end], part)

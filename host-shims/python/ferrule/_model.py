@@ -384,14 +384,19 @@ class Model:
             call("fr_engine_reset_prefix_cache", self._handles.engine)
 
     def _embed(
-        self, texts: list[Any], prompt_name: object, dimensions: object, prompt: object
+        self,
+        texts: list[Any],
+        prompt_name: object,
+        dimensions: object,
+        prompt: object,
+        abandoned: threading.Event | None = None,
     ) -> Embeddings:
         with self._handles.lifetime.use():
             if not self._embedder:
                 message = 'this model generates; to pool its states, load it with task="embed"'
                 raise Error(message, Status.UNSUPPORTED)
             with self._gate.using():
-                return self._embedder(texts, prompt_name, dimensions, prompt)
+                return self._embedder(texts, prompt_name, dimensions, prompt, abandoned)
 
     def _requests(
         self, prompts: Sequence[object], settings: Mapping[str, object], is_list: bool

@@ -40,6 +40,7 @@ def test_json_and_a_schema(quick):
 
 def test_failures_are_told(quick, tmp_path):
     assert "line 1 " in chat(quick, "--dummy-weights", stdin=b"\xff\n", status=2)
+    assert "top_p" in chat(quick, "--dummy-weights", "--top-p", 7, stdin=b"", status=2)
     assert "--schema is not JSON" in chat(quick, "--schema", "{", stdin=b"", status=2)
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).symlink_to(quick / name)
@@ -58,6 +59,10 @@ def test_ctrl_c_stops_only_the_reply(quick):
 
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         try:
+            read_until(b"> ")
+            os.write(ours, b"half")
+            read_until(b"half")
+            process.send_signal(signal.SIGINT)
             read_until(b"> ")
             for line in (b"one\n", b"/clear\ntwo\n"):
                 os.write(ours, line)

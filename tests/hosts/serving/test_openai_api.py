@@ -223,6 +223,31 @@ def test_templates_take_variables_in_a_sandbox(quick, tmp_path):
         assert "unsafe" in server.refusal(CHAT, messages=MESSAGES, chat_template_kwargs={"pry": 1})
 
 
+def test_the_clients_stream_helper_adds_up_each_choice(server):
+    settings = {"n": 2, "logprobs": True, "max_tokens": 4, **GREEDY}
+    with server.openai.chat.completions.stream(model="m", messages=MESSAGES, **settings) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot.choices
+    whole = chat(server, **settings).choices
+    assert [each.logprobs.content for each in streamed] == [each.logprobs.content for each in whole]
+
+
+def test_neutral_values_that_clients_send(server):
+    greedy = server.tokens(PROMPT)
+    assert server.tokens(PROMPT, temperature=5, top_p=0, n=2, best_of=1) == greedy
+    empty, null = ([*MESSAGES, {"role": "assistant", "content": c}, *MESSAGES] for c in ("", None))
+    assert chat(server, null).choices == chat(server, empty).choices
+
+
+def test_a_model_that_is_quantised_as_it_loads(smollm2, model):
+    with ferrule.load(smollm2, "cpu", quantize="q4_0", threads=1) as quantised:
+        expected = quantised.generate(PROMPT, 4, logprobs=0, **GREEDY)
+    assert expected.logprobs != model.generate(PROMPT, 4, logprobs=0, **GREEDY).logprobs
+    with serving(smollm2, "--quantize", "q4_0", "--threads", 1) as server:
+        scored = complete(server, max_tokens=4, logprobs=0).choices[0].logprobs
+    assert scored.token_logprobs == [max(row.values()) for row in expected.logprobs]
+
+
 def test_embeddings():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["The first.", "Où est 東京?", "Far too long. " * 200]
@@ -238,6 +263,10 @@ def test_embeddings():
         (one,) = create(model="m", input=texts[0], extra_body={"prompt": "Q: "}).data
         assert np.array_equal(np.float32(one.embedding), model.embed("Q: " + texts[0]))
         assert server.metric("embedded_texts_total") == 7
+        with pytest.raises(openai.APITimeoutError):
+            create(model="m", input=["word " * 200] * 5000, timeout=1)
+        create(model="m", input="Its turn comes once the others have stopped.")
+        assert server.metric("embedded_texts_total") < 5000
         assert "not ids" in server.refusal("/v1/embeddings", input=[[1, 2]])
         assert "dimensions" in server.refusal("/v1/embeddings", input="a", dimensions=999)
         assert "can only embed" in server.refusal(COMPLETIONS, prompt="a")

@@ -156,6 +156,25 @@ def test_draining_has_a_limit(quick):
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [("/collective_rpc", {"method": "reload_weights"}), ("/unload_model", {"model": "m"})],
+)
+def test_a_waiting_change_does_not_hold_up_the_end(smollm2, route, body):
+    flags = ["--threads", 1, "--drain-seconds", 0, "--admin-routes"]
+    masked = {"prompt": "a", "max_tokens": 8000, **following(ENDLESS_SCHEMA)}
+    with serving(smollm2, *flags) as server, ThreadPoolExecutor() as pool:
+        with server.stream(**masked) as chunks:
+            change = pool.submit(server.http.post, route, json=body)
+            for _ in range(20):
+                next(chunks)
+            assert not change.done()
+            server.process.send_signal(signal.SIGTERM)
+            assert "closed" in list(chunks)[-1]["error"]["message"]
+        assert change.result().status_code in (200, 503)
+        assert server.process.wait(30) == 0
+
+
 @pytest.fixture(scope="module")
 def plugin_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("plugins")

@@ -120,6 +120,8 @@ def test_a_refused_model(folder_of, name, why):
 def test_a_gguf_file(tmp_path):
     with pytest.raises(ferrule.Error, match="no plugin describe a GGUF file"):
         resolve(tmp_path / "model.gguf")
+    with pytest.raises(ferrule.Error, match="no plugin describe a GGUF file"):
+        resolve("owner/name:Q4_K_M")
 
 
 def test_a_model_without_its_plugin(folder_of, monkeypatch):

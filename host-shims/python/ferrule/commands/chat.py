@@ -15,6 +15,7 @@ from ferrule._errors import Error
 from ferrule.commands import flags as common
 
 if TYPE_CHECKING:
+    from ferrule.server.jobs import Job
     from ferrule.server.served import ServedModel
 
 _ADAPTER = "--adapter"  # a name that no built-in one has
@@ -62,6 +63,8 @@ def _typed_lines() -> Iterator[str]:
     while True:
         try:
             yield input("> " if sys.stdout.isatty() else "")
+        except KeyboardInterrupt:  # as in a shell, it drops only the line
+            print()
         except EOFError:
             print()
             return
@@ -90,21 +93,31 @@ class _Conversation:
     def clear(self) -> None:
         self._turns = []
 
-    async def answer(self, line: str) -> None:
-        """A turn that fails is not kept. One that is cancelled is, as far as it got."""
+    def _job(self, question: dict[str, str]) -> Job:
         from ferrule.server.fields import Fields
         from ferrule.server.jobs import chat_job
+
+        messages = [*self._opening, *self._turns, question]
+        return chat_job(Fields("the request", self._body | {"messages": messages}))
+
+    async def check(self) -> None:
+        """So that a bad flag or template is told before anything is typed."""
+        job = self._job({"role": "user", "content": "Hello"})
+        async with self._served.generate(job, self._adapter):
+            pass  # leaving cancels it
+
+    async def answer(self, line: str) -> None:
+        """A turn that fails is not kept. One that is cancelled is, as far as it got."""
         from ferrule.server.replies import Reply
 
         served, question = self._served, {"role": "user", "content": line}
-        messages = [*self._opening, *self._turns, question]
-        job = chat_job(Fields("the request", self._body | {"messages": messages}))
+        job = self._job(question)
         async with served.generate(job, self._adapter) as (prompts, generation):
             reply = Reply(job, served.name, served.vocabulary, prompts, generation)
             with contextlib.suppress(asyncio.CancelledError):
                 if job.stream:
-                    async for (chunk,) in reply.chunks():
-                        _write(chunk["choices"][0]["delta"]["content"])
+                    async for chunks in reply.chunks():
+                        _write("".join(each["choices"][0]["delta"]["content"] for each in chunks))
                 else:
                     await reply.until_finished()
             _write("\n" if job.stream else json.dumps(reply.whole()) + "\n")
@@ -159,8 +172,9 @@ def _chat(flags: argparse.Namespace) -> None:
     adapters = {} if flags.adapter is None else {_ADAPTER: flags.adapter}
     served = ServedModel(flags.model, None, adapters, common.load_options(flags))
     with contextlib.closing(asyncio.new_event_loop()) as loop, contextlib.closing(served):
-        served.check_chats()
-        _converse(loop, _Conversation(served, flags, body))
+        conversation = _Conversation(served, flags, body)
+        loop.run_until_complete(conversation.check())
+        _converse(loop, conversation)
 
 
 def main(words: Sequence[str] | None = None) -> None:

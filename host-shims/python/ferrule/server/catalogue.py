@@ -15,6 +15,7 @@ class Catalogue:
 
     def __init__(self, first: ServedModel, options: Mapping[str, Any]) -> None:
         self._models = {first.name: first}
+        self._unloading: set[ServedModel] = set()
         self._options = options
         self._loading = asyncio.Lock()
 
@@ -68,9 +69,10 @@ class Catalogue:
         if adapter is not None:
             raise Error(f"{name!r} is an adapter of {served.name!r}, and not a model")
         del self._models[name]
+        self._unloading.add(served)
         await served.until_unused()
-        await asyncio.to_thread(served.close)
+        await served.abort_and_close()
+        self._unloading.remove(served)
 
     async def close(self) -> None:
-        for served in self:
-            await asyncio.to_thread(served.close)
+        await asyncio.gather(*(served.abort_and_close() for served in [*self, *self._unloading]))

@@ -25,6 +25,10 @@ _Event: TypeAlias = Any  # a pointer to an fr_event, which is ours to free
 _EVENTS_AT_ONCE = 1024  # bounds a poll that a fast engine would keep going
 
 
+def _closed() -> Error:
+    return Error("the model is closed", Status.WRONG_STATE)
+
+
 @dataclasses.dataclass
 class Choice:
     """One of the engine's requests, and what it has produced."""
@@ -98,13 +102,18 @@ class AsyncEngine:
         self._early: dict[int, list[_Event]] = {}  # polled before their submission returned
         self._to_mask: list[tuple[int, Generation, Grammar, list[int]]] = []
         self._polling = False
+        self._submitting: set[asyncio.Future[list[int]]] = set()
+        self._aborted = False
 
     @contextlib.asynccontextmanager
     async def running(self, choices: list[Choice]) -> AsyncIterator[Generation]:
         """Submits the choices. Whatever ends the block, none is left running."""
+        if self._aborted:
+            raise _closed()
         generation = Generation(choices)
         requests = [choice.request for choice in choices]
         submitted = self._call(self._submitters, _engine.submit, self._engine, requests)
+        self._submitting.add(submitted)
         submitted.add_done_callback(lambda ids: self._follow(generation, ids))
         try:
             await asyncio.shield(submitted)
@@ -112,6 +121,19 @@ class AsyncEngine:
         finally:
             generation.closed = True
             self._cancel(generation)
+
+    async def abort(self) -> None:
+        """Fails every request, now and later. A change of weights may be awaiting them, and once
+        the model is closing they could not be cancelled."""
+        self._aborted = True
+        for generation in {generation for generation, _ in self._running.values()}:
+            self._give_up(generation)
+        await asyncio.gather(*map(asyncio.shield, self._submitting), return_exceptions=True)
+        await asyncio.get_running_loop().run_in_executor(self._steerer, lambda: None)
+
+    def _give_up(self, generation: Generation) -> None:
+        generation.fail(_closed())
+        self._cancel(generation)
 
     def _call(
         self, threads: Executor, function: Callable[..., Any], *arguments: object
@@ -123,6 +145,7 @@ class AsyncEngine:
         return asyncio.get_running_loop().run_in_executor(threads, while_open)
 
     def _follow(self, generation: Generation, submitted: "asyncio.Future[list[int]]") -> None:
+        self._submitting.remove(submitted)
         if submitted.exception():
             return
         generation.ids = submitted.result()
@@ -130,8 +153,8 @@ class AsyncEngine:
             self._running[request] = generation, index
             for event in self._early.pop(request, ()):
                 self._hand_out(event)
-        if generation.closed:
-            self._cancel(generation)
+        if generation.closed or self._aborted:
+            self._give_up(generation)
         self._go_on()
 
     def _go_on(self) -> None:

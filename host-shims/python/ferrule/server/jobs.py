@@ -123,6 +123,8 @@ def _job(body: Fields, prompts: list[Any]) -> Job:
         return_token_ids=body.take("return_token_ids", bool, False),
     )
     stream_options.finish()
+    if job.settings["top_p"] == 0:  # the engine takes none, and OpenAI keeps the likeliest token
+        job.settings |= {"top_p": 1, "top_k": 1}
     if job.schema is not None and job.settings["ignore_eos"]:
         raise Error("response_format needs the model's end token, so it cannot go with ignore_eos")
     return job
@@ -161,7 +163,7 @@ def completion_job(body: Fields) -> Job:
     job.settings["logprobs"] = body.integer("logprobs", 0, _abi.FR_MAX_TOP_LOGPROBS)
     if job.echo:
         job.settings["prompt_logprobs"] = job.settings["logprobs"]
-    body.allow_only("best_of", job.choices)
+    body.allow_only("best_of", 1, job.choices)
     body.allow_only("suffix", "")
     body.finish()
     return job

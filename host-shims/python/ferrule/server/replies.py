@@ -67,9 +67,21 @@ class Reply:
     async def chunks(self) -> AsyncIterator[list[dict[str, Any]]]:
         """Yields together those that are ready together."""
         async for changed in self._generation.changes():
-            yield [self._heading | {"choices": [self._news(index)]} for index in changed]
+            choices = [each for index in changed for each in self._chunks_of(index)]
+            yield [self._heading | {"choices": [choice]} for choice in choices]
         if self._job.include_usage:
             yield [self._heading | {"choices": [], "usage": self._usage()}]
+
+    def _chunks_of(self, index: int) -> list[dict[str, Any]]:
+        """A message opens with its role alone, or OpenAI's client counts the first scores twice."""
+        if self._readers[index].started or not self._job.is_chat:
+            return [self._news(index)]
+        delta = {"role": "assistant", "content": ""}
+        opening = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        news = self._news(index)
+        if self._job.return_token_ids:
+            opening |= {"token_ids": [], "prompt_token_ids": news.pop("prompt_token_ids")}
+        return [opening, news]
 
     def _usage(self) -> dict[str, Any]:
         results = [reader.result for reader in self._readers]
@@ -100,7 +112,7 @@ class Reply:
         return choice
 
     def _for_chat(self, reader: _Reader, text: str, tokens: list[int]) -> dict[str, Any]:
-        message = {"content": text} if reader.started else {"role": "assistant", "content": text}
+        message = {"content": text} if self._job.stream else {"role": "assistant", "content": text}
         scored = None
         if (scores := reader.result.logprobs) is not None:
             top = self._job.settings["logprobs"]

@@ -98,17 +98,21 @@ class ServedModel:
             await self._unused.wait()
 
     def close(self) -> None:
-        """Unfinished requests fail."""
         self.model.close()
 
-    def check_chats(self) -> None:
-        with self._handles.generating():
-            _ = self.model._chat.template
+    async def abort_and_close(self) -> None:
+        """Unfinished requests fail."""
+        await self._engine.abort()
+        await asyncio.to_thread(self.close)
 
     async def embed(
         self, texts: list[Any], prompt_name: object, dimensions: object, prompt: object
     ) -> Embeddings:
-        return await self._in_thread(self.model._embed, texts, prompt_name, dimensions, prompt)
+        settings, abandoned = (prompt_name, dimensions, prompt), threading.Event()
+        try:
+            return await self._in_thread(self.model._embed, texts, *settings, abandoned)
+        finally:
+            abandoned.set()
 
     @contextlib.asynccontextmanager
     async def generate(

@@ -35,7 +35,7 @@ def _obstacles(described: dict[str, Any]) -> Iterator[str]:
 
 
 def describe(model: str, revision: str | None) -> dict[str, Any]:
-    if model.lower().endswith(".gguf"):
+    if model.lower().endswith(".gguf") or _host_files.names_tagged_file(model):
         raise Error(
             f"Ferrule cannot run {model} under SGLang, which lets no plugin describe a GGUF file",
             Status.UNSUPPORTED,
