@@ -303,7 +303,7 @@ typedef struct frk_plane {
 typedef struct frk_settings {
     int32_t ordinal;
     int32_t threads;     /* 0 takes the cores that the process may use */
-    const char *cpu_isa; /* "auto", "portable", "avx2" or "avx512" */
+    const char *cpu_isa; /* "auto", or an instruction set's name */
     fr_dtype compute;    /* bfloat16 allows, but does not require, rounding a product's inputs */
     bool exact; /* a row's bits must not depend on the rest of the step; always so on CPU */
 } frk_settings;

@@ -8,9 +8,6 @@
 /* One more than an operation can use at once. */
 #define CPU_ROPE_TABLES (FRK_MAX_SEGMENTS + 1)
 
-/* The rows that a product takes at once: one chunk of each stays in the second-level cache. */
-#define CPU_BLOCK_ROWS 48
-
 /* For each row of a step, the cosines and then the sines. Layers that rotate alike share one. */
 typedef struct cpu_rope_table {
     frk_rope rope;
@@ -23,6 +20,7 @@ struct frk_device {
     const cpu_isa *isa;
     cpu_pool *pool;
     int32_t threads;
+    bool rounds_inputs; /* of a linear, where that is faster */
     const frk_program *program;
     uint64_t rope_uses;
 

@@ -19,20 +19,34 @@ static const cpu_isa *find_avx2(void) {
 
 static const cpu_isa *find_avx512(void) {
     bool usable = find_avx2() && __builtin_cpu_supports("avx512f") &&
-                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+                  __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                  __builtin_cpu_supports("avx512vl");
     return usable ? &cpu_isa_avx512 : NULL;
+}
+
+static const cpu_isa *find_vnni(void) {
+    return find_avx512() && __builtin_cpu_supports("avx512vnni") ? &cpu_isa_avx512_vnni : NULL;
+}
+
+static const cpu_isa *find_bf16(void) {
+    return find_vnni() && __builtin_cpu_supports("avx512bf16") ? &cpu_isa_avx512_bf16 : NULL;
 }
 #else
 static const cpu_isa *find_avx2(void) { return NULL; }
 static const cpu_isa *find_avx512(void) { return NULL; }
+static const cpu_isa *find_vnni(void) { return NULL; }
+static const cpu_isa *find_bf16(void) { return NULL; }
 #endif
 
 fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error) {
     const struct {
         const char *name;
         const cpu_isa *usable;
-    } widest_first[] = {
-        {"avx512", find_avx512()}, {"avx2", find_avx2()}, {"portable", &cpu_isa_portable}};
+    } widest_first[] = {{"avx512_bf16", find_bf16()},
+                        {"avx512_vnni", find_vnni()},
+                        {"avx512", find_avx512()},
+                        {"avx2", find_avx2()},
+                        {"portable", &cpu_isa_portable}};
     bool any = !name || strcmp(name, "auto") == 0;
     for (size_t i = 0; i < sizeof widest_first / sizeof *widest_first; i++) {
         if (any ? !widest_first[i].usable : strcmp(name, widest_first[i].name) != 0) {
@@ -45,6 +59,8 @@ fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error)
         *isa = widest_first[i].usable;
         return FR_OK;
     }
-    return FR_FAIL(error, FR_INVALID_ARGUMENT,
-                   "cpu_isa is \"%s\", but must be auto, portable, avx2 or avx512", name);
+    return FR_FAIL(
+        error, FR_INVALID_ARGUMENT,
+        "cpu_isa is \"%s\", but must be auto, portable, avx2, avx512, avx512_vnni or avx512_bf16",
+        name);
 }

@@ -7,13 +7,19 @@
 /* Floats in a cache line. A multiple of every vector's lanes and of every tile's outputs. */
 #define CPU_LINE_FLOATS 16
 
+/* The rows that a linear takes at once: one chunk of each stays in the second-level cache. */
+#define CPU_BLOCK_ROWS 48
+
+/* Whole blocks of every packed format, and within every max_chunk. */
+#define CPU_PACKED_SPAN 512
+
 /* Vectors in their stored type: rows of a matrix, or one head's tokens in a cache block. */
 typedef struct cpu_stored {
     const char *data;
     size_t stride; /* bytes */
     int32_t count;
     int32_t width;
-    fr_dtype type;
+    frk_format type; /* packed only in a product */
     ptrdiff_t ahead; /* bytes from data to the vectors that are wanted next; 0 if they follow */
 } cpu_stored;
 
@@ -33,10 +39,40 @@ typedef struct cpu_product {
      * most max_chunk, and a multiple of CPU_LINE_FLOATS unless it is the whole width. */
     int32_t chunk;
     bool accumulate; /* sums holds the result of earlier chunks */
-    /* Packed weights are given as whole rows of `columns`, and used from `first_column`. */
+    /* A packed row is given from its start, and has `columns`. The product begins at first_column,
+     * a multiple of CPU_PACKED_SPAN. Only FP8 is summed in chunks. */
     int32_t first_column;
     int32_t columns;
 } cpu_product;
+
+/* FRK_UNIT inputs of one row, rounded to 8 bits for the weights of one format. */
+typedef struct cpu_byte_unit {
+    int8_t codes[FRK_UNIT];
+    float scale;
+    float total;       /* scale times the sum of the codes, which multiplies the weights' offset */
+    int32_t starts[2]; /* of the sum under each weight scale; they cancel the codes' bias */
+} cpu_byte_unit;
+
+/* A product of whole rows that are stored in blocks, with the same promise as cpu_product. */
+typedef struct cpu_byte_product {
+    cpu_stored weights;
+    const cpu_byte_unit *inputs; /* [unit][row] */
+    cpu_rows sums;
+    int32_t rows;
+} cpu_byte_product;
+
+typedef struct cpu_byte_kernels {
+    /* Writes units at out[0], out[spacing], ... One that is not finite makes its products NaN. */
+    void (*quantise)(cpu_byte_unit *out, size_t spacing, const float *in, size_t units,
+                     frk_format format);
+    void (*multiply)(const cpu_byte_product *product);
+} cpu_byte_kernels;
+
+/* For bfloat16 weights. Two neighbours, of weights or of inputs, count as one float32 column. */
+typedef struct cpu_pair_kernels {
+    void (*round)(float *out, const float *in, size_t pairs);
+    void (*multiply)(const cpu_product *product);
+} cpu_pair_kernels;
 
 /* sums[r] += shares[r][i] * values[i], for each i in order. The width is a multiple of 8. */
 typedef struct cpu_blend {
@@ -64,6 +100,8 @@ typedef struct cpu_recurrence {
 typedef struct cpu_isa {
     const char *name;
     int32_t max_chunk;
+    const cpu_byte_kernels *bytes;
+    const cpu_pair_kernels *pairs; /* may be NULL */
     void (*multiply)(const cpu_product *product);
     void (*blend)(const cpu_blend *blend);
     void (*recur)(const cpu_recurrence *step);
@@ -81,6 +119,10 @@ typedef struct cpu_isa {
 extern const cpu_isa cpu_isa_portable;
 extern const cpu_isa cpu_isa_avx2;
 extern const cpu_isa cpu_isa_avx512;
+extern const cpu_isa cpu_isa_avx512_vnni;
+extern const cpu_isa cpu_isa_avx512_bf16;
+extern const cpu_byte_kernels cpu_vnni_kernels;
+extern const cpu_pair_kernels cpu_bf16_kernels;
 
 /* "auto" takes the widest that this processor has. */
 fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error);

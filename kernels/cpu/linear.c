@@ -1,11 +1,10 @@
 /* The fused linear operation. A worker takes a block of rows and a panel of outputs, normalises the
  * inputs into its own scratch, multiplies, and runs the epilogue: no worker waits for another. */
-#include "device.h"
+#include "staging.h"
 
 enum {
     BLOCK_MULTIPLE = 3, /* the rows of a tile */
     PANEL_OUTPUTS = 512,
-    WHOLE_ROWS = 6, /* so many rows are always staged at their full width */
 };
 
 /* An item of the job is one strip of outputs, in one block of rows. */
@@ -17,20 +16,14 @@ typedef struct linear_job {
     int32_t strips_per_block;
     int32_t strip_outputs;
     int32_t block_rows;
-    int32_t chunk;
-    int32_t span; /* the columns that are staged at once: all, or one chunk */
     bool has_deltas;
 } linear_job;
 
 /* What a worker has in its scratch. */
-typedef struct staging {
-    int32_t first_row;
-    int32_t rows;
-    int32_t column; /* of the staged span, or -1 */
-    float factors[CPU_BLOCK_ROWS];
-    cpu_rows inputs;
+typedef struct work_area {
+    cpu_staging staged;
     cpu_rows sums[2];
-} staging;
+} work_area;
 
 typedef struct panel {
     int32_t segment;
@@ -46,77 +39,13 @@ static size_t sums_stride(const frk_linear *linear) {
     return cpu_whole_lines(cpu_max(PANEL_OUTPUTS, strip_outputs(linear))) + CPU_LINE_FLOATS;
 }
 
-static size_t input_floats(const cpu_isa *isa, int32_t width) {
-    size_t chunks = CPU_BLOCK_ROWS * (size_t)isa->max_chunk;
-    size_t whole = WHOLE_ROWS * cpu_whole_lines(width);
-    return chunks > whole ? chunks : whole;
-}
-
 size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear) {
-    return input_floats(isa, linear->in.width) + sums_stride(linear) * CPU_BLOCK_ROWS * 2;
+    return cpu_staging_floats(isa, linear->in.width) + sums_stride(linear) * CPU_BLOCK_ROWS * 2;
 }
 
-static void enter_block(const linear_job *job, staging *staged, int32_t first_row) {
-    const frk_linear *linear = job->linear;
-    staged->first_row = first_row;
-    staged->rows = cpu_min(job->block_rows, job->run->row_count - first_row);
-    staged->column = -1;
-    for (int32_t r = 0; r < staged->rows && linear->norm.size > 0; r++) {
-        const float *in = cpu_view_row(job->run, &linear->in, first_row + r);
-        staged->factors[r] = cpu_inverse_rms(in, linear->in.width, 0.0F, linear->norm.epsilon);
-    }
-}
-
-static void stage_span(const linear_job *job, staging *staged, int32_t column, int32_t width) {
-    const frk_linear *linear = job->linear;
-    const float *gain = linear->norm.gain;
-    for (int32_t r = 0; r < staged->rows; r++) {
-        const float *in = cpu_view_row(job->run, &linear->in, staged->first_row + r) + column;
-        float *row = cpu_row(staged->inputs, r);
-        if (linear->norm.size > 0) {
-            cpu_scale(row, in, width, staged->factors[r], gain ? gain + column : NULL);
-        } else {
-            memcpy(row, in, (size_t)width * sizeof *row);
-        }
-        memset(row + width, 0, (cpu_whole_lines(width) - (size_t)width) * sizeof *row);
-    }
-    staged->column = column;
-}
-
-static cpu_stored stored_weights(const frk_matrix *matrix, panel part, int32_t column,
-                                 int32_t width) {
-    size_t size = frk_is_packed(matrix->type) ? 0 : frk_type_size(matrix->type);
-    size_t stride = frk_row_bytes(matrix->type, matrix->columns);
-    return (cpu_stored){
-        .data = (const char *)matrix->data + (size_t)part.first * stride + (size_t)column * size,
-        .stride = stride,
-        .count = part.outputs,
-        .width = width,
-        .type = matrix->type,
-    };
-}
-
-static void multiply_panel(const linear_job *job, staging *staged, panel part) {
-    const frk_linear *linear = job->linear;
-    for (int32_t column = 0; column < linear->in.width; column += job->span) {
-        int32_t width = cpu_min(job->span, linear->in.width - column);
-        if (staged->column != column) {
-            stage_span(job, staged, column, width);
-        }
-        for (int32_t i = 0; i < (linear->epilogue == FRK_GATED ? 2 : 1); i++) {
-            const frk_matrix *matrix = &linear->segments[part.segment + i].weight;
-            job->run->device->isa->multiply(&(cpu_product){
-                .weights = stored_weights(matrix, part, column, width),
-                .inputs = staged->inputs,
-                .sums = staged->sums[i],
-                .rows = staged->rows,
-                .chunk = job->chunk,
-                .accumulate = column > 0,
-                .first_column = column,
-                .columns = matrix->columns,
-            });
-        }
-    }
+static void enter_block(const linear_job *job, work_area *work, int32_t first_row) {
+    cpu_stage_rows(&work->staged, first_row,
+                   cpu_min(job->block_rows, job->run->row_count - first_row));
 }
 
 static void add_bias(float *sums, const frk_segment *segment, panel part) {
@@ -129,12 +58,12 @@ static void add_bias(float *sums, const frk_segment *segment, panel part) {
     }
 }
 
-static void finish_row(const linear_job *job, const staging *staged, panel part, int32_t r) {
+static void finish_row(const linear_job *job, const work_area *work, panel part, int32_t r) {
     const cpu_run *run = job->run;
     const frk_linear *linear = job->linear;
     const frk_segment *segment = &linear->segments[part.segment];
-    int32_t row = staged->first_row + r;
-    float *sums = cpu_row(staged->sums[0], r);
+    int32_t row = work->staged.first_row + r;
+    float *sums = cpu_row(work->sums[0], r);
     add_bias(sums, segment, part);
     if (linear->epilogue == FRK_HEADS) {
         for (int32_t i = 0; i < part.outputs; i += job->strip_outputs) {
@@ -153,7 +82,7 @@ static void finish_row(const linear_job *job, const staging *staged, panel part,
     }
     run->device->isa->apply(out, sums, (size_t)part.outputs, linear->activation, 0.0F);
     if (linear->epilogue == FRK_GATED) {
-        float *gated = cpu_row(staged->sums[1], r);
+        float *gated = cpu_row(work->sums[1], r);
         add_bias(gated, segment + 1, part);
         cpu_scale(out, out, part.outputs, 1.0F, gated);
     }
@@ -174,60 +103,57 @@ static panel find_panel(const linear_job *job, int32_t strip, size_t limit) {
     return (panel){segment, first, cpu_min(strips * job->strip_outputs, outputs - first)};
 }
 
-static staging empty_staging(const linear_job *job, const cpu_share *share) {
+static work_area work_area_of(const linear_job *job, const cpu_share *share) {
     const frk_device *device = job->run->device;
     float *scratch = cpu_scratch(device, share);
-    float *sums = scratch + input_floats(device->isa, job->linear->in.width);
+    float *sums = scratch + cpu_staging_floats(device->isa, job->linear->in.width);
     size_t stride = sums_stride(job->linear);
-    return (staging){
-        .first_row = -1,
-        .inputs = {scratch, cpu_whole_lines(job->span)},
+    return (work_area){
+        .staged = {job->run, job->linear, scratch, .first_row = -1},
         .sums = {{sums, stride}, {sums + CPU_BLOCK_ROWS * stride, stride}},
     };
 }
 
 /* Returns how many strips it took. */
-static size_t compute_panel(const linear_job *job, staging *staged, size_t strip, size_t limit) {
+static size_t compute_panel(const linear_job *job, work_area *work, size_t strip, size_t limit) {
     panel part = find_panel(job, (int32_t)strip, limit);
-    multiply_panel(job, staged, part);
-    for (int32_t i = 0; job->has_deltas && i < (job->linear->epilogue == FRK_GATED ? 2 : 1); i++) {
+    cpu_staging *staged = &work->staged;
+    int32_t segments = job->linear->epilogue == FRK_GATED ? 2 : 1;
+    cpu_multiply_staged(staged, job->linear->segments + part.segment, segments, part.first,
+                        part.outputs, work->sums);
+    for (int32_t i = 0; job->has_deltas && i < segments; i++) {
         cpu_add_deltas(job->run, part.segment + i, staged->first_row, staged->rows, part.first,
-                       part.outputs, staged->sums[i]);
+                       part.outputs, work->sums[i]);
     }
     for (int32_t r = 0; r < staged->rows; r++) {
-        finish_row(job, staged, part, r);
+        finish_row(job, work, part, r);
     }
     return (size_t)cpu_divide_up(part.outputs, job->strip_outputs);
 }
 
 static void compute_strips(const void *context, cpu_share *share) {
     const linear_job *job = context;
-    staging staged = empty_staging(job, share);
+    work_area work = work_area_of(job, share);
     size_t per_block = (size_t)job->strips_per_block;
     do {
         for (size_t item = share->first; item < share->end;) {
             int32_t first_row = (int32_t)(item / per_block) * job->block_rows;
-            if (staged.first_row != first_row) {
-                enter_block(job, &staged, first_row);
+            if (work.staged.first_row != first_row) {
+                enter_block(job, &work, first_row);
             }
-            item += compute_panel(job, &staged, item % per_block, share->end - item);
+            item += compute_panel(job, &work, item % per_block, share->end - item);
         }
     } while (cpu_share_next(share));
 }
 
 static linear_job plan_job(const cpu_run *run, const frk_linear *linear) {
-    const cpu_isa *isa = run->device->isa;
-    int32_t width = linear->in.width;
     linear_job job = {
         .run = run,
         .linear = linear,
         .strip_outputs = strip_outputs(linear),
         .block_rows =
             cpu_min(cpu_even_part(run->row_count, CPU_BLOCK_ROWS, BLOCK_MULTIPLE), run->row_count),
-        .chunk = cpu_chunk(isa, width),
     };
-    bool fits = (size_t)job.block_rows * cpu_whole_lines(width) <= input_floats(isa, width);
-    job.span = fits ? width : job.chunk;
     for (int32_t i = 0; i < (linear->epilogue == FRK_HEADS ? linear->segment_count : 1); i++) {
         job.strips[i] = cpu_divide_up(linear->segments[i].weight.rows, job.strip_outputs);
         job.strips_per_block += job.strips[i];
@@ -261,19 +187,19 @@ static void compute_batch_strips(const void *context, cpu_share *share) {
     size_t entered = 0;
     cpu_block block;
     linear_job job = {0};
-    staging staged = {0};
+    work_area work = {0};
     do {
         for (size_t item = share->first; item < share->end;) {
             if (!job.run || entered != item / batch->strips_per_block) {
                 entered = item / batch->strips_per_block;
                 block = batch->find(batch->context, entered);
                 job = plan_job(&block.run, &block.linear);
-                staged = empty_staging(&job, share);
-                enter_block(&job, &staged, 0);
+                work = work_area_of(&job, share);
+                enter_block(&job, &work, 0);
             }
             size_t strip = item % batch->strips_per_block;
             item += strip < (size_t)job.strips_per_block
-                        ? compute_panel(&job, &staged, strip, share->end - item)
+                        ? compute_panel(&job, &work, strip, share->end - item)
                         : 1;
         }
     } while (cpu_share_next(share));

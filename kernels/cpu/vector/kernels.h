@@ -3,9 +3,24 @@
 #define FERRULE_CPU_VECTOR_KERNELS_H
 
 #include "blend.h"
+#include "byte_product.h"
 #include "functions.h"
 #include "product.h"
 #include "recurrence.h"
+#include "unpacked_product.h"
+
+static void multiply(const cpu_product *product) {
+    frk_format format = product->weights.type;
+    if (!frk_is_packed(format)) {
+        WITH_STORED_TYPE(format, multiply_in_chunks, product);
+    } else if (frk_is_fp8(format)) {
+        multiply_in_chunks(product, ANY_FP8);
+    } else {
+        multiply_unpacked(product);
+    }
+}
+
+static const cpu_byte_kernels byte_kernels = {quantise, multiply_bytes};
 
 /* Along as many streams as the product of one row. */
 static float stream(const float *data, size_t bytes) {
@@ -25,7 +40,7 @@ static float stream(const float *data, size_t bytes) {
     return vec_sum(sums[0]);
 }
 
-#define KERNELS_NAMED(name)                                                                        \
-    { name, MAX_CHUNK, multiply, blend, recur, maximum, exponentiate, apply, stream }
+#define KERNELS_NAMED(name, bytes, pairs)                                                          \
+    { name, MAX_CHUNK, bytes, pairs, multiply, blend, recur, maximum, exponentiate, apply, stream }
 
 #endif

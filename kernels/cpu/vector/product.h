@@ -1,11 +1,17 @@
-/* cpu_isa.multiply. Every output has one accumulator, whose lane l takes the columns l, l + LANES,
- * ... of a chunk in order. Tiles only choose which outputs are in registers together. */
+/* The product of plain or FP8 weights. Every output has one accumulator, whose lane l takes the
+ * columns l, l + LANES, ... of a chunk in order. Tiles only choose which outputs are in registers
+ * together. */
 #ifndef FERRULE_CPU_VECTOR_PRODUCT_H
 #define FERRULE_CPU_VECTOR_PRODUCT_H
 
 #include "lanes.h"
 
+#ifndef ADD_PRODUCTS
+#define ADD_PRODUCTS vec_multiply_add
+#endif
+
 enum {
+    ANY_FP8 = FRK_FP8_ROW, /* the two formats share their templates */
     TILE_ROWS = 3,
     TILE_OUTPUTS = REGISTERS / 4,
     MAX_TILE_OUTPUTS = 8, /* for a single row, which leaves registers to spare */
@@ -18,20 +24,41 @@ typedef struct weight_tile {
     int32_t spacing;
     int32_t column;
     size_t length;
+    ptrdiff_t factors; /* in FP8, the bytes from `rows` to their first factor */
 } weight_tile;
+
+INLINE size_t element_bytes(frk_format type) { return type == ANY_FP8 ? 1 : frk_type_size(type); }
 
 /* Past the last row of weights, the tile repeats that row. */
 INLINE weight_tile find_tile(const cpu_product *product, int32_t first, int32_t spacing,
-                             int32_t column, int outputs) {
+                             int32_t column, int outputs, frk_format type) {
     const cpu_stored *weights = &product->weights;
-    const char *start = weights->data + (size_t)column * frk_type_size(weights->type);
+    const char *start = weights->data + (size_t)column * element_bytes(type);
     size_t length = (size_t)cpu_min(product->chunk, weights->width - column);
     weight_tile tile = {.first = first, .spacing = spacing, .column = column, .length = length};
+    if (type == ANY_FP8) {
+        start += frk_planes_of(weights->type, product->columns).codes + product->first_column;
+        tile.factors = weights->data - start;
+    }
     UNROLL for (int i = 0; i < outputs; i++) {
         size_t row = (size_t)cpu_min(first + i * spacing, weights->count - 1);
         tile.rows[i] = start + row * weights->stride;
     }
     return tile;
+}
+
+/* Of the tile's row i, from column k of its chunk. */
+INLINE vec read_weights(const cpu_product *product, const weight_tile *tile, int i, size_t k,
+                        frk_format type) {
+    if (type != ANY_FP8) {
+        return vec_widen(tile->rows[i] + k * frk_type_size(type), type);
+    }
+    size_t block = ((size_t)(product->first_column + tile->column) + k) / FRK_FP8_BLOCK_COLUMNS;
+    float factor;
+    block *= product->weights.type == FRK_FP8_BLOCK;
+    memcpy(&factor, tile->rows[i] + (tile->factors + (ptrdiff_t)(block * sizeof factor)),
+           sizeof factor);
+    return vec_from_e4m3(vec_extend_bytes(tile->rows[i] + k)) * factor;
 }
 
 INLINE void store_sums(const cpu_product *product, const weight_tile *tile, int32_t row,
@@ -40,6 +67,9 @@ INLINE void store_sums(const cpu_product *product, const weight_tile *tile, int3
     float *sums = cpu_row(product->sums, row) + tile->first;
     UNROLL for (int i = 0; i < outputs; i += 4, sums += 4 * spacing) {
         quad total = vec_sums(lanes[i], lanes[i + 1], lanes[i + 2], lanes[i + 3]);
+        if (frk_is_fp8(product->weights.type)) {
+            total *= E4M3_GAIN;
+        }
         if (product->accumulate || tile->column > 0) {
             total += (quad){sums[0], sums[spacing], sums[2 * spacing], sums[3 * spacing]};
         }
@@ -53,7 +83,7 @@ INLINE void prefetch_line(const weight_tile *tile, ptrdiff_t offset, int outputs
 
 /* Reads the weights from `widened` if the type is FR_DTYPE_DEFAULT, or else where they lie. */
 INLINE void multiply_tile(const cpu_product *product, const weight_tile *tile, const vec *widened,
-                          int32_t first_row, int rows, int outputs, fr_dtype type) {
+                          int32_t first_row, int rows, int outputs, frk_format type) {
     const float *inputs = cpu_row(product->inputs, first_row) + tile->column;
     vec lanes[TILE_ROWS][MAX_TILE_OUTPUTS];
     UNROLL for (int r = 0; r < rows; r++) {
@@ -61,7 +91,7 @@ INLINE void multiply_tile(const cpu_product *product, const weight_tile *tile, c
     }
     size_t k = 0;
     do {
-        size_t offset = k * frk_type_size(type);
+        size_t offset = k * element_bytes(type);
         if (type != FR_DTYPE_DEFAULT && offset % LINE_BYTES == 0) {
             prefetch_line(tile, product->weights.ahead + (ptrdiff_t)offset, outputs);
         }
@@ -71,10 +101,10 @@ INLINE void multiply_tile(const cpu_product *product, const weight_tile *tile, c
         }
         UNROLL for (int i = 0; i < outputs; i++) {
             vec weight =
-                type == FR_DTYPE_DEFAULT ? *widened++ : vec_widen(tile->rows[i] + offset, type);
+                type == FR_DTYPE_DEFAULT ? *widened++ : read_weights(product, tile, i, k, type);
             weight = vec_in_register(weight);
             UNROLL for (int r = 0; r < rows; r++) {
-                lanes[r][i] = vec_multiply_add(weight, input[r], lanes[r][i]);
+                lanes[r][i] = ADD_PRODUCTS(weight, input[r], lanes[r][i]);
             }
         }
         k += LANES;
@@ -86,7 +116,7 @@ INLINE void multiply_tile(const cpu_product *product, const weight_tile *tile, c
 
 /* Returns how many rows it took. */
 INLINE int32_t multiply_next_rows(const cpu_product *product, const weight_tile *tile,
-                                  const vec *widened, int32_t first_row, fr_dtype type) {
+                                  const vec *widened, int32_t first_row, frk_format type) {
     int32_t rows = next_tile_rows(product->rows - first_row);
     if (rows == 3) {
         multiply_tile(product, tile, widened, first_row, 3, TILE_OUTPUTS, type);
@@ -101,12 +131,12 @@ INLINE int32_t multiply_next_rows(const cpu_product *product, const weight_tile 
 /* For few rows, where memory sets the pace. A tile's rows lie far apart, so that each reads on
  * along a stream of its own: a core keeps more reads in flight that way than along a single stream.
  */
-INLINE void multiply_stored(const cpu_product *product, bool one_row, fr_dtype type) {
+INLINE void multiply_stored(const cpu_product *product, bool one_row, frk_format type) {
     int outputs = one_row ? MAX_TILE_OUTPUTS : TILE_OUTPUTS;
     int32_t spacing = cpu_divide_up(product->weights.count, outputs);
     for (int32_t first = 0; first < spacing; first++) {
         for (int32_t column = 0; column < product->weights.width; column += product->chunk) {
-            weight_tile tile = find_tile(product, first, spacing, column, outputs);
+            weight_tile tile = find_tile(product, first, spacing, column, outputs, type);
             if (one_row) {
                 multiply_tile(product, &tile, NULL, 0, 1, outputs, type);
             }
@@ -117,75 +147,65 @@ INLINE void multiply_stored(const cpu_product *product, bool one_row, fr_dtype t
     }
 }
 
-/* Interleaves the rows, and pads them with zeroes to whole vectors. */
-INLINE void widen_tile(vec *widened, const weight_tile *tile, fr_dtype type) {
-    size_t size = frk_type_size(type);
+/* Interleaves the rows, and pads them with zeroes to whole vectors, as FP8's already are. */
+INLINE void widen_tile(vec *widened, const cpu_product *product, const weight_tile *tile,
+                       frk_format type) {
     size_t k = 0;
-    for (; k + LANES <= tile->length; k += LANES) {
+    for (; k + (type == ANY_FP8 ? 1 : LANES) <= tile->length; k += LANES) {
         UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) {
-            *widened++ = vec_widen(tile->rows[i] + k * size, type);
+            *widened++ = read_weights(product, tile, i, k, type);
         }
     }
-    if (k < tile->length) {
-        UNROLL for (int i = 0; i < TILE_OUTPUTS; i++) {
-            *widened++ = vec_widen_part(tile->rows[i] + k * size, tile->length - k, type);
-        }
+    for (int i = 0; i < TILE_OUTPUTS && k < tile->length; i++) {
+        *widened++ =
+            vec_widen_part(tile->rows[i] + k * frk_type_size(type), tile->length - k, type);
     }
 }
 
-static void unpack_tile(vec *widened, const cpu_product *product, const weight_tile *tile) {
-    const cpu_stored *weights = &product->weights;
-    for (int i = 0; i < TILE_OUTPUTS; i++) {
-        float values[MAX_CHUNK] = {0};
-        size_t row = (size_t)cpu_min(tile->first + i, weights->count - 1);
-        frk_decode_row(weights->type, weights->data + row * weights->stride, product->columns,
-                       product->first_column + tile->column, (int32_t)tile->length, values);
-        for (size_t k = 0; k < tile->length; k += LANES) {
-            widened[k / LANES * TILE_OUTPUTS + (size_t)i] = vec_load(values + k);
+/* Prefetches the next tile a few lines at a time, while the rows pass over this one. */
+static __attribute__((noinline)) void pass_over_widened(const cpu_product *given,
+                                                        const weight_tile *tile, const vec *widened,
+                                                        size_t row_bytes) {
+    const cpu_product product = *given;
+    size_t bytes_per_row = row_bytes / (size_t)product.rows + 1;
+    size_t fetched = 0;
+    for (int32_t row = 0; row < product.rows;) {
+        size_t due = bytes_per_row * (size_t)(row + TILE_ROWS);
+        for (; fetched < due && fetched < row_bytes; fetched += LINE_BYTES) {
+            prefetch_line(tile, product.weights.ahead + (ptrdiff_t)fetched, TILE_OUTPUTS);
         }
+        row += multiply_next_rows(&product, tile, widened, row, FR_DTYPE_DEFAULT);
     }
 }
 
 /* For many rows, where arithmetic sets the pace. Each tile is converted once, into the first-level
- * cache, and the next is prefetched a few lines at a time while the rows pass over this one. */
-INLINE void multiply_widened(const cpu_product *product) {
+ * cache. */
+INLINE void multiply_widened(const cpu_product *product, frk_format type) {
     vec widened[MAX_CHUNK / LANES * TILE_OUTPUTS];
-    size_t size = frk_type_size(product->weights.type);
-    size_t bytes_per_row = (size_t)cpu_divide_up(product->chunk, product->rows) * size;
     for (int32_t first = 0; first < product->weights.count; first += TILE_OUTPUTS) {
         for (int32_t column = 0; column < product->weights.width; column += product->chunk) {
-            weight_tile tile = find_tile(product, first, 1, column, TILE_OUTPUTS);
-            if (frk_is_packed(product->weights.type)) {
-                unpack_tile(widened, product, &tile);
-            } else {
-                WITH_STORED_TYPE(product->weights.type, widen_tile, widened, &tile);
-            }
-            size_t fetched = 0;
-            for (int32_t row = 0; row < product->rows;) {
-                size_t due = bytes_per_row * (size_t)(row + TILE_ROWS);
-                for (; fetched < due && fetched < tile.length * size; fetched += LINE_BYTES) {
-                    prefetch_line(&tile, product->weights.ahead + (ptrdiff_t)fetched, TILE_OUTPUTS);
-                }
-                row += multiply_next_rows(product, &tile, widened, row, FR_DTYPE_DEFAULT);
-            }
+            weight_tile tile = find_tile(product, first, 1, column, TILE_OUTPUTS, type);
+            widen_tile(widened, product, &tile, type);
+            pass_over_widened(product, &tile, widened, tile.length * element_bytes(type));
         }
     }
 }
 
-static void multiply(const cpu_product *given) {
+INLINE void multiply_in_chunks(const cpu_product *given, frk_format type) {
     cpu_product product = *given; /* which no store to the sums can alias */
-    bool widen = product.rows > DIRECT_ROWS || product.weights.width % LANES != 0 ||
-                 frk_is_packed(product.weights.type);
+    bool widen = product.rows > (type == ANY_FP8 ? TILE_ROWS : DIRECT_ROWS) ||
+                 product.weights.width % LANES != 0;
     if (product.weights.ahead == 0) {
         product.weights.ahead =
             widen ? TILE_OUTPUTS * (ptrdiff_t)product.weights.stride : STREAM_AHEAD;
     }
     if (widen) {
-        multiply_widened(&product);
+        const cpu_product shared = product;
+        multiply_widened(&shared, type);
     } else if (product.rows == 1) {
-        WITH_STORED_TYPE(product.weights.type, multiply_stored, &product, true);
+        multiply_stored(&product, true, type);
     } else {
-        WITH_STORED_TYPE(product.weights.type, multiply_stored, &product, false);
+        multiply_stored(&product, false, type);
     }
 }
 

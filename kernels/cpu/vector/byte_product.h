@@ -1,0 +1,206 @@
+/* cpu_byte_kernels. Within a unit the sums are of integers, and so exact. Every output has one
+ * accumulator, which takes the units in order. One loop serves every number of rows.
+ *
+ * An instruction set may have add_byte_products, which adds to each lane the products of its four
+ * unsigned codes and four signed inputs. Without it, they are summed in 16 bits first. */
+#ifndef FERRULE_CPU_VECTOR_BYTE_PRODUCT_H
+#define FERRULE_CPU_VECTOR_BYTE_PRODUCT_H
+
+#include "units.h"
+
+enum {
+    BYTE_ROWS = 4,
+    BYTES_AHEAD = 256, /* between a prefetch and the read */
+    SIGNED_CODE_BIAS = 128,
+};
+
+#ifdef HAS_ADD_BYTE_PRODUCTS
+#define SUMS_IN_16_BITS false
+#else
+#define SUMS_IN_16_BITS true
+#endif
+
+INLINE int32_t code_bias(frk_format format) {
+    return has_signed_codes(format) ? SIGNED_CODE_BIAS : frk_packing_of(format).code_bias;
+}
+
+/* Bits that order as the sizes do, with NaN last. */
+INLINE int32_t size_bits(float value) { return (int32_t)(frk_float_bits(value) & 0x7FFFFFFFU); }
+
+/* The size that becomes 127. Two neighbours times codes of a whole byte fit 16 bits only if their
+ * sum is at most 128, which still holds once both are rounded. */
+INLINE float unit_size(const float *in, bool limits_neighbours) {
+    int32_t top = size_bits(0x1p-100F); /* whose inverse is finite */
+    ROLLED for (int i = 0; i < FRK_UNIT; i++) { top = cpu_max(top, size_bits(in[i])); }
+    if (limits_neighbours) {
+        ROLLED for (int i = 0; i < FRK_UNIT; i += 2) {
+            top = cpu_max(top, size_bits(in[i] + in[i + 1]));
+        }
+    }
+    return frk_bits_float((uint32_t)top);
+}
+
+static void quantise(cpu_byte_unit *restrict out, size_t spacing, const float *restrict in,
+                     size_t units, frk_format format) {
+    const float rounder = 0x1.8p23F; /* adding it leaves the nearest integer in the low bits */
+    int32_t bias = code_bias(format);
+    for (size_t u = 0; u < units; u++, in += FRK_UNIT, out += spacing) {
+        float size = unit_size(in, SUMS_IN_16_BITS && has_signed_codes(format));
+        float inverse = 127.0F / size;
+        int32_t codes[FRK_UNIT];
+        ROLLED for (int i = 0; i < FRK_UNIT; i++) {
+            codes[i] =
+                (int32_t)(frk_float_bits(in[i] * inverse + rounder) - frk_float_bits(rounder));
+        }
+        ROLLED for (int i = 0; i < FRK_UNIT; i++) { out->codes[i] = (int8_t)codes[i]; }
+        uint32_t sums[2] = {0};
+        ROLLED for (int i = 0; i < FRK_UNIT / 2; i++) {
+            sums[0] += (uint32_t)codes[i];
+            sums[1] += (uint32_t)codes[FRK_UNIT / 2 + i];
+        }
+        out->scale = isfinite(size) ? size * (1.0F / 127.0F) : NAN;
+        out->total = out->scale * (float)(int32_t)(sums[0] + sums[1]);
+        out->starts[0] = -bias * (int16_t)(sums[0] + (format == FRK_Q6_K ? 0 : sums[1]));
+        out->starts[1] = -bias * (int16_t)sums[1];
+    }
+}
+
+/* Adds the products of some words of a unit. The rows take each word in turn, so that none waits
+ * for its last sum. */
+INLINE void add_words(vec_ints *sums, const lane_unit *unit, const cpu_byte_unit *inputs, int rows,
+                      int first, int count, frk_format format) {
+#ifdef HAS_ADD_BYTE_PRODUCTS
+    (void)format;
+    UNROLL for (int w = first; w < first + count; w++) {
+        UNROLL for (int r = 0; r < rows; r++) {
+            sums[r] =
+                add_byte_products(sums[r], unit->codes[w], (const int8_t(*)[4])inputs[r].codes + w);
+        }
+    }
+#else
+    int words_in_16_bits = has_signed_codes(format) ? 1 : 128 >> frk_packing_of(format).code_bits;
+    vec_shorts recent[BYTE_ROWS];
+    UNROLL for (int i = 0; i < count; i++) {
+        UNROLL for (int r = 0; r < rows; r++) {
+            uint32_t four;
+            memcpy(&four, inputs[r].codes + (size_t)(first + i) * sizeof four, sizeof four);
+            vec_shorts next = vec_byte_products(unit->codes[first + i], (vec_bits){0} + four);
+            next = i % words_in_16_bits == 0 ? next : next + recent[r];
+            if ((i + 1) % words_in_16_bits != 0) {
+                recent[r] = (vec_shorts)vec_in_turn((vec_ints)next);
+            } else {
+                sums[r] = vec_in_turn(sums[r] + vec_add_neighbours(next));
+            }
+        }
+    }
+#endif
+}
+
+INLINE void add_unit(vec *sums, const lane_unit *unit, const cpu_byte_unit *inputs, int rows,
+                     frk_format format) {
+    int parts = format == FRK_Q6_K ? 2 : 1;
+    vec scaled[BYTE_ROWS];
+    UNROLL for (int part = 0; part < parts; part++) {
+        vec_ints exact[BYTE_ROWS];
+        UNROLL for (int r = 0; r < rows; r++) {
+            exact[r] = (vec_ints){0} + (code_bias(format) ? inputs[r].starts[part] : 0);
+        }
+        add_words(exact, unit, inputs, rows, part * UNIT_WORDS / 2, UNIT_WORDS / parts, format);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec value = __builtin_convertvector(exact[r], vec);
+            scaled[r] = part ? vec_multiply_add(value, unit->scales[1], scaled[r])
+                             : value * unit->scales[0];
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        if (has_offset(format)) {
+            sums[r] = vec_multiply_add(unit->offset, vec_splat(inputs[r].total), sums[r]);
+        }
+        sums[r] = vec_multiply_add(scaled[r], vec_splat(inputs[r].scale), sums[r]);
+    }
+}
+
+/* A lane reads on along a stream of its own, from one row into the next. */
+INLINE void next_unit(const lane_rows *rows, int j, lane_block *block, lane_unit *unit,
+                      frk_format format) {
+    int block_bytes = frk_packing_of(format).block_bytes;
+    int lines = cpu_divide_up(block_bytes, LINE_BYTES);
+    if (j % 2 == 0 && j / 2 < lines) {
+        UNROLL_LANES for (int lane = 0; lane < LANES; lane++) {
+            __builtin_prefetch(lane_row(rows, lane, BYTES_AHEAD + (size_t)(j / 2) * LINE_BYTES));
+        }
+    }
+    read_unit(rows, j, block, unit, format);
+    UNROLL for (int w = 0; w < UNIT_WORDS; w++) {
+        unit->codes[w] ^= has_signed_codes(format) ? EACH_BYTE(SIGNED_CODE_BIAS) : 0;
+    }
+}
+
+INLINE void add_to_rows(vec *sums, lane_unit unit, const cpu_byte_unit *inputs, int32_t rows,
+                        frk_format format) {
+    int32_t r = 0;
+    for (; r + BYTE_ROWS <= rows; r += BYTE_ROWS) {
+        add_unit(sums + r, &unit, inputs + r, BYTE_ROWS, format);
+    }
+    ROLLED for (; r < rows; r++) { add_unit(sums + r, &unit, inputs + r, 1, format); }
+}
+
+INLINE void multiply_lanes(const cpu_byte_product *product, lane_rows rows, vec *sums, bool one_row,
+                           frk_format format) {
+    const int count = units_per_block(format);
+    size_t block_bytes = (size_t)frk_packing_of(format).block_bytes;
+    const cpu_byte_unit *inputs = product->inputs;
+    vec sum = vec_splat(0.0F);
+    for (size_t offset = 0; offset < product->weights.stride; offset += block_bytes) {
+        lane_block block;
+        lane_unit units[MOST_UNITS];
+        UNROLL for (int j = 0; j < count; j++) {
+            next_unit(&rows, j, &block, &units[j], format);
+            if (one_row) {
+                add_unit(&sum, &units[j], inputs++, 1, format);
+            }
+        }
+        if (!one_row) {
+            ROLLED for (int j = 0; j < count; j++, inputs += product->rows) {
+                add_to_rows(sums, units[j], inputs, product->rows, format);
+            }
+        }
+        move_along(&rows, block_bytes);
+    }
+    if (one_row) {
+        *sums = sum;
+    }
+}
+
+/* For the outputs first, first + spacing, ... With no spacing, every lane has the same one. */
+static void multiply_outputs(const cpu_byte_product *given, size_t first, size_t spacing) {
+    const cpu_byte_product product = *given; /* which no store to the sums can alias */
+    const cpu_stored *weights = &product.weights;
+    lane_rows rows = rows_from(weights->data + first * weights->stride, spacing * weights->stride);
+    vec sums[CPU_BLOCK_ROWS];
+    if (product.rows == 1) {
+        WITH_BLOCK_FORMAT(weights->type, multiply_lanes, &product, rows, sums, true);
+    } else {
+        memset(sums, 0, (size_t)product.rows * sizeof *sums);
+        WITH_BLOCK_FORMAT(weights->type, multiply_lanes, &product, rows, sums, false);
+    }
+    for (int32_t r = 0; r < product.rows; r++) {
+        float *out = cpu_row(product.sums, r) + first;
+        UNROLL_LANES for (size_t lane = 0; lane < LANES; lane++) {
+            out[lane * spacing] = sums[r][lane];
+        }
+    }
+}
+
+static void multiply_bytes(const cpu_byte_product *product) {
+    size_t count = (size_t)product->weights.count;
+    size_t spacing = count / LANES;
+    for (size_t first = 0; first < spacing; first++) {
+        multiply_outputs(product, first, spacing);
+    }
+    for (size_t left_over = spacing * LANES; left_over < count; left_over++) {
+        multiply_outputs(product, left_over, 0);
+    }
+}
+
+#endif
