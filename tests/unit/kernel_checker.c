@@ -73,7 +73,9 @@ static double arithmetic_tolerance(const checker *check) {
             check->op->mamba2.in.type == FR_BFLOAT16 && !rig_promises_same_bits(check->rig);
         return !may_scan ? 1e-5 : 0x1p-6;
     }
-    if (product && check->rig->settings.compute == FR_BFLOAT16) {
+    /* Exact inputs do not help a backend that converts matrices, which may round the weights. */
+    bool is_exact = check->rig->exact_inputs && check->rig->backend->uses_host_memory;
+    if (product && check->rig->settings.compute == FR_BFLOAT16 && !is_exact) {
         return 0x1p-6;
     }
     return product ? 1e-5 : 2e-6;
@@ -173,4 +175,9 @@ double dot(const double *values, const void *stored, fr_dtype type, int32_t coun
         sum += values[i] * frk_load(stored, type, (size_t)i);
     }
     return sum;
+}
+
+double row_dot(const checker *check, const double *values, const frk_matrix *matrix, int32_t row) {
+    return dot(values, rig_plain_row(check->rig, matrix, row), rig_plain_type(matrix->type),
+               matrix->columns);
 }

@@ -28,6 +28,8 @@ void expect_row(const checker *check, const frk_view *view, const double *values
 void normalise(const checker *check, const frk_norm *norm, double *values, int32_t width);
 void rotate(const checker *check, const frk_rope *rope, double *head);
 double dot(const double *values, const void *stored, fr_dtype type, int32_t count);
+/* With a row of a matrix in any format. */
+double row_dot(const checker *check, const double *values, const frk_matrix *matrix, int32_t row);
 
 /* Each checks the current row of one kind of operation. */
 void check_bidirectional(checker *check, const frk_bidirectional *op);

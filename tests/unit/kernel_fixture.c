@@ -49,13 +49,16 @@ static int run_group(const char *name, const struct CMUnitTest *tests, size_t co
     return _cmocka_run_group_tests(name, tests, count, NULL, NULL) != 0;
 }
 
-static int run_on_cpu(const struct CMUnitTest *tests, size_t count) {
-    const char *const instruction_sets[] = {"portable", "avx2", "avx512"};
+static int run_on_cpu(const struct CMUnitTest *tests, size_t count, fr_dtype compute) {
+    const char *const instruction_sets[] = {"portable", "avx2", "avx512", "avx512_vnni",
+                                            "avx512_bf16"};
+    /* In float32, the last two are the same as avx512. */
+    size_t distinct = COUNT_OF(instruction_sets) - (compute == FR_FLOAT32 ? 2 : 0);
     current_backend = frk_cpu_backend();
     int failed = 0;
-    for (size_t i = 0; i < COUNT_OF(instruction_sets); i++) {
+    for (size_t i = 0; i < distinct; i++) {
         current_settings =
-            (frk_settings){.threads = 2, .cpu_isa = instruction_sets[i], .compute = FR_FLOAT32};
+            (frk_settings){.threads = 2, .cpu_isa = instruction_sets[i], .compute = compute};
         frk_device *device = NULL;
         fr_error error;
         fr_status status = current_backend->open(&current_settings, &device, &error);
@@ -63,7 +66,10 @@ static int run_on_cpu(const struct CMUnitTest *tests, size_t count) {
         if (status == FR_UNSUPPORTED && i > 0) {
             print_message("[  SKIPPED ] %s\n", error.message);
         } else {
-            failed |= run_group(instruction_sets[i], tests, count);
+            char name[32];
+            (void)snprintf(name, sizeof name, "%s%s", instruction_sets[i],
+                           compute == FR_BFLOAT16 ? " bfloat16" : "");
+            failed |= run_group(name, tests, count);
         }
     }
     return failed;
@@ -99,11 +105,16 @@ static int run_on_cuda(const struct CMUnitTest *tests, size_t count) {
 int rig_run_tests(const struct CMUnitTest *tests, size_t count) {
     const char *device = getenv("FERRULE_TEST_DEVICE");
     if (!device || *device == '\0' || strcmp(device, "cpu") == 0) {
-        return run_on_cpu(tests, count);
+        return run_on_cpu(tests, count, FR_FLOAT32);
     }
     if (strcmp(device, "cuda") == 0) {
         return run_on_cuda(tests, count);
     }
     print_error("FERRULE_TEST_DEVICE must be cpu or cuda\n");
     return 1;
+}
+
+int rig_run_product_tests(const struct CMUnitTest *tests, size_t count) {
+    int failed = rig_run_tests(tests, count);
+    return failed | (current_backend == frk_cpu_backend() && run_on_cpu(tests, count, FR_BFLOAT16));
 }

@@ -2,14 +2,14 @@
 
 const fr_dtype stored_types[3] = {FR_BFLOAT16, FR_FLOAT32, FR_FLOAT16};
 
-static frk_segment make_segment(kernel_rig *rig, int32_t outputs, int32_t inputs, fr_dtype type) {
+static frk_segment make_segment(kernel_rig *rig, int32_t outputs, int32_t inputs, frk_format type) {
     frk_segment segment = {.weight = rig_matrix(rig, outputs, inputs, type)};
     segment.bias = rig_vector(rig, outputs, 0.0F);
     return segment;
 }
 
 frk_linear make_linear(kernel_rig *rig, frk_epilogue epilogue, frk_view in, int32_t outputs,
-                       fr_dtype type) {
+                       frk_format type) {
     frk_linear linear = {.in = in, .epilogue = epilogue};
     linear.segment_count = epilogue == FRK_GATED ? 2 : 1;
     for (int32_t i = 0; i < linear.segment_count; i++) {
@@ -27,7 +27,7 @@ frk_linear make_linear(kernel_rig *rig, frk_epilogue epilogue, frk_view in, int3
     return linear;
 }
 
-frk_linear make_projections(kernel_rig *rig, frk_view in, frk_cache_layer cache, fr_dtype type) {
+frk_linear make_projections(kernel_rig *rig, frk_view in, frk_cache_layer cache, frk_format type) {
     const frk_cache_group *group = &rig->groups[cache.group];
     const frk_destination destinations[] = {FRK_TO_VIEW, FRK_TO_KEYS, FRK_TO_VALUES};
     int32_t size = group->head_size;
@@ -61,10 +61,11 @@ frk_view add_embedding(kernel_rig *rig, int32_t width) {
     return embed.out;
 }
 
-frk_stack make_stack(kernel_rig *rig, int32_t count, int32_t rows, int32_t columns, fr_dtype type) {
+frk_stack make_stack(kernel_rig *rig, int32_t count, int32_t rows, int32_t columns,
+                     frk_format type) {
     frk_stack stack = {.first = rig_matrix(rig, count * rows, columns, type)};
     stack.first.rows = rows;
-    stack.stride = (size_t)rows * (size_t)columns * frk_type_size(stack.first.type);
+    stack.stride = (size_t)rows * rig->backend->row_bytes(stack.first.type, columns);
     return stack;
 }
 

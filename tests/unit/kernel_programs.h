@@ -9,10 +9,10 @@ extern const fr_dtype stored_types[3];
 /* Plain, gated or residual. It has biases, and a norm if its input is float32 and it is not
  * residual. */
 frk_linear make_linear(kernel_rig *rig, frk_epilogue epilogue, frk_view in, int32_t outputs,
-                       fr_dtype type);
+                       frk_format type);
 
 /* Queries, keys and values for a layer of the cache, with norms and rotation on the first two. */
-frk_linear make_projections(kernel_rig *rig, frk_view in, frk_cache_layer cache, fr_dtype type);
+frk_linear make_projections(kernel_rig *rig, frk_view in, frk_cache_layer cache, frk_format type);
 
 /* These return the first output. */
 frk_view add_linear(kernel_rig *rig, frk_row_set rows, frk_linear linear);
@@ -23,12 +23,13 @@ typedef struct expert_shape {
     int32_t width;
     int32_t count;
     int32_t chosen;
-    fr_dtype type;
+    frk_format type;
 } expert_shape;
 
 /* Gated, with a norm. The gate and up matrices are halves of one tensor. */
 frk_experts make_experts(kernel_rig *rig, frk_view in, frk_view routing, expert_shape shape);
-frk_stack make_stack(kernel_rig *rig, int32_t count, int32_t rows, int32_t columns, fr_dtype type);
+frk_stack make_stack(kernel_rig *rig, int32_t count, int32_t rows, int32_t columns,
+                     frk_format type);
 frk_view add_experts(kernel_rig *rig, frk_row_set rows, frk_experts experts);
 /* Renormalised and scaled. */
 frk_view add_route(kernel_rig *rig, frk_row_set rows, frk_view scores, int32_t chosen);

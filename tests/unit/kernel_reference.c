@@ -43,11 +43,9 @@ static void add_delta(const checker *check, int32_t site, int32_t inputs, int32_
 
 static void project(const checker *check, const frk_segment *segment, double *out) {
     const frk_matrix *matrix = &segment->weight;
-    const char *weights = actual(check, matrix->data);
     const float *bias = actual(check, segment->bias);
     for (int32_t i = 0; i < matrix->rows; i++) {
-        out[i] = dot(check->in, weights, matrix->type, matrix->columns) + (bias ? bias[i] : 0);
-        weights += (size_t)matrix->columns * frk_type_size(matrix->type);
+        out[i] = row_dot(check, check->in, matrix, i) + (bias ? bias[i] : 0);
     }
     add_delta(check, segment->site, matrix->columns, matrix->rows, out);
 }
@@ -115,10 +113,10 @@ static void check_attention(checker *check, const frk_attention *op) {
 
 static void check_embed(checker *check, const frk_embed *op) {
     const frk_row *row = current_row(check);
-    size_t entry = (size_t)(op->by_position ? row->position : check->rig->tokens[row->source]);
-    const void *table = actual(check, op->table.data);
+    int32_t entry = op->by_position ? row->position : check->rig->tokens[row->source];
+    const void *values = rig_plain_row(check->rig, &op->table, entry);
     for (size_t i = 0; i < (size_t)op->out.width; i++) {
-        check->in[i] = frk_load(table, op->table.type, entry * (size_t)op->table.columns + i);
+        check->in[i] = frk_load(values, rig_plain_type(op->table.type), i);
     }
     expect_row(check, &op->out, check->in);
 }

@@ -78,10 +78,8 @@ void check_route(checker *check, const frk_route *op) {
 
 static double expert_dot(const checker *check, const frk_stack *stack, double expert,
                          int32_t output, const double *values) {
-    const frk_matrix *first = &stack->first;
-    const char *row = (const char *)first->data + (size_t)expert * stack->stride +
-                      (size_t)output * (size_t)first->columns * frk_type_size(first->type);
-    return dot(values, actual(check, row), first->type, first->columns);
+    frk_matrix matrix = frk_expert_matrix(stack, (int32_t)expert);
+    return row_dot(check, values, &matrix, output);
 }
 
 void check_experts(checker *check, const frk_experts *op) {

@@ -24,6 +24,7 @@ static void release_all(kernel_rig *rig) {
         (buffer->shared ? rig->backend->release_shared
                         : rig->backend->release)(rig->device, buffer->device, buffer->bytes);
         free(buffer->host);
+        free(buffer->decoded);
     }
     if (rig->workspace) {
         rig->backend->release(rig->device, rig->workspace, rig->workspace_bytes + GUARD_BYTES);
@@ -100,7 +101,11 @@ void *rig_host(const kernel_rig *rig, const void *device) {
     return buffer->host + ((const char *)device - buffer->device);
 }
 
-frk_matrix rig_matrix(kernel_rig *rig, int32_t rows, int32_t columns, fr_dtype type) {
+frk_matrix rig_matrix(kernel_rig *rig, int32_t rows, int32_t columns, frk_format type) {
+    if (frk_is_packed(type)) {
+        return rig_packed_matrix(rig, rig_random_rows(rig, rows, columns, type), rows, columns,
+                                 type);
+    }
     if (!rig->backend->uses_host_memory && rig->settings.compute == FR_BFLOAT16) {
         type = FR_BFLOAT16;
     }

@@ -22,6 +22,9 @@ typedef struct rig_buffer {
     char *host; /* what the device holds before a step */
     size_t bytes;
     bool shared;
+    /* Of a packed matrix: its values, and the device address of its first row. */
+    float *decoded;
+    const char *first_row;
 } rig_buffer;
 
 /* A sequence's part in a step. Its blocks and tokens depend on its id alone. */
@@ -51,10 +54,11 @@ typedef struct kernel_rig {
     frk_settings settings;
     frk_device *device;
     uint64_t random_state;
-    bool misaligned;  /* what is allocated from now on is aligned only to its element */
-    bool expects_nan; /* where the reference gives it; otherwise NaN always fails */
-    bool replayed;    /* the latest step ran from a graph */
-    char label[128];  /* for failure messages */
+    bool misaligned;   /* what is allocated from now on is aligned only to its element */
+    bool expects_nan;  /* where the reference gives it; otherwise NaN always fails */
+    bool exact_inputs; /* a product's inputs fit both 8 bits and bfloat16 */
+    bool replayed;     /* the latest step ran from a graph */
+    char label[128];   /* for failure messages */
     rig_buffer buffers[RIG_MAX_BUFFERS];
     int32_t buffer_count;
     void *workspace;
@@ -72,6 +76,8 @@ typedef struct kernel_rig {
 /* Runs the tests for each instruction set or, if FERRULE_TEST_DEVICE is "cuda", for each of that
  * backend's modes. Returns the exit status. */
 int rig_run_tests(const struct CMUnitTest *tests, size_t count);
+/* The same, and on the CPU each instruction set computes in bfloat16 too. */
+int rig_run_product_tests(const struct CMUnitTest *tests, size_t count);
 int rig_set_up(void **state);
 int rig_tear_down(void **state);
 #define rig_test(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
@@ -98,9 +104,19 @@ int32_t rig_buffer_index(const kernel_rig *rig, const void *device);
 /* The host copy of a device address. */
 void *rig_host(const kernel_rig *rig, const void *device);
 
-/* Random, and scaled so that products stay near 1. A backend that converts matrices gets its type.
- */
-frk_matrix rig_matrix(kernel_rig *rig, int32_t rows, int32_t columns, fr_dtype type);
+/* Random, and scaled so that products stay near 1. A backend that converts plain matrices gets its
+ * type. */
+frk_matrix rig_matrix(kernel_rig *rig, int32_t rows, int32_t columns, frk_format type);
+/* Rows of a packed format as they are stored, for rig_packed_matrix. */
+uint8_t *rig_random_rows(kernel_rig *rig, int32_t rows, int32_t columns, frk_format format);
+/* Puts the stored rows on the device in its layout, and frees them. */
+frk_matrix rig_packed_matrix(kernel_rig *rig, uint8_t *stored, int32_t rows, int32_t columns,
+                             frk_format format);
+/* The host's copy of a row of a matrix, or of a run of its rows. A packed one comes as float32. */
+const void *rig_plain_row(const kernel_rig *rig, const frk_matrix *matrix, int32_t row);
+static inline fr_dtype rig_plain_type(frk_format format) {
+    return frk_is_packed(format) ? FR_FLOAT32 : format;
+}
 /* Random within 0.5 of the centre. */
 const float *rig_vector(kernel_rig *rig, int32_t count, float centre);
 frk_norm rig_rms_norm(kernel_rig *rig, int32_t size);
