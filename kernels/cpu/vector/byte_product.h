@@ -20,8 +20,27 @@ enum {
 #define SUMS_IN_16_BITS true
 #endif
 
+typedef uint32_t four_sums __attribute__((vector_size(4 * sizeof(uint32_t))));
+
 INLINE int32_t code_bias(frk_format format) {
     return has_signed_codes(format) ? SIGNED_CODE_BIAS : frk_packing_of(format).code_bias;
+}
+
+/* A sum of 16 bits may wrap on its way, if it starts by cancelling the bias of narrow codes. */
+INLINE bool starts_in_16_bits(frk_format format) {
+    return SUMS_IN_16_BITS && frk_packing_of(format).code_bias != 0;
+}
+
+INLINE int words_in_16_bits(frk_format format) {
+    int words = (starts_in_16_bits(format) ? 256 : 128) >> frk_packing_of(format).code_bits;
+    return has_signed_codes(format) ? 1 : cpu_min(words, UNIT_WORDS);
+}
+
+/* From the sums of the inputs at each place in a word. */
+INLINE int32_t start_of(four_sums sums, int32_t bias, bool in_16_bits) {
+    uint32_t low = (uint32_t)-bias * (sums[0] + sums[1]);
+    uint32_t high = (uint32_t)-bias * (sums[2] + sums[3]);
+    return (int32_t)(in_16_bits ? (low & 0xFFFFU) | high << 16 : low + high);
 }
 
 /* Bits that order as the sizes do, with NaN last. */
@@ -44,52 +63,60 @@ static void quantise(cpu_byte_unit *restrict out, size_t spacing, const float *r
                      size_t units, frk_format format) {
     const float rounder = 0x1.8p23F; /* adding it leaves the nearest integer in the low bits */
     int32_t bias = code_bias(format);
+    bool in_16_bits = starts_in_16_bits(format);
     for (size_t u = 0; u < units; u++, in += FRK_UNIT, out += spacing) {
         float size = unit_size(in, SUMS_IN_16_BITS && has_signed_codes(format));
         float inverse = 127.0F / size;
-        int32_t codes[FRK_UNIT];
+        union {
+            uint32_t each[FRK_UNIT];
+            four_sums words[UNIT_WORDS];
+        } codes;
         ROLLED for (int i = 0; i < FRK_UNIT; i++) {
-            codes[i] =
-                (int32_t)(frk_float_bits(in[i] * inverse + rounder) - frk_float_bits(rounder));
+            codes.each[i] = frk_float_bits(in[i] * inverse + rounder) - frk_float_bits(rounder);
+            out->codes[i] = (int8_t)codes.each[i];
         }
-        ROLLED for (int i = 0; i < FRK_UNIT; i++) { out->codes[i] = (int8_t)codes[i]; }
-        uint32_t sums[2] = {0};
-        ROLLED for (int i = 0; i < FRK_UNIT / 2; i++) {
-            sums[0] += (uint32_t)codes[i];
-            sums[1] += (uint32_t)codes[FRK_UNIT / 2 + i];
-        }
+        four_sums early = codes.words[0] + codes.words[1] + codes.words[2] + codes.words[3];
+        four_sums late = codes.words[4] + codes.words[5] + codes.words[6] + codes.words[7];
+        four_sums all = early + late;
         out->scale = isfinite(size) ? size * (1.0F / 127.0F) : NAN;
-        out->total = out->scale * (float)(int32_t)(sums[0] + sums[1]);
-        out->starts[0] = -bias * (int16_t)(sums[0] + (format == FRK_Q6_K ? 0 : sums[1]));
-        out->starts[1] = -bias * (int16_t)sums[1];
+        out->total = out->scale * (float)(int32_t)(all[0] + all[1] + all[2] + all[3]);
+        out->starts[0] = start_of(format == FRK_Q6_K ? early : all, bias, in_16_bits);
+        out->starts[1] = start_of(late, bias, in_16_bits);
     }
 }
 
-/* Adds the products of some words of a unit. The rows take each word in turn, so that none waits
- * for its last sum. */
-INLINE void add_words(vec_ints *sums, const lane_unit *unit, const cpu_byte_unit *inputs, int rows,
-                      int first, int count, frk_format format) {
+/* The exact products under one of a unit's scales. The rows take each word in turn, so that none
+ * waits for its last sum. */
+INLINE void sum_part(vec_ints *sums, const lane_unit *unit, const cpu_byte_unit *inputs, int rows,
+                     int part, int words, frk_format format) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        sums[r] = (vec_ints){0} + (code_bias(format) ? inputs[r].starts[part] : 0);
+    }
 #ifdef HAS_ADD_BYTE_PRODUCTS
-    (void)format;
-    UNROLL for (int w = first; w < first + count; w++) {
+    UNROLL for (int w = part * words; w < (part + 1) * words; w++) {
         UNROLL for (int r = 0; r < rows; r++) {
             sums[r] =
                 add_byte_products(sums[r], unit->codes[w], (const int8_t(*)[4])inputs[r].codes + w);
         }
     }
 #else
-    int words_in_16_bits = has_signed_codes(format) ? 1 : 128 >> frk_packing_of(format).code_bits;
     vec_shorts recent[BYTE_ROWS];
-    UNROLL for (int i = 0; i < count; i++) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        recent[r] = starts_in_16_bits(format) ? (vec_shorts)sums[r] : (vec_shorts){0};
+        sums[r] = starts_in_16_bits(format) ? (vec_ints){0} : sums[r];
+    }
+    UNROLL for (int i = 0; i < words; i++) {
+        int w = part * words + i;
         UNROLL for (int r = 0; r < rows; r++) {
             uint32_t four;
-            memcpy(&four, inputs[r].codes + (size_t)(first + i) * sizeof four, sizeof four);
-            vec_shorts next = vec_byte_products(unit->codes[first + i], (vec_bits){0} + four);
-            next = i % words_in_16_bits == 0 ? next : next + recent[r];
-            if ((i + 1) % words_in_16_bits != 0) {
+            memcpy(&four, inputs[r].codes + (size_t)w * sizeof four, sizeof four);
+            vec_shorts next = vec_add_wrapping(
+                vec_byte_products(unit->codes[w], (vec_bits){0} + four), recent[r]);
+            if ((i + 1) % words_in_16_bits(format) != 0) {
                 recent[r] = (vec_shorts)vec_in_turn((vec_ints)next);
             } else {
                 sums[r] = vec_in_turn(sums[r] + vec_add_neighbours(next));
+                recent[r] = (vec_shorts){0};
             }
         }
     }
@@ -102,10 +129,7 @@ INLINE void add_unit(vec *sums, const lane_unit *unit, const cpu_byte_unit *inpu
     vec scaled[BYTE_ROWS];
     UNROLL for (int part = 0; part < parts; part++) {
         vec_ints exact[BYTE_ROWS];
-        UNROLL for (int r = 0; r < rows; r++) {
-            exact[r] = (vec_ints){0} + (code_bias(format) ? inputs[r].starts[part] : 0);
-        }
-        add_words(exact, unit, inputs, rows, part * UNIT_WORDS / 2, UNIT_WORDS / parts, format);
+        sum_part(exact, unit, inputs, rows, part, UNIT_WORDS / parts, format);
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = __builtin_convertvector(exact[r], vec);
             scaled[r] = part ? vec_multiply_add(value, unit->scales[1], scaled[r])

@@ -67,6 +67,11 @@ INLINE vec vec_in_register(vec value) {
     return value;
 }
 
+INLINE vec_shorts vec_add_wrapping(vec_shorts a, vec_shorts b) {
+    typedef uint16_t wrapping __attribute__((vector_size(sizeof(vec_shorts))));
+    return (vec_shorts)((wrapping)a + (wrapping)b);
+}
+
 /* Keeps the compiler from regrouping sums of integers, for which it would run out of registers. */
 INLINE vec_ints vec_in_turn(vec_ints sum) {
 #ifdef __x86_64__
