@@ -31,7 +31,11 @@ static const cpu_isa *find_vnni(void) {
 static const cpu_isa *find_bf16(void) {
     return find_vnni() && __builtin_cpu_supports("avx512bf16") ? &cpu_isa_avx512_bf16 : NULL;
 }
+
+/* Only AMD's cores are known to multiply pairs of bfloat16 faster than float32. */
+static bool is_amd(void) { return __builtin_cpu_is("amd"); }
 #else
+static bool is_amd(void) { return false; }
 static const cpu_isa *find_avx2(void) { return NULL; }
 static const cpu_isa *find_avx512(void) { return NULL; }
 static const cpu_isa *find_vnni(void) { return NULL; }
@@ -42,14 +46,16 @@ fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error)
     const struct {
         const char *name;
         const cpu_isa *usable;
-    } widest_first[] = {{"avx512_bf16", find_bf16()},
+        bool only_by_name;
+    } widest_first[] = {{"avx512_bf16", find_bf16(), !is_amd()},
                         {"avx512_vnni", find_vnni()},
                         {"avx512", find_avx512()},
                         {"avx2", find_avx2()},
                         {"portable", &cpu_isa_portable}};
     bool any = !name || strcmp(name, "auto") == 0;
     for (size_t i = 0; i < sizeof widest_first / sizeof *widest_first; i++) {
-        if (any ? !widest_first[i].usable : strcmp(name, widest_first[i].name) != 0) {
+        bool automatic = widest_first[i].usable && !widest_first[i].only_by_name;
+        if (any ? !automatic : strcmp(name, widest_first[i].name) != 0) {
             continue;
         }
         if (!widest_first[i].usable) {

@@ -216,14 +216,20 @@ static void multiply_outputs(const cpu_byte_product *given, size_t first, size_t
     }
 }
 
+/* With an even spacing, the lanes' streams would often share their sets of the first-level cache. */
 static void multiply_bytes(const cpu_byte_product *product) {
     size_t count = (size_t)product->weights.count;
-    size_t spacing = count / LANES;
-    for (size_t first = 0; first < spacing; first++) {
-        multiply_outputs(product, first, spacing);
+    size_t done = 0;
+    while (count - done >= LANES) {
+        size_t spacing = (count - done) / LANES;
+        spacing -= spacing % 2 == 0;
+        for (size_t i = 0; i < spacing; i++) {
+            multiply_outputs(product, done + i, spacing);
+        }
+        done += spacing * LANES;
     }
-    for (size_t left_over = spacing * LANES; left_over < count; left_over++) {
-        multiply_outputs(product, left_over, 0);
+    for (; done < count; done++) {
+        multiply_outputs(product, done, 0);
     }
 }
 
