@@ -31,11 +31,7 @@ static const cpu_isa *find_vnni(void) {
 static const cpu_isa *find_bf16(void) {
     return find_vnni() && __builtin_cpu_supports("avx512bf16") ? &cpu_isa_avx512_bf16 : NULL;
 }
-
-/* Only AMD's cores are known to multiply pairs of bfloat16 faster than float32. */
-static bool is_amd(void) { return __builtin_cpu_is("amd"); }
 #else
-static bool is_amd(void) { return false; }
 static const cpu_isa *find_avx2(void) { return NULL; }
 static const cpu_isa *find_avx512(void) { return NULL; }
 static const cpu_isa *find_vnni(void) { return NULL; }
@@ -46,8 +42,8 @@ fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error)
     const struct {
         const char *name;
         const cpu_isa *usable;
-        bool only_by_name;
-    } widest_first[] = {{"avx512_bf16", find_bf16(), !is_amd()},
+        bool only_by_name; /* it rounds more, and not every processor gains by it */
+    } widest_first[] = {{"avx512_bf16", find_bf16(), true},
                         {"avx512_vnni", find_vnni()},
                         {"avx512", find_avx512()},
                         {"avx2", find_avx2()},

@@ -56,15 +56,18 @@ typedef struct cpu_byte_unit {
 /* A product of whole rows that are stored in blocks, with the same promise as cpu_product. */
 typedef struct cpu_byte_product {
     cpu_stored weights;
-    const cpu_byte_unit *inputs; /* [unit][row] */
+    const cpu_byte_unit *inputs;     /* [unit][row] */
+    const cpu_byte_unit *remainders; /* the same, but valid only in refined_rows */
+    const uint64_t *refined_rows;    /* [unit], a bit for each row */
     cpu_rows sums;
     int32_t rows;
 } cpu_byte_product;
 
 typedef struct cpu_byte_kernels {
-    /* Writes units at out[0], out[spacing], ... One that is not finite makes its products NaN. */
-    void (*quantise)(cpu_byte_unit *out, size_t spacing, const float *in, size_t units,
-                     frk_format format);
+    /* Writes up to 32 units at out[0], out[spacing], ... One that is not finite makes its products
+     * NaN. Returns a bit for each that stands out enough to have been given a remainder too. */
+    uint32_t (*quantise)(cpu_byte_unit *out, cpu_byte_unit *remainders, size_t spacing,
+                         const float *in, size_t units, frk_format format);
     void (*multiply)(const cpu_byte_product *product);
 } cpu_byte_kernels;
 

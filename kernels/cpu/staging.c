@@ -25,9 +25,39 @@ static size_t span_floats(const cpu_isa *isa, int32_t width) {
 }
 
 size_t cpu_staging_floats(const cpu_isa *isa, int32_t width) {
-    size_t units =
-        CPU_BLOCK_ROWS * (size_t)(width / FRK_UNIT) * sizeof(cpu_byte_unit) / sizeof(float);
+    size_t unit_bytes = sizeof(cpu_byte_unit) * 2 * CPU_BLOCK_ROWS + sizeof(uint64_t);
+    size_t units = cpu_whole_lines(width / FRK_UNIT * (int32_t)(unit_bytes / sizeof(float)));
     return units > span_floats(isa, width) ? units : span_floats(isa, width);
+}
+
+/* How the scratch is laid out for a cpu_byte_product. */
+typedef struct staged_bytes {
+    cpu_byte_unit *inputs;
+    cpu_byte_unit *remainders;
+    uint64_t *refined_rows;
+} staged_bytes;
+
+_Static_assert(CPU_BLOCK_ROWS <= 64, "refined_rows has a bit for each row");
+
+static staged_bytes bytes_in(const cpu_staging *staged, const frk_matrix *weight) {
+    cpu_byte_unit *inputs = (cpu_byte_unit *)staged->scratch;
+    size_t count = (size_t)(weight->columns / FRK_UNIT) * (size_t)staged->rows;
+    return (staged_bytes){inputs, inputs + count, (uint64_t *)(inputs + 2 * count)};
+}
+
+/* Row 0 must come first. */
+static void stage_bytes(const cpu_staging *staged, const frk_matrix *weight, int32_t r,
+                        int32_t column, const float *in, int32_t count) {
+    staged_bytes bytes = bytes_in(staged, weight);
+    size_t first = (size_t)column / FRK_UNIT;
+    size_t units = (size_t)count / FRK_UNIT;
+    size_t at = first * (size_t)staged->rows + (size_t)r;
+    uint64_t refined = staged->run->device->isa->bytes->quantise(
+        bytes.inputs + at, bytes.remainders + at, (size_t)staged->rows, in, units, weight->type);
+    for (size_t u = 0; u < units; u++) {
+        uint64_t *rows = &bytes.refined_rows[first + u];
+        *rows = (r > 0 ? *rows : 0) | (refined >> u & 1) << r;
+    }
 }
 
 void cpu_stage_rows(cpu_staging *staged, int32_t first_row, int32_t rows) {
@@ -70,10 +100,7 @@ static void stage(cpu_staging *staged, const frk_matrix *weight, int32_t column,
             const float *in =
                 normalised(staged, r, column + at, count, form == FLOATS ? row + at : space);
             if (form == BYTES) {
-                cpu_byte_unit *units =
-                    (cpu_byte_unit *)staged->scratch + (at / FRK_UNIT * staged->rows + r);
-                isa->bytes->quantise(units, (size_t)staged->rows, in, (size_t)count / FRK_UNIT,
-                                     weight->type);
+                stage_bytes(staged, weight, r, at, in, count);
             } else if (form == PAIRS) {
                 isa->pairs->round(row + at / 2, in, (size_t)count / 2);
             } else if (in != row + at) {
@@ -133,9 +160,10 @@ void cpu_multiply_staged(cpu_staging *staged, const frk_segment *segments, int32
         const frk_matrix *weight = &segments[i].weight;
         if (form_for(device, weight) == BYTES) {
             stage(staged, weight, 0, weight->columns, 0);
-            device->isa->bytes->multiply(&(cpu_byte_product){stored_rows(weight, first, outputs),
-                                                             (const cpu_byte_unit *)staged->scratch,
-                                                             sums[i], staged->rows});
+            staged_bytes bytes = bytes_in(staged, weight);
+            device->isa->bytes->multiply(
+                &(cpu_byte_product){stored_rows(weight, first, outputs), bytes.inputs,
+                                    bytes.remainders, bytes.refined_rows, sums[i], staged->rows});
         } else {
             taken = i + 1 < count && segments[i + 1].weight.type == weight->type ? 2 : 1;
             multiply_in_spans(staged, segments + i, taken, first, outputs, sums + i);

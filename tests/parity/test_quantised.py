@@ -242,6 +242,10 @@ def test_quantising_at_load(tmp_path, device, make, quantize):
     (expected,) = oracle.reference_logits(tmp_path / "rounded", [IDS], torch.float32)
     ours = logits_of(tmp_path / "plain", device, quantize=quantize, dtype="float32")
     oracle.assert_float32_parity(ours, expected)
+    if device == "cpu" and quantize != "fp8":
+        (coarse,) = oracle.reference_logits(tmp_path / "rounded", [IDS], torch.bfloat16)
+        ours = logits_of(tmp_path / "plain", device, quantize=quantize)
+        oracle.assert_bfloat16_parity(ours, expected, coarse)
     assert ferrule.inspect(tmp_path / "plain", quantize=quantize)["dtype"] == "bfloat16"
 
 

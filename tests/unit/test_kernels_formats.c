@@ -29,18 +29,15 @@ static float *host_row(kernel_rig *rig, const frk_view *view, int32_t row) {
     return rig_host(rig, view->data + (size_t)row * view->stride);
 }
 
-/* Each unit holds whole numbers times a power of two of its own. One is 127 in size, and no two
- * neighbours add up to more. */
+/* Each unit holds whole numbers up to 127, and that itself, times a power of two of its own. */
 static frk_view exact_input(kernel_rig *rig, int32_t width) {
     frk_view in = rig_input(rig, width, FR_FLOAT32);
     for (int32_t row = 0; row < rig->program.max_rows[FRK_ALL_ROWS]; row++) {
         float *values = host_row(rig, &in, row);
         for (int32_t i = 0; i < width; i++) {
             int32_t unit = row + i / FRK_UNIT;
-            int32_t from_largest = (i ^ unit) % FRK_UNIT;
-            float whole = from_largest == 0   ? copysignf(127, values[i])
-                          : from_largest == 1 ? 0
-                                              : roundf(31 * values[i]);
+            float whole = i % FRK_UNIT == unit % FRK_UNIT ? copysignf(127, values[i])
+                                                          : roundf(63 * values[i]);
             values[i] = ldexpf(whole, -6 - unit % 3);
         }
     }
@@ -76,12 +73,34 @@ static void inputs_that_need_no_rounding_give_float32_accuracy(void **state) {
     }
 }
 
+/* Beside each outlier, 8 bits would round every other input of its unit to zero. */
+static void outliers_do_not_drown_their_neighbours(void **state) {
+    enum { ROWS = 50 };
+    for (frk_format format = FRK_Q8_0; frk_is_in_blocks(format); format++) {
+        kernel_rig *rig = start(state, ROWS, format);
+        frk_view in = exact_input(rig, 1280);
+        for (int32_t row = 0; row < ROWS; row++) {
+            for (int32_t unit = row % 7; unit < in.width / FRK_UNIT; unit += 7) {
+                float *values = host_row(rig, &in, row) + (size_t)unit * FRK_UNIT;
+                for (int32_t i = 0; i < FRK_UNIT; i++) {
+                    values[i] = copysignf(i == row % FRK_UNIT ? 127 : 0.25F, values[i]);
+                }
+            }
+        }
+        add_linear(rig, FRK_OUTPUT_ROWS,
+                   bare_linear(rig, in, rig_matrix(rig, 21, in.width, format)));
+        rig_prepare(rig);
+        check_rows(rig, 0, 1);
+        check_rows(rig, 0, ROWS);
+    }
+}
+
 /* Sums of bytes that are kept in too few bits would saturate. */
 static void the_largest_codes_meet_the_largest_inputs(void **state) {
     const uint8_t bytes[] = {0x00, 0x7F, 0x80, 0xFF};
     for (frk_format format = FRK_Q8_0; frk_is_in_blocks(format); format++) {
         kernel_rig *rig = start(state, 2, format);
-        frk_view in = rig_input(rig, 256, FR_FLOAT32);
+        frk_view in = exact_input(rig, 256);
         for (int32_t i = 0; i < 2 * in.width; i++) {
             host_row(rig, &in, i % 2)[i / 2] = i % 2 ? -127.0F / 64 : 127.0F / 64;
         }
@@ -308,6 +327,7 @@ static void nothing_past_the_last_row_is_read(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(inputs_that_need_no_rounding_give_float32_accuracy),
+        rig_test(outliers_do_not_drown_their_neighbours),
         rig_test(the_largest_codes_meet_the_largest_inputs),
         rig_test(from_one_row_to_hundreds),
         rig_test(every_epilogue_with_deltas),

@@ -64,8 +64,15 @@ INLINE vec_bits vec_look_up(vec_bits bytes, uint64_t low_table, uint64_t high_ta
     return (vec_bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)bytes);
 }
 
-INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs) {
-    return (vec_shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+/* The instruction takes unsigned codes, so their signs move to the inputs. */
+INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs, bool codes_may_be_negative) {
+    __m256i left = (__m256i)codes;
+    __m256i right = (__m256i)inputs;
+    if (codes_may_be_negative) {
+        right = _mm256_sign_epi8(right, left);
+        left = _mm256_abs_epi8(left);
+    }
+    return (vec_shorts)_mm256_maddubs_epi16(left, right);
 }
 
 INLINE vec_ints vec_add_neighbours(vec_shorts values) {

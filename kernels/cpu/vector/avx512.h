@@ -65,8 +65,16 @@ INLINE vec_bits vec_look_up(vec_bits bytes, uint64_t low_table, uint64_t high_ta
     return (vec_bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)bytes);
 }
 
-INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs) {
-    return (vec_shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+/* The instruction takes unsigned codes, so their signs move to the inputs. */
+INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs, bool codes_may_be_negative) {
+    __m512i left = (__m512i)codes;
+    __m512i right = (__m512i)inputs;
+    if (codes_may_be_negative) {
+        right =
+            _mm512_mask_sub_epi8(right, _mm512_movepi8_mask(left), _mm512_setzero_si512(), right);
+        left = _mm512_abs_epi8(left);
+    }
+    return (vec_shorts)_mm512_maddubs_epi16(left, right);
 }
 
 INLINE vec_ints vec_add_neighbours(vec_shorts values) {

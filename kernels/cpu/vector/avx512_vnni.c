@@ -1,7 +1,6 @@
 #include "avx512.h"
 
-/* In assembly, because GCC would neither fold the broadcast into it nor keep the rows interleaved.
- */
+/* In assembly, since GCC would neither fold the broadcast in nor keep the rows interleaved. */
 INLINE vec_ints add_byte_products(vec_ints sums, vec_bits codes, const int8_t (*inputs)[4]) {
     __asm__ volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*inputs));
     return sums;

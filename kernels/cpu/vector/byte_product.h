@@ -8,16 +8,22 @@
 
 #include "units.h"
 
+#include <limits.h>
+
 enum {
     BYTE_ROWS = 4,
     BYTES_AHEAD = 256, /* between a prefetch and the read */
-    SIGNED_CODE_BIAS = 128,
 };
+
+/* Of a unit's size to the mean of those around it. Normally distributed inputs seldom reach it. */
+#define OUTLIER_RATIO 1.5F
 
 #ifdef HAS_ADD_BYTE_PRODUCTS
 #define SUMS_IN_16_BITS false
+#define SIGNED_CODE_BIAS 128
 #else
 #define SUMS_IN_16_BITS true
+#define SIGNED_CODE_BIAS 0
 #endif
 
 typedef uint32_t four_sums __attribute__((vector_size(4 * sizeof(uint32_t))));
@@ -46,43 +52,59 @@ INLINE int32_t start_of(four_sums sums, int32_t bias, bool in_16_bits) {
 /* Bits that order as the sizes do, with NaN last. */
 INLINE int32_t size_bits(float value) { return (int32_t)(frk_float_bits(value) & 0x7FFFFFFFU); }
 
-/* The size that becomes 127. Two neighbours times codes of a whole byte fit 16 bits only if their
- * sum is at most 128, which still holds once both are rounded. */
-INLINE float unit_size(const float *in, bool limits_neighbours) {
+INLINE float unit_size(const float *in) {
     int32_t top = size_bits(0x1p-100F); /* whose inverse is finite */
     ROLLED for (int i = 0; i < FRK_UNIT; i++) { top = cpu_max(top, size_bits(in[i])); }
-    if (limits_neighbours) {
-        ROLLED for (int i = 0; i < FRK_UNIT; i += 2) {
-            top = cpu_max(top, size_bits(in[i] + in[i + 1]));
-        }
-    }
     return frk_bits_float((uint32_t)top);
 }
 
-static void quantise(cpu_byte_unit *restrict out, size_t spacing, const float *restrict in,
-                     size_t units, frk_format format) {
+INLINE void round_unit(cpu_byte_unit *restrict out, const float *restrict in, float size,
+                       frk_format format) {
     const float rounder = 0x1.8p23F; /* adding it leaves the nearest integer in the low bits */
     int32_t bias = code_bias(format);
     bool in_16_bits = starts_in_16_bits(format);
-    for (size_t u = 0; u < units; u++, in += FRK_UNIT, out += spacing) {
-        float size = unit_size(in, SUMS_IN_16_BITS && has_signed_codes(format));
-        float inverse = 127.0F / size;
-        union {
-            uint32_t each[FRK_UNIT];
-            four_sums words[UNIT_WORDS];
-        } codes;
-        ROLLED for (int i = 0; i < FRK_UNIT; i++) {
-            codes.each[i] = frk_float_bits(in[i] * inverse + rounder) - frk_float_bits(rounder);
-            out->codes[i] = (int8_t)codes.each[i];
-        }
-        four_sums early = codes.words[0] + codes.words[1] + codes.words[2] + codes.words[3];
-        four_sums late = codes.words[4] + codes.words[5] + codes.words[6] + codes.words[7];
-        four_sums all = early + late;
-        out->scale = isfinite(size) ? size * (1.0F / 127.0F) : NAN;
-        out->total = out->scale * (float)(int32_t)(all[0] + all[1] + all[2] + all[3]);
-        out->starts[0] = start_of(format == FRK_Q6_K ? early : all, bias, in_16_bits);
-        out->starts[1] = start_of(late, bias, in_16_bits);
+    float inverse = 127.0F / size;
+    union {
+        uint32_t each[FRK_UNIT];
+        four_sums words[UNIT_WORDS];
+    } codes;
+    ROLLED for (int i = 0; i < FRK_UNIT; i++) {
+        codes.each[i] = frk_float_bits(in[i] * inverse + rounder) - frk_float_bits(rounder);
+        out->codes[i] = (int8_t)codes.each[i];
     }
+    four_sums early = codes.words[0] + codes.words[1] + codes.words[2] + codes.words[3];
+    four_sums late = codes.words[4] + codes.words[5] + codes.words[6] + codes.words[7];
+    four_sums all = early + late;
+    out->scale = isfinite(size) ? size * (1.0F / 127.0F) : NAN;
+    out->total = out->scale * (float)(int32_t)(all[0] + all[1] + all[2] + all[3]);
+    out->starts[0] = start_of(format == FRK_Q6_K ? early : all, bias, in_16_bits);
+    out->starts[1] = start_of(late, bias, in_16_bits);
+}
+
+/* An outlier's scale leaves few bits for the rest of its unit, so what they lose is rounded as a
+ * second unit. A float's bits are close to its logarithm, and their mean to a geometric mean. */
+static uint32_t quantise(cpu_byte_unit *out, cpu_byte_unit *remainders, size_t spacing,
+                         const float *in, size_t units, frk_format format) {
+    float sizes[sizeof(uint32_t) * CHAR_BIT];
+    int64_t total_bits = 0;
+    for (size_t u = 0; u < units; u++) {
+        sizes[u] = unit_size(in + u * FRK_UNIT);
+        total_bits += size_bits(sizes[u]);
+    }
+    int64_t outlier_bits = size_bits(OUTLIER_RATIO) - size_bits(1.0F);
+    uint32_t refined = 0;
+    for (size_t u = 0; u < units; u++, in += FRK_UNIT, out += spacing) {
+        round_unit(out, in, sizes[u], format);
+        if ((size_bits(sizes[u]) - outlier_bits) * (int64_t)units > total_bits) {
+            float rest[FRK_UNIT];
+            ROLLED for (int i = 0; i < FRK_UNIT; i++) {
+                rest[i] = in[i] - out->scale * (float)out->codes[i];
+            }
+            round_unit(remainders + u * spacing, rest, unit_size(rest), format);
+            refined |= 1U << u;
+        }
+    }
+    return refined;
 }
 
 /* The exact products under one of a unit's scales. The rows take each word in turn, so that none
@@ -111,7 +133,8 @@ INLINE void sum_part(vec_ints *sums, const lane_unit *unit, const cpu_byte_unit 
             uint32_t four;
             memcpy(&four, inputs[r].codes + (size_t)w * sizeof four, sizeof four);
             vec_shorts next = vec_add_wrapping(
-                vec_byte_products(unit->codes[w], (vec_bits){0} + four), recent[r]);
+                vec_byte_products(unit->codes[w], (vec_bits){0} + four, has_signed_codes(format)),
+                recent[r]);
             if ((i + 1) % words_in_16_bits(format) != 0) {
                 recent[r] = (vec_shorts)vec_in_turn((vec_ints)next);
             } else {
@@ -169,11 +192,17 @@ INLINE void add_to_rows(vec *sums, lane_unit unit, const cpu_byte_unit *inputs, 
     ROLLED for (; r < rows; r++) { add_unit(sums + r, &unit, inputs + r, 1, format); }
 }
 
+INLINE const cpu_byte_unit *remainder_of(const cpu_byte_product *product,
+                                         const cpu_byte_unit *input) {
+    return product->remainders + (input - product->inputs);
+}
+
 INLINE void multiply_lanes(const cpu_byte_product *product, lane_rows rows, vec *sums, bool one_row,
                            frk_format format) {
     const int count = units_per_block(format);
     size_t block_bytes = (size_t)frk_packing_of(format).block_bytes;
     const cpu_byte_unit *inputs = product->inputs;
+    const uint64_t *refined_rows = product->refined_rows;
     vec sum = vec_splat(0.0F);
     for (size_t offset = 0; offset < product->weights.stride; offset += block_bytes) {
         lane_block block;
@@ -181,12 +210,20 @@ INLINE void multiply_lanes(const cpu_byte_product *product, lane_rows rows, vec 
         UNROLL for (int j = 0; j < count; j++) {
             next_unit(&rows, j, &block, &units[j], format);
             if (one_row) {
-                add_unit(&sum, &units[j], inputs++, 1, format);
+                add_unit(&sum, &units[j], inputs, 1, format);
+                if (__builtin_expect(*refined_rows++ != 0, false)) {
+                    add_unit(&sum, &units[j], remainder_of(product, inputs), 1, format);
+                }
+                inputs++;
             }
         }
         if (!one_row) {
             ROLLED for (int j = 0; j < count; j++, inputs += product->rows) {
                 add_to_rows(sums, units[j], inputs, product->rows, format);
+                for (uint64_t left = *refined_rows++; left != 0; left &= left - 1) {
+                    int r = __builtin_ctzll(left);
+                    add_unit(sums + r, &units[j], remainder_of(product, inputs + r), 1, format);
+                }
             }
         }
         move_along(&rows, block_bytes);
@@ -216,7 +253,7 @@ static void multiply_outputs(const cpu_byte_product *given, size_t first, size_t
     }
 }
 
-/* With an even spacing, the lanes' streams would often share their sets of the first-level cache. */
+/* With an even spacing, the lanes' streams would often share sets of the first-level cache. */
 static void multiply_bytes(const cpu_byte_product *product) {
     size_t count = (size_t)product->weights.count;
     size_t done = 0;

@@ -53,8 +53,8 @@ INLINE vec_halves vec_low_halves(vec_bits words);
 INLINE void vec_transpose(const lane_rows *rows, size_t offset, vec_bits words[4]);
 /* Each byte, which is below 16, chooses one of the table's. */
 INLINE vec_bits vec_look_up(vec_bits bytes, uint64_t low_table, uint64_t high_table);
-/* Multiplies bytes by signed bytes, and adds neighbours. The sums fit. */
-INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs);
+/* Multiplies bytes by signed bytes above -128, and adds neighbours. */
+INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs, bool codes_may_be_negative);
 INLINE vec_ints vec_add_neighbours(vec_shorts values);
 
 INLINE float vec_sum(vec value) { return vec_sums(value, value, value, value)[0]; }

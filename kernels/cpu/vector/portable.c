@@ -74,11 +74,11 @@ INLINE vec_bits vec_look_up(vec_bits bytes, uint64_t low_table, uint64_t high_ta
     return (vec_bits)vqtbl1q_u8(table, (uint8x16_t)bytes);
 }
 
-INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs) {
-    uint8x16_t left = (uint8x16_t)codes;
+INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs, bool codes_may_be_negative) {
+    (void)codes_may_be_negative;
+    int8x16_t left = (int8x16_t)codes;
     int8x16_t right = (int8x16_t)inputs;
-    return vpaddq_s16((int16x8_t)vmovl_u8(vget_low_u8(left)) * vmovl_s8(vget_low_s8(right)),
-                      (int16x8_t)vmovl_high_u8(left) * vmovl_high_s8(right));
+    return vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
 }
 
 INLINE vec_ints vec_add_neighbours(vec_shorts values) { return vpaddlq_s16(values); }
@@ -92,9 +92,12 @@ INLINE vec_bits vec_look_up(vec_bits bytes, uint64_t low_table, uint64_t high_ta
     return bytes;
 }
 
-INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs) {
-    return ((vec_shorts)codes & 0xFF) * ((vec_shorts)(inputs << 8) >> 8) +
-           ((vec_shorts)(codes >> 8) & 0xFF) * ((vec_shorts)inputs >> 8);
+INLINE vec_shorts low_bytes(vec_bits words) { return (vec_shorts)(words << 8) >> 8; }
+
+INLINE vec_shorts vec_byte_products(vec_bits codes, vec_bits inputs, bool codes_may_be_negative) {
+    (void)codes_may_be_negative;
+    return low_bytes(codes) * low_bytes(inputs) +
+           ((vec_shorts)codes >> 8) * ((vec_shorts)inputs >> 8);
 }
 
 INLINE vec_ints vec_add_neighbours(vec_shorts values) {

@@ -122,9 +122,9 @@ INLINE void read_head(const lane_rows *tile, lane_block *block, frk_format forma
     block->factors[0] = from_low_float16(head[0]);
     block->factors[1] = from_low_float16(head[0] >> 16);
     if (format == FRK_Q4_K || format == FRK_Q5_K) {
-        UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL for (size_t i = 0; i < 2; i++) {
             block->small[2 * i] = head[1 + i] & EACH_BYTE(63);
-            block->small[2 * i + 1] = nibbles(head[3], i) | (head[1 + i] >> 2 & EACH_BYTE(48));
+            block->small[2 * i + 1] = nibbles(head[3], (int)i) | (head[1 + i] >> 2 & EACH_BYTE(48));
         }
     } else {
         block->small[0] = format == FRK_Q5_0 ? head[0] >> 16 | head[1] << 16 : head[1];
@@ -147,7 +147,7 @@ INLINE void read_body(const lane_rows *tile, int j, lane_block *block, frk_forma
             read_words(tile, 128 + 8 * unit, 8, block->high);
         }
         if (j % 4 < 2) {
-            read_words(tile, unit / 4 * 64 + unit % 2 * 32, 8, block->words + j % 2 * 8);
+            read_words(tile, unit / 4 * 64 + unit % 2 * 32, 8, block->words + unit % 2 * 8);
         }
     } else {
         size_t head_bytes = (size_t)frk_packing_of(format).block_bytes % 16;

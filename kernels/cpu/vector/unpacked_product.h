@@ -16,7 +16,7 @@ INLINE void unpack_unit(vec *out, const lane_unit *unit, frk_format format) {
         vec offset = has_offset(format) ? unit->offset : scale * -bias;
         UNROLL for (int byte = 0; byte < 4; byte++) {
             int column = format == FRK_NVFP4 ? w / 2 * 8 + 2 * byte + w % 2 : 4 * w + byte;
-            out[column * BLEND_VECTORS] =
+            out[(size_t)column * BLEND_VECTORS] =
                 has_signed_codes(format)
                     ? signed_byte(unit->codes[w], byte) * scale
                     : vec_multiply_add(unsigned_byte(unit->codes[w], byte), scale, offset);
