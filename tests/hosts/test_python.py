@@ -249,7 +249,7 @@ def test_options_by_position(config_only):
         assert [tiny.generate([5] * 40, 1).cached_tokens for _ in range(2)] == [0, 0]
 
 
-@pytest.mark.parametrize("options", [{}, {"cache_tokens": 2048}, {"memory_fraction": 0.9}])
+@pytest.mark.parametrize("options", [{}, {"cache_tokens": 2048}, {"memory_fraction": 0.25}])
 def test_unused_prefixes_fill_only_a_cache_that_was_asked_for(config_only, options):
     file = config_only / "config.json"
     wide = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256}

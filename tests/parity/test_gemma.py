@@ -266,7 +266,10 @@ ONE_EXPERT = "model.layers.1.experts.7.up_proj.weight"
     [
         ({}, f"missing 1 tensor: {ONE_EXPERT}"),
         ({ONE_EXPERT: torch.ones(40, 88)}, f"{ONE_EXPERT} is stored as F32, but .* as BF16"),
-        ({ONE_EXPERT: torch.ones(88, 40)}, rf"{ONE_EXPERT} has shape \[88, 40\].*\[40, 88\]"),
+        (
+            {ONE_EXPERT: torch.ones(88, 40, dtype=torch.bfloat16)},
+            rf"{ONE_EXPERT} has shape \[88, 40\].*\[40, 88\]",
+        ),
     ],
     ids=["missing", "type", "shape"],
 )

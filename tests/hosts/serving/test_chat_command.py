@@ -49,7 +49,9 @@ def test_failures_are_told(quick, tmp_path):
 
 def test_ctrl_c_stops_only_the_reply(quick):
     ours, theirs = pty.openpty()
-    command = [*COMMAND, quick, "--dummy-weights", "--schema", json.dumps(ENDLESS_SCHEMA)]
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    command = ["env", "--default-signal=INT", *COMMAND, quick, "--dummy-weights"]
+    command += ["--schema", json.dumps(ENDLESS_SCHEMA)]
 
     def read_until(text):
         shown = b""
