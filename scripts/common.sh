@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+unset PYTHONDONTWRITEBYTECODE # uv writes none, and without it vLLM takes minutes to start
 
 step() {
     printf '\n== %s\n' "$*" >&2
@@ -43,8 +44,14 @@ use_python_with() {
     install_packages python3-venv
     step "Installing the Python $1 tools in .venv"
     [[ -x .venv/bin/pip ]] || python3 -m venv .venv
-    "$python" -m pip install --quiet 'pip>=25.1' # the first with --group
-    "$python" -m pip install --quiet --group "$1"
+    "$python" -m pip install --quiet uv
+    .venv/bin/uv pip install --quiet --python "$python" --group "$1"
+}
+
+# Makes pytest run two files at a time, except beside a GPU, most of which a test may take.
+test_in_parallel() {
+    command -v nvidia-smi >/dev/null ||
+        export PYTEST_ADDOPTS="-n 2 --dist loadfile" OMP_NUM_THREADS=1
 }
 
 # Installs packages into an environment of a host's own, FOLDER/NAME, and sets $python to its

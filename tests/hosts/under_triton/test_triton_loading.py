@@ -189,5 +189,7 @@ def test_a_moved_installation_keeps_to_its_own_libraries(
     ]
     from_triton = {symbol for target, symbol in ours if "pytriton" in target}
     assert "TRITONBACKEND_ResponseSend" in from_triton
+    # That is libc's own variable. A program that reads it holds the process's one copy.
+    from_triton.discard("__libc_single_threaded")
     assert {symbol for symbol in from_triton if not symbol.startswith("TRITON")} == set()
     assert not [symbol for _, symbol in ours if symbol.startswith(("ffi_", "json_"))]
