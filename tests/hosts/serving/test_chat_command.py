@@ -7,6 +7,8 @@ import select
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 from server_process import ENDLESS_SCHEMA, GREEDY
 
@@ -47,6 +49,14 @@ def test_failures_are_told(quick, tmp_path):
     assert "no default chat template" in chat(tmp_path, "--dummy-weights", stdin=b"", status=1)
 
 
+def wait_until_asleep(process):
+    """Python's readline misses a signal that comes between its echo and its wait for a key."""
+    deadline = time.monotonic() + 60
+    while "State:\tS" not in Path(f"/proc/{process.pid}/status").read_text():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def test_ctrl_c_stops_only_the_reply(quick):
     ours, theirs = pty.openpty()
     # A shell's background job ignores SIGINT, and its children would inherit that.
@@ -64,6 +74,7 @@ def test_ctrl_c_stops_only_the_reply(quick):
             read_until(b"> ")
             os.write(ours, b"half")
             read_until(b"half")
+            wait_until_asleep(process)
             process.send_signal(signal.SIGINT)
             read_until(b"> ")
             for line in (b"one\n", b"/clear\ntwo\n"):
