@@ -292,6 +292,7 @@ fr_status graph_build(graph *g, const architecture *builder, fr_error *error) {
     FR_TRY(builder_start(g, error));
     builder->build(&g->handle, builder->data);
     check_complete(g);
+    g->own_node_count = (int32_t)g->nodes.count;
     g->embeds |= !g->logits;
     g->sealed = true;
     return graph_status(g, error);

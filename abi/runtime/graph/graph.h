@@ -239,6 +239,7 @@ typedef struct graph {
     json_object *weights_by_name;
 
     ARRAY(node) nodes;
+    int32_t own_node_count; /* the first ones, which the architecture made */
     int32_t context;
     int32_t vocabulary;
     node_id logits; /* or the embedding */

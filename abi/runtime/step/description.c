@@ -161,6 +161,23 @@ static void report_operation(report *out, const frk_op *op, const node *origin) 
     report_close(out);
 }
 
+/* The architecture's alone: a pooler's or a drafter's have no row for each token. */
+static void report_values(report *out, const graph *g) {
+    report_open_list(out, "values");
+    json_object_iter named;
+    json_object_object_foreachC(g->values_by_name, named) {
+        node_id id = json_object_get_int(named.val);
+        if (id < g->own_node_count) {
+            report_open_map(out, NULL);
+            report_string(out, "name", named.key);
+            report_integer(out, "width", graph_node(g, id)->width);
+            report_integer(out, "order", id);
+            report_close(out);
+        }
+    }
+    report_close(out);
+}
+
 static void report_program(report *out, const fr_model *model) {
     const graph *g = &model->graph;
     report_open_list(out, "cache_groups");
@@ -265,6 +282,7 @@ fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_er
     report_rewriter(&out, &model->rewriter);
     report_refused_tokens(&out, &model->graph);
     report_program(&out, model);
+    report_values(&out, &model->graph);
     report_drafter(&out, model);
     report_adapters(&out, model);
     report_warnings(&out, model);

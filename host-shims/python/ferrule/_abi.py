@@ -347,6 +347,7 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fr_step_sample": (_handle, c_void_p, c_uint32),
     "fr_step_draft": (_handle, POINTER(fr_batch), c_void_p, c_uint32),
     "fr_step_read_logits": (_handle, c_int32, c_int32, c_void_p),
+    "fr_step_read_tap": (_handle, c_int32, c_void_p),
     "fr_step_read_draft_logits": (_handle, c_int32, c_void_p),
     "fr_step_wait": (_handle, POINTER(fr_step_result)),
     "fr_cache_copy_blocks": (_handle, c_int32, _ids, _ids, c_int32),

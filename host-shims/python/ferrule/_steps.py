@@ -115,10 +115,10 @@ def _close(model: c_void_p) -> None:
 class OpenModel:
     """A model whose weights are not loaded. One thread at a time may use it."""
 
-    def __init__(self, folder: str, options: Mapping[str, object]) -> None:
+    def __init__(self, folder: str, options: Mapping[str, object], plugins: object = ()) -> None:
         self.folder = folder
         self._handle = c_void_p()
-        open_model(os.fsencode(folder), (), options, self._handle)
+        open_model(os.fsencode(folder), plugins, options, self._handle)
         when_collected(self, _close, self._handle)
 
     def close(self) -> None:
@@ -156,8 +156,8 @@ class OpenModel:
 class StepModel(OpenModel):
     """A loaded model with no engine."""
 
-    def __init__(self, folder: str, options: Mapping[str, object]) -> None:
-        super().__init__(folder, options)
+    def __init__(self, folder: str, options: Mapping[str, object], plugins: object = ()) -> None:
+        super().__init__(folder, options, plugins)
         self._arena_count = 0
         self._batch = fr_batch()
         self._numbers = array("i")  # that the batch points into
@@ -279,6 +279,10 @@ class StepModel(OpenModel):
     def read_logits(self, step: c_void_p, rows: int, destination: int) -> None:
         """Waits, and copies the first rows to that address as float32."""
         call("fr_step_read_logits", step, 0, rows, destination)
+
+    def read_tap(self, step: c_void_p, index: int, destination: int) -> None:
+        """Waits, and copies a row for each token to that address as float32."""
+        call("fr_step_read_tap", step, index, destination)
 
     def wait(self, step: c_void_p) -> fr_step_result:
         """The result holds until the next wait, or the step's release."""
