@@ -9,6 +9,7 @@ set(FERRULE_CUDA_ARCHITECTURES "80;90" CACHE STRING "The GPU generations to comp
 set(FERRULE_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined")
 
 include(cmake/Conventions.cmake)
+include(cmake/FerrulePlugin.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 

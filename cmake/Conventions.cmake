@@ -14,6 +14,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(FERRULE_PLUGIN_FOLDER lib/ferrule/plugins)
+set(FERRULE_STARTER_FOLDER ferrule/starter) # in lib
 set(FERRULE_TRITON_FOLDER ferrule/triton-backends) # in lib
 
 add_compile_definitions(_GNU_SOURCE FERRULE_VERSION="${PROJECT_VERSION}")
@@ -31,25 +32,3 @@ if(FERRULE_SANITIZE)
     add_link_options(-fsanitize=${FERRULE_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
-
-# Makes a shared library export only the symbols that match a pattern, so that nothing linked into
-# it can capture, or be captured by, a symbol of the host process. Its calls to its own exports stay
-# within it too, although the host may hold another release with the same names.
-function(ferrule_export_only target pattern)
-    set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.version)
-    file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${pattern}; local: *; };\n")
-    target_link_options(${target} PRIVATE
-        LINKER:--version-script=${script} LINKER:--exclude-libs,ALL LINKER:-Bsymbolic
-        LINKER:-z,nodelete)
-    if(NOT FERRULE_SANITIZE)
-        target_link_options(${target} PRIVATE LINKER:-z,defs)
-    endif()
-endfunction()
-
-# Builds NAME.so against the public headers alone.
-function(ferrule_add_plugin name)
-    add_library(${name} MODULE ${ARGN})
-    set_target_properties(${name} PROPERTIES PREFIX "")
-    target_link_libraries(${name} PRIVATE Ferrule::headers m)
-    ferrule_export_only(${name} fr_plugin_entry)
-endfunction()

@@ -48,6 +48,7 @@ extern const command compose_command;
 extern const command download_command;
 extern const command embed_command;
 extern const command inspect_command;
+extern const command new_command;
 extern const command path_command;
 extern const command plugins_command;
 extern const command run_command;

@@ -11,8 +11,10 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &run_command,     &embed_command,    &inspect_command, &validate_command, &bench_command,
-    &compose_command, &download_command, &plugins_command, &path_command,     NULL,
+    &run_command,      &embed_command, &inspect_command,
+    &validate_command, &bench_command, &compose_command,
+    &download_command, &new_command,   &plugins_command,
+    &path_command,     NULL,
 };
 
 /* The Python package installs a program ferrule-NAME for each of these. */

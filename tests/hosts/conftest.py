@@ -64,6 +64,14 @@ def cli(build_dir):
     return Command(build_dir / "bin" / "ferrule")
 
 
+@pytest.fixture(scope="session")
+def prefix(build_dir, tmp_path_factory):
+    """An installation that was moved."""
+    folder = tmp_path_factory.mktemp("install")
+    subprocess.check_output(["cmake", "--install", build_dir, "--prefix", folder / "first"])
+    return (folder / "first").rename(folder / "moved")
+
+
 @pytest.fixture
 def config_only(tmp_path):
     """A folder with the config of a tiny model, and no weights or tokenizer."""

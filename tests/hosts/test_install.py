@@ -18,24 +18,11 @@ def output(*command, **options):
     return subprocess.check_output(command, text=True, **options)
 
 
-@pytest.fixture(scope="module")
-def prefix(build_dir, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("install")
-    output("cmake", "--install", build_dir, "--prefix", folder / "first")
-    return (folder / "first").rename(folder / "moved")
-
-
 def test_the_command_finds_its_own_files(prefix):
     for name in ("include", "lib", "plugins", "triton-backends"):
         folder = Path(output(prefix / "bin" / "ferrule", "path", name).rstrip("\n"))
         assert folder.is_relative_to(prefix)
         assert any(folder.iterdir())
-
-
-def test_find_package(prefix, smollm2, tmp_path):
-    output("cmake", "-S", EXAMPLES, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
-    output("cmake", "--build", tmp_path)
-    assert output(tmp_path / "generate", smollm2, PROMPT).startswith(" Paris")
 
 
 def test_pkg_config(prefix, tmp_path):

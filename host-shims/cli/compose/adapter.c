@@ -1,7 +1,7 @@
 #include "compose/adapter.h"
 
-#include "compose/input.h"
 #include "hub/files.h"
+#include "input.h"
 #include "terminal.h"
 
 #include <ferrule/ext/transform.h>

@@ -1,8 +1,8 @@
 #include "compose/base.h"
 
-#include "compose/input.h"
 #include "hub/files.h"
 #include "hub/hub.h"
+#include "input.h"
 
 #include <ferrule/kit/error.h>
 #include <string.h>

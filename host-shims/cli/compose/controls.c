@@ -1,5 +1,5 @@
 #include "compose/composition.h"
-#include "compose/input.h"
+#include "input.h"
 #include "terminal.h"
 
 #include <ferrule/kit/error.h>

@@ -1,6 +1,6 @@
 #include "compose/layout.h"
 
-#include "compose/input.h"
+#include "input.h"
 #include "terminal.h"
 
 #include <ferrule/kit/error.h>

@@ -1,6 +1,6 @@
 #include "compose/composition.h"
-#include "compose/input.h"
 #include "hub/files.h"
+#include "input.h"
 #include "terminal.h"
 
 #include <ferrule/kit/error.h>

@@ -1,6 +1,6 @@
 /* The base's template is kept whole. Ours edits the messages before it, and its text after it. */
 #include "compose/composition.h"
-#include "compose/input.h"
+#include "input.h"
 #include "terminal.h"
 
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #define FERRULE_CLI_COMPOSE_TOKENS_H
 
 #include "compose/base.h"
-#include "compose/output.h"
+#include "output.h"
 
 /* Starts from zeroes. */
 typedef struct token_set {

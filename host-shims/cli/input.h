@@ -1,6 +1,6 @@
-/* Reading the small files of a base model or an adapter. */
-#ifndef FERRULE_CLI_COMPOSE_INPUT_H
-#define FERRULE_CLI_COMPOSE_INPUT_H
+/* Reading small files, such as the configs of a model or an adapter. */
+#ifndef FERRULE_CLI_INPUT_H
+#define FERRULE_CLI_INPUT_H
 
 #include "tree.h"
 

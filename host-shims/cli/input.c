@@ -1,4 +1,4 @@
-#include "compose/input.h"
+#include "input.h"
 
 #include "hub/files.h"
 #include "terminal.h"

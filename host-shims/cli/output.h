@@ -1,6 +1,6 @@
 /* A folder that appears whole or not at all. */
-#ifndef FERRULE_CLI_COMPOSE_OUTPUT_H
-#define FERRULE_CLI_COMPOSE_OUTPUT_H
+#ifndef FERRULE_CLI_OUTPUT_H
+#define FERRULE_CLI_OUTPUT_H
 
 #include "tree.h"
 

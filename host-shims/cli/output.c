@@ -1,7 +1,7 @@
-#include "compose/output.h"
+#include "output.h"
 
-#include "compose/input.h"
 #include "hub/files.h"
+#include "input.h"
 #include "terminal.h"
 
 #include <errno.h>
