@@ -4,6 +4,8 @@ import copy
 import json
 import math
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -50,6 +52,11 @@ def test_a_dump_has_the_values_in_order(folder, reference, device):
     expected = [*result.hidden_states[1:], result.logits]
     for ours, theirs in zip(values.values(), expected, strict=True):
         oracle.assert_float32_parity(ours, theirs[0].numpy())
+
+
+def test_a_dump_needs_no_torch(folder):
+    code = f"import ferrule, sys; ferrule.dump('{folder}', [1]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("length", [1, 6, 16, 17])

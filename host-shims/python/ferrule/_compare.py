@@ -15,7 +15,7 @@ from ferrule._errors import Error
 from ferrule._reference import Reference
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """`errors` has max|ours - theirs| / max|theirs| for each value, in the order of the pass.
 
@@ -33,7 +33,7 @@ class Comparison:
     def __bool__(self) -> bool:
         return self.first_wrong is None
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         names = list(self.errors)
         if self.first_wrong is None:
             worst = max(names, key=self.errors.__getitem__)
