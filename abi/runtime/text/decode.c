@@ -9,6 +9,8 @@ struct fr_detokenizer {
     const fr_tokenizer *tokenizer;
     bool keep_special;
     bool keep_malformed;
+    size_t token_bytes;   /* so far */
+    size_t decoded_bytes; /* that have left a step */
     match_memory matches;
     text_buffer text;
     fr_error *error; /* of the call in progress */
@@ -27,7 +29,10 @@ static fr_status decode_from(fr_detokenizer *self, size_t index, decode_event ev
 }
 
 fr_status decoder_emit(decoder *from, decode_event event, span text) {
-    return decode_from(from->owner, (size_t)(from - from->owner->stages) + 1, event, text);
+    fr_detokenizer *self = from->owner;
+    self->decoded_bytes += text.size;
+    FR_TRY(pipeline_check_growth(self->decoded_bytes, self->token_bytes, self->error));
+    return decode_from(self, (size_t)(from - self->stages) + 1, event, text);
 }
 
 fr_status decoder_emit_malformed(decoder *from, decode_event event, span bytes) {
@@ -55,6 +60,7 @@ static fr_status feed_id(fr_detokenizer *self, int32_t id) {
     if (!token_text(tokenizer, id, &text) || (!self->keep_special && is_special(tokenizer, text))) {
         return FR_OK;
     }
+    self->token_bytes += text.size + 1;
     return decode_from(self, 0, DECODE_TOKEN, text);
 }
 

@@ -10,6 +10,8 @@ typedef struct encoder {
     const fr_tokenizer *tokenizer;
     const encode_settings *settings;
     size_t enough_ids; /* with more than these in the list, the rest of the text does not matter */
+    size_t text_bytes;
+    size_t split_bytes; /* that have left a pre-tokenizer */
     match_memory matches;
     piece_buffer lowered;
     step_work normalizing;
@@ -31,7 +33,10 @@ static fr_status pre_tokenize_from(encoder *job, size_t index, piece in) {
 }
 
 fr_status splitter_emit(splitter *from, piece part) {
-    return pre_tokenize_from(from->encoder, (size_t)(from - from->encoder->splitters) + 1, part);
+    encoder *job = from->encoder;
+    job->split_bytes += part.text.size;
+    FR_TRY(pipeline_check_growth(job->split_bytes, job->text_bytes, job->out.error));
+    return pre_tokenize_from(job, (size_t)(from - job->splitters) + 1, part);
 }
 
 static fr_status add_ids(encoder *job, const int32_t *ids, size_t count) {
@@ -68,6 +73,7 @@ static fr_status encode_at_most(encoder *job, span text, size_t room, bool *was_
     size_t first = ids->count;
     bool cut_left = job->settings->cut_left;
     job->enough_ids = cut_left || room > SIZE_MAX - first ? SIZE_MAX : first + room;
+    job->text_bytes = text.size;
     piece whole = {text};
     if (text.size > 0) {
         utf8_next(text, &whole.lead);

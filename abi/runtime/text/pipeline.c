@@ -33,7 +33,7 @@ static const text_step_type *const step_types[] = {
 };
 
 /* Pre-tokenizers and decoders call the next step, so a pipeline's length is a depth of stack. */
-enum { MAX_STEPS = 64 };
+enum { MAX_STEPS = 64, MAX_GROWTH = 256, SPARE_BYTES = 1 << 16 };
 
 static const struct {
     const char *name;
@@ -138,13 +138,22 @@ void pipeline_release(pipeline *steps) {
     free(steps->items);
 }
 
+fr_status pipeline_check_growth(size_t bytes, size_t original_bytes, fr_error *error) {
+    return bytes <= SPARE_BYTES || (bytes - SPARE_BYTES) / MAX_GROWTH <= original_bytes
+               ? FR_OK
+               : FR_FAIL(error, FR_UNSUPPORTED,
+                         "the tokenizer's steps make this text over %d times as long", MAX_GROWTH);
+}
+
 fr_status pipeline_normalize(const pipeline *steps, piece in, step_work *work, piece *out) {
+    size_t original_bytes = in.text.size;
     for (size_t i = 0; i < steps->count && in.text.size > 0; i++) {
         const text_step *step = &steps->items[i];
         piece_buffer *result = &work->scratch[i % 2];
         result->text.count = result->lead = 0;
         FR_TRY(step->type->normalize(step->settings, in, result, work->matches, work->error));
         in = buffer_piece(result);
+        FR_TRY(pipeline_check_growth(in.text.size, original_bytes, work->error));
     }
     *out = in;
     return FR_OK;

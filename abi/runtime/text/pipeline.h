@@ -132,6 +132,10 @@ typedef enum step_role { ROLE_NORMALIZER, ROLE_PRE_TOKENIZER, ROLE_DECODER } ste
 fr_status pipeline_read(json_object *description, step_role role, pipeline *steps, fr_error *error);
 void pipeline_release(pipeline *steps);
 
+/* Steps that each lengthen a text multiply, so a few could fill any memory. This fails if `bytes`
+ * are far more than any real pipeline makes of `original_bytes`. */
+fr_status pipeline_check_growth(size_t bytes, size_t original_bytes, fr_error *error);
+
 /* Runs normalizers over a piece. The result lives until the work is next used. */
 fr_status pipeline_normalize(const pipeline *steps, piece in, step_work *work, piece *out);
 

@@ -15,6 +15,7 @@ static fr_status write_segment(void *context, size_t start, size_t end, bool is_
     if (!is_match) {
         return piece_append(job->out, piece_between(job->in, start, end), job->error);
     }
+    FR_TRY(pipeline_check_growth(job->out->text.count, job->in.text.size, job->error));
     /* The content stems from the last character that it replaces. */
     bool leads = job->in.lead > 0 && end <= job->in.lead;
     return piece_append(job->out, (piece){job->content, leads ? job->content.size : 0}, job->error);

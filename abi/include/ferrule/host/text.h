@@ -28,8 +28,8 @@ enum {
 
 /* [any] Returns the ids as int32_t. The text may hold NUL, and is never truncated or padded.
  * Errors: FR_INVALID_ARGUMENT if it is not UTF-8, or for an unknown flag; FR_UNSUPPORTED if the
- * file's regex gives up on it; FR_BAD_FILE if it needs an unk_token
- * that the vocabulary lacks. */
+ * file's regex gives up on it, or its steps lengthen it past the limit; FR_BAD_FILE if it needs an
+ * unk_token that the vocabulary lacks. */
 FR_API fr_status fr_tokenizer_encode(const fr_tokenizer *tokenizer, const char *text, uint64_t size,
                                      uint32_t flags, fr_buffer *ids, fr_error *error);
 
