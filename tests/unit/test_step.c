@@ -126,6 +126,29 @@ static void a_bad_batch_is_refused_and_changes_nothing(void **state) {
     step_host_batch(host, 0, 1, 1);
     host->start = STEP_COLUMNS;
     assert_refused(host, "needs 129 columns");
+    const int32_t bad_starts[] = {-1, INT32_MIN, TINY_CONTEXT, INT32_MAX};
+    for (size_t i = 0; i < sizeof bad_starts / sizeof bad_starts[0]; i++) {
+        step_host_batch(host, 0, 1, 1);
+        host->start = bad_starts[i];
+        assert_refused(host, bad_starts[i] < 0 ? "has start -" : "over the context");
+    }
+    step_host_batch(host, 0, 0, 0);
+    assert_refused(host, "0 tokens");
+    step_host_batch(host, 0, -1, -1);
+    assert_refused(host, "-1 tokens");
+    step_host_batch(host, 0, 1, -1);
+    assert_refused(host, "-1 outputs");
+    step_host_batch(host, 0, 1, 1)->table_rows = (const int32_t[]){-1};
+    assert_refused(host, "in row -1");
+    step_host_batch(host, 0, 1, 1)->table_widths = (const int32_t[]){STEP_COLUMNS, -1};
+    assert_refused(host, "group 1's block table, which has -1");
+    step_host_batch(host, 0, 1, 1);
+    host->table_pointers[1] = NULL;
+    assert_refused(host, "group 1's block table, which has 0");
+    step_host_batch(host, 0, 1, 1)->block_tables = NULL;
+    assert_refused(host, "lacks its");
+    step_host_batch(host, 0, 1, 1)->sequence_count = INT32_MAX;
+    assert_refused(host, "max_sequences");
     step_host_batch(host, 0, 1, 1)->sequence_count = 0;
     assert_refused(host, "0 sequences");
     step_host_batch(host, 0, 1, 1)->struct_size = 0;

@@ -2,6 +2,7 @@
 #include "embedder/feed.h"
 #include "embedder/packer.h"
 #include "support/boundary.h"
+#include "support/numbers.h"
 
 #include <stdlib.h>
 
@@ -67,7 +68,10 @@ void fr_embedder_destroy(fr_embedder *embedder) {
     }
 }
 
-static void deliver(const job *work, int32_t text, const float *embedding) {
+static fr_status deliver(const job *work, int32_t text, const float *embedding, fr_error *error) {
+    if (numbers_find_nan(embedding, work->width) < work->width) {
+        return FR_FAIL(error, FR_NUMERIC_ERROR, "text %d: its embedding holds a NaN", text);
+    }
     float *vector = work->request.vectors + (size_t)text * work->dimensions;
     memcpy(vector, embedding, work->dimensions * sizeof *vector);
     if (work->renormalises) {
@@ -80,13 +84,15 @@ static void deliver(const job *work, int32_t text, const float *embedding) {
             vector[i] = (float)((double)vector[i] / length);
         }
     }
+    return FR_OK;
 }
 
 static fr_status land(const job *work, flight *arriving, fr_error *error) {
     fr_step_result result = {FR_SIZED(fr_step_result)};
     fr_status status = arriving->step ? fr_step_wait(arriving->step, &result, error) : FR_OK;
     for (int32_t row = 0; status == FR_OK && row < result.row_count; row++) {
-        deliver(work, arriving->texts.items[row], result.embeddings + (size_t)row * work->width);
+        status = deliver(work, arriving->texts.items[row],
+                         result.embeddings + (size_t)row * work->width, error);
     }
     fr_step_release(arriving->step);
     arriving->step = NULL;

@@ -1,6 +1,7 @@
 #include "engine/loop.h"
 
 #include "engine/reply.h"
+#include "support/numbers.h"
 #include "support/thread.h"
 
 #include <ferrule/kit/error.h>
@@ -46,19 +47,29 @@ static int32_t verified_end(const batch_entry *entry, const fr_step_result *resu
 
 static void copy_logits(fr_engine *engine, engine_batch *batch, const batch_entry *entry,
                         int32_t end) {
-    const engine_request *request = entry->request;
+    engine_request *request = entry->request;
     int32_t first =
         entry->first_output > request->logits_start ? entry->first_output : request->logits_start;
     end = end < request->logits_end ? end : request->logits_end;
     if (first >= end || request_finished(request)) {
         return;
     }
-    size_t skipped = (size_t)(first - request->logits_start) * (size_t)engine->settings.vocabulary;
+    size_t width = (size_t)engine->settings.vocabulary;
+    size_t count = (size_t)(end - first) * width;
+    float *to = request->logits + (size_t)(first - request->logits_start) * width;
     engine->copying_logits = request;
     pthread_mutex_unlock(&engine->lock);
     fr_step_read_logits(batch->step, entry->first_row + first - entry->first_output, end - first,
-                        request->logits + skipped, &batch->error);
+                        to, &batch->error);
+    size_t nan = has_failed(batch) ? count : numbers_find_nan(to, count);
     pthread_mutex_lock(&engine->lock);
+    if (nan < count && !request_finished(request)) {
+        fr_error error;
+        (void)FR_FAIL(&error, FR_NUMERIC_ERROR, "the logits at position %zu hold a NaN",
+                      (size_t)first + nan / width);
+        reply_fail(request, &error);
+        engine_settle(engine, request);
+    }
     engine->copying_logits = NULL;
     pthread_cond_broadcast(&engine->news);
 }

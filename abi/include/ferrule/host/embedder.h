@@ -37,7 +37,8 @@ typedef struct fr_embed_request {
 /* [owner] Returns when all are done. Up to "threads" threads tokenise the later texts while the
  * device runs the earlier ones. A failure leaves the results undefined.
  * Errors: as fr_model_tokenizer and fr_step_forward; FR_INVALID_ARGUMENT for a text that is not
- * UTF-8, an unknown prompt name or too many dimensions; FR_UNSUPPORTED for a refused token. */
+ * UTF-8, an unknown prompt name or too many dimensions; FR_UNSUPPORTED for a refused token;
+ * FR_NUMERIC_ERROR for a vector that holds a NaN. */
 FR_API fr_status fr_embedder_run(fr_embedder *embedder, const fr_embed_request *request,
                                  fr_error *error);
 
