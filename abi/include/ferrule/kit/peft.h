@@ -12,6 +12,7 @@
 #ifndef FERRULE_KIT_PEFT_H
 #define FERRULE_KIT_PEFT_H
 
+#include <errno.h>
 #include <ferrule/kit/error.h>
 #include <ferrule/plugin/graph_api.h>
 #include <math.h>
@@ -249,13 +250,19 @@ static inline fr_status fr_peft_key_matches(const char *key, const char *module,
     regex_t compiled;
     int32_t good = length <= FR_PEFT_MAX_PATTERN && fr_peft_translate(key, posix);
     memcpy(posix + strlen(posix), ")$", 3);
-    if (!good || regcomp(&compiled, posix, REG_EXTENDED | REG_NOSUB) != 0) {
-        return FR_FAIL(error, FR_UNSUPPORTED,
-                       "the pattern \"%s\" is not supported: list the modules' names instead", key);
+    errno = 0; /* regexec reports a lack of memory as no match */
+    good = good && regcomp(&compiled, posix, REG_EXTENDED | REG_NOSUB) == 0;
+    if (good) {
+        *matches = regexec(&compiled, module, 0, NULL, 0) == 0;
+        regfree(&compiled);
     }
-    *matches = regexec(&compiled, module, 0, NULL, 0) == 0;
-    regfree(&compiled);
-    return FR_OK;
+    if (errno == ENOMEM) {
+        return FR_FAIL_MEMORY(error);
+    }
+    return good ? FR_OK
+                : FR_FAIL(error, FR_UNSUPPORTED,
+                          "the pattern \"%s\" is not supported: list the modules' names instead",
+                          key);
 }
 
 enum { FR_PEFT_WHOLE = -1, FR_PEFT_MAX_MODULE = 512 };
