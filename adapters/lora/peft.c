@@ -2,6 +2,7 @@
 
 #include <ferrule/kit/peft.h>
 #include <ferrule/plugin.h>
+#include <stdbool.h>
 #include <stdlib.h>
 
 #define PREFIX "base_model.model"
@@ -59,28 +60,70 @@ static void check_module(fr_graph *g, const char *module) {
     }
 }
 
-/* Writes the path of the setting that applies to a module: the first of the patterns that matches
- * it, or else the general one. */
-static void find_setting(fr_graph *g, const char *module, const char *patterns, const char *general,
-                         char path[2 * FR_PEFT_MAX_PATTERN]) {
+/* A setting that may differ between modules, by the keys of a map. */
+typedef struct setting {
+    const char *general;
+    const char *map;
+    int32_t count;
+    struct pattern {
+        const char *key;
+        size_t plain_length; /* 0 for a regular expression */
+    } * patterns;
+} setting;
+
+static setting read_setting(fr_graph *g, const char *general, const char *map) {
+    setting result = {general, map};
+    int32_t count =
+        fr_config_has(g, map) && fr_config_key(g, map, 0) ? fr_config_length(g, map) : 0;
+    result.patterns = calloc((size_t)count + 1, sizeof *result.patterns);
+    if (!result.patterns) {
+        fr_refuse(g, FR_OUT_OF_MEMORY, "out of host memory");
+    }
+    for (; result.patterns && result.count < count; result.count++) {
+        const char *key = fr_config_key(g, map, result.count);
+        size_t length = strspn(key, FR_PEFT_WORD ".");
+        result.patterns[result.count] = (struct pattern){key, key[length] ? 0 : length};
+    }
+    return result;
+}
+
+/* A config can have a plain key for each module, so most pairs have to be told apart at a glance.
+ */
+static bool may_match(struct pattern pattern, const char *module, size_t length) {
+    for (size_t back = 1; back <= pattern.plain_length; back++) {
+        char wanted = pattern.key[pattern.plain_length - back];
+        if (back > length || (wanted != '.' && wanted != module[length - back])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Writes the path of the value that applies to a module: that of the first pattern that matches it,
+ * or else the general one. */
+static void find_value(fr_graph *g, const char *module, const setting *from,
+                       char path[2 * FR_PEFT_MAX_PATTERN]) {
+    size_t length = strlen(module);
     const char *key = NULL;
     int32_t matches = 0;
-    for (int32_t i = 0;
-         !matches && fr_config_has(g, patterns) && (key = fr_config_key(g, patterns, i)); i++) {
+    for (int32_t i = 0; !matches && i < from->count; i++) {
         fr_error cause;
-        if (fr_peft_key_matches(key, module, &matches, &cause) != FR_OK) {
+        key = from->patterns[i].key;
+        if (may_match(from->patterns[i], module, length) &&
+            fr_peft_key_matches(key, module, &matches, &cause) != FR_OK) {
             refuse_config(g, &cause);
         }
     }
-    (void)snprintf(path, 2 * (size_t)FR_PEFT_MAX_PATTERN, "%s%s%s", matches ? patterns : general,
-                   matches ? "." : "", matches ? key : "");
+    (void)snprintf(path, 2 * (size_t)FR_PEFT_MAX_PATTERN, "%s%s%s",
+                   matches ? from->map : from->general, matches ? "." : "", matches ? key : "");
 }
 
-static void attach_to(fr_graph *g, const fr_transform_target *target, const fr_product *product) {
+static void attach_to(fr_graph *g, const fr_transform_target *target, const fr_product *product,
+                      const setting *ranks, const setting *alphas) {
     char path[2 * FR_PEFT_MAX_PATTERN];
-    find_setting(g, product->name, "rank_pattern", "r", path);
+    find_value(g, product->name, ranks, path);
     int32_t rank = fr_config_size_or(g, path, FR_PEFT_DEFAULT);
-    find_setting(g, product->name, "alpha_pattern", "lora_alpha", path);
+    find_value(g, product->name, alphas, path);
     double alpha = fr_config_real_or(g, path, FR_PEFT_DEFAULT);
     fr_delta delta = {FR_SIZED(fr_delta), product->site, 1, .rank = rank};
     delta.scale = (float)fr_peft_scale(alpha, rank, fr_config_bool_or(g, "use_rslora", 0));
@@ -112,14 +155,18 @@ static void read_invocation(fr_graph *g, const fr_transform_target *target) {
 void attach_peft(fr_graph *g, const fr_transform_target *target) {
     check_options(g);
     read_invocation(g, target);
+    setting ranks = read_setting(g, "r", "rank_pattern");
+    setting alphas = read_setting(g, "lora_alpha", "alpha_pattern");
     for (int32_t i = 0; i < target->product_count && fr_ok(g); i++) {
         fr_enter(g, PREFIX ".%s", target->products[i].name);
         if (fr_has_weight(g, "lora_A.weight") || fr_has_weight(g, "lora_B.weight")) {
             check_module(g, target->products[i].name);
-            attach_to(g, target, &target->products[i]);
+            attach_to(g, target, &target->products[i], &ranks, &alphas);
         }
         fr_leave(g);
     }
+    free(ranks.patterns);
+    free(alphas.patterns);
     /* What the model leaves out, such as a vision tower, cannot change its result. */
     for (const char *const *unused = target->ignored; *unused; unused++) {
         char pattern[2 * FR_MAX_NAME];

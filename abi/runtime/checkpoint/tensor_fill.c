@@ -314,7 +314,7 @@ fr_status tensor_fill(tensor_filler *filler, const tensor *each, fr_error *error
 fr_status tensor_table_expand(const tensor_table *table, size_t weight, device on,
                               fr_error *error) {
     const tensor *source = &table->tensors.items[weight];
-    for (size_t i = 0; frk_is_packed(source->type) && i < table->tensors.count; i++) {
+    for (size_t i = 0; source->is_expanded && i < table->tensors.count; i++) {
         const tensor *each = &table->tensors.items[i];
         if (each->expands == weight + 1) {
             frk_conversion job = {each->data,

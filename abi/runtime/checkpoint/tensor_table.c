@@ -177,6 +177,7 @@ static bool match_row_of_codes(tensor_table *table, size_t index) {
         const tensor *source = &table->tensors.items[i];
         if (frk_is_in_planes(source->type) && strcmp(source->name, row->name) == 0) {
             row->expands = i + 1;
+            table->tensors.items[i].is_expanded = true;
         }
     }
     return row->expands;

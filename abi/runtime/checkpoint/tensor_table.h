@@ -58,6 +58,7 @@ typedef struct tensor {
     bool *zero_rows;     /* of a delta's factor: which rows arrived as all zeroes. Otherwise NULL */
     bool is_quantisable; /* by the host's option */
     size_t expands;      /* 1 + the packed weight whose device copy this is derived from, or 0 */
+    bool is_expanded;    /* another does so from this one */
     weight_scales scales;
 
     frk_format stored_type;

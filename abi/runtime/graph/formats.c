@@ -80,7 +80,8 @@ static fr_status quantise(graph *g, frk_format format, name_list *left_plain, fr
 
 /* Latent attention multiplies by its expansion from both sides, so it takes a plain copy. */
 static fr_status expand(graph *g, node_id matrix, fr_error *error) {
-    const tensor *packed = graph_tensor(g, matrix);
+    tensor *packed = &g->table->tensors.items[graph_node(g, matrix)->tensor];
+    packed->is_expanded = true;
     tensor copy = {strdup(packed->name),
                    TENSOR_DERIVED,
                    packed->rows,

@@ -16,6 +16,7 @@ typedef struct model_lifecycle {
     bool is_prepared;
     weight_names names;
     missing_rows missing;
+    ARRAY(const tensor *) derived; /* sorted by the name of their weight */
     /* Its weight region has a place for each mapped weight, which takes no memory until the weight
      * changes and so has to leave its file. */
     tensor_table unmapped;

@@ -9,11 +9,42 @@
 
 enum { UNMAPPED_ALIGNMENT = 256 };
 
+static int by_name(const void *one, const void *other) {
+    return strcmp((*(const tensor *const *)one)->name, (*(const tensor *const *)other)->name);
+}
+
+static fr_status list_derived(model_lifecycle *life, const tensor_table *table, fr_error *error) {
+    for (size_t i = 0; i < table->tensors.count; i++) {
+        const tensor *each = &table->tensors.items[i];
+        if (each->kind == TENSOR_DERIVED && !each->expands && !ARRAY_PUSH(&life->derived, each)) {
+            return FR_FAIL_MEMORY(error);
+        }
+    }
+    if (life->derived.count > 1) {
+        qsort((void *)life->derived.items, life->derived.count, sizeof(tensor *), by_name);
+    }
+    return FR_OK;
+}
+
+static size_t first_derived_from(const model_lifecycle *life, const tensor *weight) {
+    size_t first = 0;
+    for (size_t end = life->derived.count; first < end;) {
+        size_t middle = (first + end) / 2;
+        if (by_name((const void *)&life->derived.items[middle], (const void *)&weight) < 0) {
+            first = middle + 1;
+        } else {
+            end = middle;
+        }
+    }
+    return first;
+}
+
 static fr_status prepare(fr_model *model, fr_error *error) {
     model_lifecycle *life = &model->lifecycle;
     const tensor_table *table = &model->table;
     FR_TRY(weight_names_list(&life->names, table, error));
     FR_TRY(missing_rows_init(&life->missing, table, error));
+    FR_TRY(list_derived(life, table, error));
     life->unmapped_offsets = calloc(table->tensors.count + 1, sizeof(size_t));
     if (!life->unmapped_offsets) {
         return FR_FAIL_MEMORY(error);
@@ -41,6 +72,8 @@ void lifecycle_unload(fr_model *model) {
     weight_names_release(&life->names);
     missing_rows_release(&life->missing);
     tensor_table_unload(&life->unmapped, model->device);
+    free((void *)life->derived.items);
+    memset(&life->derived, 0, sizeof life->derived);
     free(life->unmapped_offsets);
     life->unmapped_offsets = NULL;
     life->is_prepared = false;
@@ -241,13 +274,10 @@ static fr_status check_all(update *work, fr_error *error) {
 
 static fr_status write_derived(update *work, const incoming *in, const tensor *weight,
                                fr_error *error) {
-    const tensor_table *table = &work->model->table;
-    for (size_t i = 0; i < table->tensors.count; i++) {
-        tensor derived = table->tensors.items[i];
-        if (derived.kind != TENSOR_DERIVED || derived.expands ||
-            strcmp(derived.name, weight->name) != 0) {
-            continue;
-        }
+    const model_lifecycle *life = &work->model->lifecycle;
+    for (size_t i = first_derived_from(life, weight);
+         i < life->derived.count && strcmp(life->derived.items[i]->name, weight->name) == 0; i++) {
+        tensor derived = *life->derived.items[i];
         size_t offset = 0;
         size_t bytes = in->stored.bytes;
         if (derived.source_rows && !derived.transposed) { /* so that only its row is fetched */
