@@ -93,8 +93,11 @@ bool is_list(const json_object *value) { return json_object_is_type(value, json_
 bool is_text(const json_object *value) { return json_object_is_type(value, json_type_string); }
 
 bool is_integer_in(const json_object *value, int64_t least, int64_t most) {
-    return json_object_is_type(value, json_type_int) && json_object_get_int64(value) >= least &&
-           json_object_get_int64(value) <= most;
+    int64_t integer = json_object_get_int64(value);
+    bool is_whole = json_object_is_type(value, json_type_int) ||
+                    (json_object_is_type(value, json_type_double) &&
+                     json_object_get_double(value) == (double)integer);
+    return is_whole && integer >= least && integer <= most;
 }
 
 fr_status located(fr_status status, const char *where, fr_error *error) {

@@ -1,5 +1,6 @@
 """Each bad file, plugin or request gets an error that names the cause, and the process goes on."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import ferrule
+from ferrule._library import call
 
 CONTEXT, VOCABULARY = 64, 100
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -189,6 +191,14 @@ def test_a_bad_config(copy, changes, message):
 )
 def test_a_plugin_that_cannot_load(good, plugin, name, message):
     refused(good, message, plugins=[plugin(name)])
+
+
+def test_a_host_that_needs_a_newer_abi():
+    version = ctypes.CDLL(os.environ["FERRULE_LIBRARY"]).fr_abi_version()
+    major, minor = divmod(version, 1 << 16)
+    message = rf"host program needs ABI {major}\.{minor + 1}, but .* has ABI {major}\.{minor}"
+    with pytest.raises(ferrule.Error, match=message):
+        call("fr_runtime_create", version + 1, None, ctypes.byref(ctypes.c_void_p()))
 
 
 def test_a_truncated_plugin(good, plugin, tmp_path):

@@ -151,6 +151,7 @@ BAD = {
     "general.architecture must be a text": made(keys=[count(b"general.architecture", 1)]),
     'general.type is "adapter"': made(key(b"general.type", STRING, text(b"adapter"))),
     "key lookup.side.length appears twice": made(SIDE),
+    "a key is not 1 to": made(count(b"", 1)),
     "a key is not 1 to 255 bytes": made(count(b"k" * 256, 1)),
     "a key is not .* without NUL": made(count(b"a\0b", 1)),
     "unknown value type 13": made(key(b"k", 13, b"")),

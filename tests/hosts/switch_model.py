@@ -35,7 +35,7 @@ def variant(folder, target, without=(), **config):
     target.mkdir(exist_ok=True)
     for path in folder.iterdir():
         if path.name not in (*without, "config.json"):
-            (target / path.name).symlink_to(path)
+            (target / path.name).hardlink_to(path)
     changed = json.loads((folder / "config.json").read_text()) | config
     (target / "config.json").write_text(json.dumps(changed))
     return target

@@ -96,6 +96,18 @@ def test_the_dialect_and_a_single_start_token(smollm2, tmp_path):
         assert replied == model.generate(ids, **SCORED)
 
 
+def test_a_tool_parameter_whose_type_is_a_list_or_missing(smollm2, tmp_path):
+    template = """{% for name, field in tools[0].function.parameters.properties.items() %}
+    {{ name }}: {{ field.type }} {{ field['type'] | upper }} {{ field | tojson }}{% endfor %}"""
+    fields = {"either": {"type": ["string", "null"]}, "untyped": {"description": "é"}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": fields}}}]
+    folder = with_template(smollm2, tmp_path / "model", template)
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = reference.apply_chat_template(QUESTION, tools, tokenize=False)
+    assert "['STRING', 'NULL']" in expected
+    assert ChatTemplate(bytes(folder)).render(QUESTION, {"tools": tools}) == expected
+
+
 def test_named_templates(tmp_path):
     named = [
         {"name": name, "template": name + "{{ eos_token }}"} for name in ("default", "tool_use")

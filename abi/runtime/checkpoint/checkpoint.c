@@ -44,30 +44,33 @@ static fr_status read_file(const char *path, format_reader *read, checkpoint *in
 
 static fr_status read_shard(const char *folder, const char *name, format_reader *read,
                             checkpoint *into, fr_error *error) {
-    char *path = path_join(folder, name);
-    fr_status status = path ? read_file(path, read, into, error) : FR_FAIL_MEMORY(error);
+    char *path;
+    fr_status status = path_inside(folder, name, &path, NULL, error);
+    if (status == FR_OK) {
+        status = read_file(path, read, into, error);
+    }
     free(path);
     return status;
 }
 
 /* `seen` is the set of the shards that have been read. */
-static fr_status read_listed_shards(const char *folder, const char *index_path, json_object *index,
+static fr_status read_listed_shards(const char *folder, const char *index_name, json_object *index,
                                     json_object *seen, format_reader *read, checkpoint *into,
                                     fr_error *error) {
     json_object *weight_map = json_find(index, "weight_map");
     if (!json_object_is_type(weight_map, json_type_object) ||
         json_object_object_length(weight_map) == 0) {
-        return FR_FAIL(error, FR_BAD_FILE, "%s has no weight_map", index_path);
+        return FR_FAIL(error, FR_BAD_FILE, "%s/%s has no weight_map", folder, index_name);
     }
     json_object_iter entry;
     json_object_object_foreachC(weight_map, entry) {
         const char *shard = json_object_get_string(entry.val);
         if (!json_object_is_type(entry.val, json_type_string) || strchr(shard, '/')) {
-            return FR_FAIL(error, FR_BAD_FILE, "%s: %s is not the name of a file in that folder",
-                           index_path, json_text(entry.val));
+            return FR_FAIL(error, FR_BAD_FILE, "%s/%s: %s is not the name of a file in that folder",
+                           folder, index_name, json_text(entry.val));
         }
         if (!json_object_object_get_ex(seen, shard, NULL)) {
-            if (json_object_object_add(seen, shard, NULL) != 0) {
+            if (!json_insert(seen, shard, NULL)) {
                 return FR_FAIL_MEMORY(error);
             }
             FR_TRY(read_shard(folder, shard, read, into, error));
@@ -76,12 +79,15 @@ static fr_status read_listed_shards(const char *folder, const char *index_path, 
     return FR_OK;
 }
 
-static fr_status read_sharded(const char *folder, const char *index_path, format_reader *read,
+static fr_status read_sharded(const char *folder, const char *index_name, format_reader *read,
                               checkpoint *into, fr_error *error) {
     json_object *index;
-    FR_TRY(json_read_object(index_path, &index, error));
+    FR_TRY(json_read(folder, index_name, JSON_OPTIONAL, &index, error));
+    if (!index) {
+        return FR_OK;
+    }
     json_object *seen = json_object_new_object();
-    fr_status status = seen ? read_listed_shards(folder, index_path, index, seen, read, into, error)
+    fr_status status = seen ? read_listed_shards(folder, index_name, index, seen, read, into, error)
                             : FR_FAIL_MEMORY(error);
     json_object_put(seen);
     json_object_put(index);
@@ -134,19 +140,10 @@ fr_status checkpoint_sort(checkpoint *opened, fr_error *error) {
 
 static fr_status read_if_present(const char *folder, const weight_format *format,
                                  checkpoint *opened, fr_error *error) {
-    char *single = path_join(folder, format->single_file);
-    char *index = path_join(folder, format->index_file);
-    fr_status status = FR_OK;
-    if (!single || !index) {
-        status = FR_FAIL_MEMORY(error);
-    } else if (file_exists(single)) {
-        status = read_file(single, format->read, opened, error);
-    } else if (file_exists(index)) {
-        status = read_sharded(folder, index, format->read, opened, error);
-    }
-    free(single);
-    free(index);
-    return status;
+    bool is_single;
+    FR_TRY(folder_has_file(folder, format->single_file, &is_single, error));
+    return is_single ? read_shard(folder, format->single_file, format->read, opened, error)
+                     : read_sharded(folder, format->index_file, format->read, opened, error);
 }
 
 static fr_status read_folder(const char *folder, checkpoint *opened, fr_error *error) {
@@ -163,9 +160,10 @@ fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *erro
     return checkpoint_sort(opened, error);
 }
 
-fr_status checkpoint_open_file(const char *path, checkpoint *opened, fr_error *error) {
+fr_status checkpoint_open_file(const char *folder, const char *name, checkpoint *opened,
+                               fr_error *error) {
     *opened = (checkpoint){0};
-    FR_TRY(read_file(path, safetensors_read, opened, error));
+    FR_TRY(read_shard(folder, name, safetensors_read, opened, error));
     return checkpoint_sort(opened, error);
 }
 

@@ -35,7 +35,8 @@ typedef struct checkpoint {
  * folder without weights gives an empty checkpoint. Close it whether or not this succeeds. */
 fr_status checkpoint_open(const char *folder, checkpoint *opened, fr_error *error);
 /* Likewise, for one safetensors file. */
-fr_status checkpoint_open_file(const char *path, checkpoint *opened, fr_error *error);
+fr_status checkpoint_open_file(const char *folder, const char *name, checkpoint *opened,
+                               fr_error *error);
 /* Adds another folder's tensors, with a prefix on their names. Earlier ones may move. */
 fr_status checkpoint_attach(checkpoint *into, const char *folder, const char *prefix,
                             fr_error *error);

@@ -1,20 +1,25 @@
 #include "checkpoint/generation.h"
 
-#include "support/file.h"
-
 #include <ferrule/kit/error.h>
 #include <math.h>
 #include <stdlib.h>
 
 #define FILE_NAME "generation_config.json"
 
-static bool contains(const token_list *list, int64_t token) {
-    for (size_t i = 0; i < list->count; i++) {
-        if (list->items[i] == token) {
-            return true;
-        }
+static fr_status drop_repeats(token_list *list, int32_t vocabulary, fr_error *error) {
+    bool *seen = calloc((size_t)vocabulary + 1, sizeof *seen);
+    if (!seen) {
+        return FR_FAIL_MEMORY(error);
     }
-    return false;
+    size_t kept = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        int32_t token = list->items[kept] = list->items[i];
+        kept += !seen[token];
+        seen[token] = true;
+    }
+    list->count = kept;
+    free(seen);
+    return FR_OK;
 }
 
 /* Takes one id or a list. An id outside the vocabulary can never be sampled, so it is dropped. */
@@ -29,12 +34,11 @@ static fr_status add_tokens(json_object *document, const char *file, const char 
             return FR_FAIL(error, FR_BAD_FILE, "%s: %s must hold token ids, not %.200s", file, key,
                            json_text(value));
         }
-        if (token >= 0 && token < vocabulary && !contains(list, token) &&
-            !ARRAY_PUSH(list, (int32_t)token)) {
+        if (token >= 0 && token < vocabulary && !ARRAY_PUSH(list, (int32_t)token)) {
             return FR_FAIL_MEMORY(error);
         }
     }
-    return FR_OK;
+    return count > 0 ? drop_repeats(list, vocabulary, error) : FR_OK;
 }
 
 static fr_status read_number(json_object *document, const char *key, double least, double most,
@@ -122,13 +126,7 @@ static fr_status read_document(json_object *document, int32_t vocabulary,
 }
 
 fr_status generation_find(const char *folder, json_object **document, fr_error *error) {
-    char *path = path_join(folder, FILE_NAME);
-    if (!path) {
-        return FR_FAIL_MEMORY(error);
-    }
-    fr_status status = file_exists(path) ? json_read_object(path, document, error) : FR_OK;
-    free(path);
-    return status;
+    return json_read(folder, FILE_NAME, JSON_OPTIONAL, document, error);
 }
 
 fr_status generation_read(json_object *document, json_object *config, json_object *section,

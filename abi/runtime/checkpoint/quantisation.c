@@ -133,9 +133,11 @@ static fr_status ignore_other_scales(tensor_table *table, fr_error *error) {
 }
 
 /* ModelOpt's older exports say nothing in config.json. */
-static fr_status read_side_file(reading *r, const char *path, fr_error *error) {
+static fr_status read_side_file(reading *r, const char *folder, bool *has_file, fr_error *error) {
     json_object *document;
-    FR_TRY(json_read_object(path, &document, error));
+    r->file = SIDE_FILE;
+    FR_TRY(json_read(folder, SIDE_FILE, JSON_OPTIONAL, &document, error));
+    *has_file = document != NULL;
     json_object *inner = json_find(document, "quantization");
     fr_status status = read_modelopt(r, inner ? inner : document, error);
     json_object_put(document);
@@ -153,29 +155,16 @@ fr_status quantisation_read(const char *folder, json_object *config, tensor_tabl
     reading r = {"config.json", table};
     json_object *section = quantisation_section(config);
     FR_TRY(section ? read_section(&r, section, error) : FR_OK);
-    r.file = SIDE_FILE;
-    char *path = path_join(folder, r.file);
-    if (!path) {
-        return FR_FAIL_MEMORY(error);
-    }
-    bool has_file = file_exists(path);
-    fr_status status = has_file ? read_side_file(&r, path, error) : FR_OK;
-    free(path);
-    FR_TRY(status);
+    bool has_file;
+    FR_TRY(read_side_file(&r, folder, &has_file, error));
     return section || has_file ? ignore_other_scales(table, error) : FR_OK;
 }
 
 fr_status quantisation_check(const char *folder, const tensor_table *loaded, fr_error *error) {
-    char *path = path_join(folder, "config.json");
-    if (!path) {
-        return FR_FAIL_MEMORY(error);
-    }
-    json_object *config = NULL;
+    json_object *config;
+    FR_TRY(json_read(folder, "config.json", JSON_OPTIONAL, &config, error));
     tensor_table other = {0};
-    fr_status status = file_exists(path) ? json_read_object(path, &config, error) : FR_OK;
-    if (status == FR_OK) {
-        status = quantisation_read(folder, config, &other, error);
-    }
+    fr_status status = quantisation_read(folder, config, &other, error);
     block_shape ours = loaded->fp8_block;
     block_shape theirs = other.fp8_block;
     if (status == FR_OK && quantisation_section(config) && ours.rows &&
@@ -186,13 +175,11 @@ fr_status quantisation_check(const char *folder, const tensor_table *loaded, fr_
     }
     tensor_table_release(&other);
     json_object_put(config);
-    free(path);
     return status;
 }
 
-bool quantisation_is_declared(const char *folder, json_object *config) {
-    char *path = path_join(folder, SIDE_FILE);
-    bool has_file = path && file_exists(path);
-    free(path);
-    return has_file || quantisation_section(config);
+fr_status quantisation_is_declared(const char *folder, json_object *config, bool *is_declared,
+                                   fr_error *error) {
+    *is_declared = quantisation_section(config) != NULL;
+    return *is_declared ? FR_OK : folder_has_file(folder, SIDE_FILE, is_declared, error);
 }

@@ -13,6 +13,7 @@ fr_status quantisation_read(const char *folder, json_object *config, tensor_tabl
 /* The same refusals, for a folder whose weights are to replace those of a table. */
 fr_status quantisation_check(const char *folder, const tensor_table *loaded, fr_error *error);
 
-bool quantisation_is_declared(const char *folder, json_object *config);
+fr_status quantisation_is_declared(const char *folder, json_object *config, bool *is_declared,
+                                   fr_error *error);
 
 #endif

@@ -72,8 +72,8 @@ static fr_status read_block_size(json_object *given, size_t index, size_t count,
         own = json_object_array_length(given) == count ? json_object_array_get_idx(given, index)
                                                        : NULL;
     }
-    int64_t value = json_object_is_type(own, json_type_int) ? json_object_get_int64(own) : 0;
-    if (value < 1 || value > MAX_BLOCK_SIZE) {
+    int64_t value;
+    if (!json_as_integer(own, &value) || value < 1 || value > MAX_BLOCK_SIZE) {
         return FR_FAIL(error, FR_INVALID_ARGUMENT,
                        "block_size is %s, but must hold a size from 1 to %d for each of %zu groups",
                        json_text(given), MAX_BLOCK_SIZE, count);

@@ -119,13 +119,6 @@ static fr_status make(const fr_runtime *runtime, const gguf_file *file, const ch
     return FR_FAIL(error, FR_INVALID_ARGUMENT, "a GGUF file does not stand for a %.200s", name);
 }
 
-static fr_status export_json(json_object *content, fr_buffer *json, fr_error *error) {
-    size_t size;
-    const char *text = json_object_to_json_string_length(
-        content, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE, &size);
-    return text ? export_bytes(text, size, json, error) : FR_FAIL_MEMORY(error);
-}
-
 fr_status fr_runtime_read_gguf(const fr_runtime *runtime, const char *path, const char *name,
                                fr_buffer *json, fr_error *error) {
     REQUIRE_ARGUMENT(runtime, error);
@@ -139,7 +132,7 @@ fr_status fr_runtime_read_gguf(const fr_runtime *runtime, const char *path, cons
         status = blame_file(path, make(runtime, &file, name, &content, error), error);
     }
     if (status == FR_OK) {
-        status = export_json(content, json, error);
+        status = json_export(content, json, error);
     }
     json_object_put(content);
     gguf_close(&file);

@@ -4,14 +4,17 @@
 #include <stdlib.h>
 
 /* The file's own link is not followed: in the hub's cache, the other parts lie beside the link. */
-static char *absolute_path(const char *path) {
+static fr_status make_absolute(const char *path, char **absolute, fr_error *error) {
     char *copy = strdup(path);
-    char *folder = copy ? realpath(dirname(copy), NULL) : NULL;
+    char *folder = NULL;
+    fr_status status = copy ? path_resolve(dirname(copy), &folder, error) : FR_FAIL_MEMORY(error);
     const char *slash = strrchr(path, '/');
-    char *joined = folder ? path_join(folder, slash ? slash + 1 : path) : NULL;
+    if (status == FR_OK && !(*absolute = path_join(folder, slash ? slash + 1 : path))) {
+        status = FR_FAIL_MEMORY(error);
+    }
     free(copy);
     free(folder);
-    return joined;
+    return status;
 }
 
 static fr_status read_keys(gguf_file *file, fr_error *error) {
@@ -37,9 +40,7 @@ static fr_status read_keys(gguf_file *file, fr_error *error) {
 fr_status gguf_open(const char *path, gguf_file *file, fr_error *error) {
     *file = (gguf_file){0};
     FR_TRY(file_map(path, &file->mapped, error));
-    if (!(file->path = absolute_path(path))) {
-        return FR_FAIL_MEMORY(error);
-    }
+    FR_TRY(make_absolute(path, &file->path, error));
     return blame_file(path, read_keys(file, error), error);
 }
 

@@ -115,11 +115,15 @@ static fr_status read_key(byte_reader *in, gguf_header *header, fr_error *error)
     FR_TRY(read_type(in, key, &type, error));
     FR_TRY(type == LIST ? read_list(in, key, header, error)
                         : read_single(in, type, key, &value, error));
-    if (json_object_object_add(header->values, key, value) != 0) {
+    if (!json_insert(header->values, key, value)) {
         json_object_put(value);
         return FR_FAIL_MEMORY(error);
     }
     return in->overran ? fail_cut_short(key, error) : FR_OK;
+}
+
+static int by_key(const void *one, const void *other) {
+    return strcmp(((const gguf_list *)one)->key, ((const gguf_list *)other)->key);
 }
 
 bool gguf_has_magic(mapped_file file) {
@@ -154,6 +158,9 @@ fr_status gguf_header_read(mapped_file file, gguf_header *header, fr_error *erro
     }
     for (uint64_t i = 0; i < key_count; i++) {
         FR_TRY(read_key(&in, header, error));
+    }
+    if (header->lists.count > 1) {
+        qsort(header->lists.items, header->lists.count, sizeof(gguf_list), by_key);
     }
     header->records = in;
     return FR_OK;
@@ -205,12 +212,11 @@ fr_status gguf_bool(const gguf_header *header, const char *key, bool *value, fr_
 }
 
 static gguf_list find_list(const gguf_header *header, const char *key) {
-    for (size_t i = 0; i < header->lists.count; i++) {
-        if (strcmp(header->lists.items[i].key, key) == 0) {
-            return header->lists.items[i];
-        }
-    }
-    return (gguf_list){.entries = {SPAN("")}};
+    const gguf_list *found = header->lists.count
+                                 ? bsearch(&(gguf_list){(char *)key}, header->lists.items,
+                                           header->lists.count, sizeof(gguf_list), by_key)
+                                 : NULL;
+    return found ? *found : (gguf_list){.entries = {SPAN("")}};
 }
 
 static fr_status typed_list(const gguf_header *header, const char *key, bool of_texts,

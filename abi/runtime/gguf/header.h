@@ -17,8 +17,8 @@ typedef struct gguf_list {
 } gguf_list;
 
 typedef struct gguf_header {
-    json_object *values; /* by key; null for a list */
-    ARRAY(gguf_list) lists;
+    json_object *values;    /* by key; null for a list */
+    ARRAY(gguf_list) lists; /* sorted by key */
     uint64_t tensor_count;
     byte_reader records; /* of the tensors, and the rest of the file */
 } gguf_header;

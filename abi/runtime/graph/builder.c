@@ -107,7 +107,7 @@ bool builder_full_name(graph *g, const char *name, char full[FR_MAX_NAME]) {
 
 void builder_remember(graph *g, json_object *map, const char *full_name, fr_value value) {
     json_object *id = json_object_new_int(value.id);
-    if (!id || json_object_object_add(map, full_name, id) != 0) {
+    if (!id || !json_insert(map, full_name, id)) {
         json_object_put(id);
         builder_fail_memory(g);
     }
@@ -339,6 +339,7 @@ fr_status graph_add_tap(graph *g, const hook_set *hooks, json_object *which, fr_
 }
 
 void graph_release(graph *g) {
+    json_object_put(g->key_cursor.map);
     for (size_t i = 0; i < g->nodes.count; i++) {
         free(g->nodes.items[i].scope);
         if (g->nodes.items[i].kind == NODE_ATTENTION) {

@@ -86,13 +86,18 @@ static const char *config_key(fr_graph *handle, const char *key, int32_t index) 
     if (!json_object_is_type(map, json_type_object)) {
         return NULL;
     }
-    json_object_iter entry;
-    json_object_object_foreachC(map, entry) {
-        if (index-- == 0) {
-            return entry.key;
-        }
+    graph *g = graph_of(handle);
+    if (g->key_cursor.map != map || index < g->key_cursor.index) {
+        json_object_get(map);
+        json_object_put(g->key_cursor.map);
+        g->key_cursor.map = map;
+        g->key_cursor.entry = json_object_get_object(map)->head;
+        g->key_cursor.index = 0;
     }
-    return NULL;
+    for (; g->key_cursor.entry && g->key_cursor.index < index; g->key_cursor.index++) {
+        g->key_cursor.entry = g->key_cursor.entry->next;
+    }
+    return g->key_cursor.entry && index >= 0 ? lh_entry_k(g->key_cursor.entry) : NULL;
 }
 
 static int32_t config_bool(fr_graph *handle, const char *key) {

@@ -232,6 +232,12 @@ typedef struct graph {
     tensor_table *table;
     const struct graph *adapted; /* the model's, if this graph is only an adapter's weights */
 
+    /* Where fr_config_key last was, so that listing a map takes one pass. It holds the map. */
+    struct {
+        json_object *map;
+        struct lh_entry *entry;
+        int32_t index;
+    } key_cursor;
     char config_section[FR_MAX_NAME]; /* a key, or empty */
     char scope[FR_MAX_NAME];
     ARRAY(size_t) scope_lengths;

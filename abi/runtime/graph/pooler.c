@@ -4,46 +4,42 @@
 #include <ferrule/kit/error.h>
 #include <stdlib.h>
 
-static bool stays_inside(const char *path) {
-    for (const char *part = path; *part; part += strspn(part, "/")) {
-        size_t size = strcspn(part, "/");
-        if (size == 0 || (size == 2 && part[0] == '.' && part[1] == '.')) {
-            return false;
-        }
-        part += size;
-    }
-    return true;
-}
-
-/* From malloc; NULL and a fault if it cannot be. */
-static char *inner_path(graph *g, const char *relative) {
-    if (!relative || !stays_inside(relative)) {
-        builder_fail(g, FR_BAD_FILE, "the path \"%s\" leads out of the model's folder",
-                     relative ? relative : "(null)");
-    }
-    char *path = builder_ok(g) ? path_join(g->pooling.folder, relative) : NULL;
-    if (!path) {
-        builder_fail_memory(g);
-    }
-    return path;
-}
-
 static void note_failure(graph *g, fr_status status, const fr_error *cause) {
     if (status != FR_OK) {
         builder_fail(g, status, "%s", cause->message);
     }
 }
 
+static bool may_look_for(graph *g, const char *relative) {
+    if (!relative) {
+        builder_fail(g, FR_PLUGIN_ERROR, "the pooler names a path that is null");
+    }
+    return relative && builder_ok(g);
+}
+
+/* From malloc; NULL and a fault if it cannot be. */
+static char *inner_path(graph *g, const char *relative) {
+    char *path = NULL;
+    fr_error cause;
+    if (may_look_for(g, relative)) {
+        note_failure(g, path_inside(g->pooling.folder, relative, &path, NULL, &cause), &cause);
+    }
+    if (!builder_ok(g)) {
+        free(path);
+        return NULL;
+    }
+    return path;
+}
+
 /* Each file is kept, with its name, since the hook's strings point into it. */
 static int32_t read_config(fr_graph *handle, const char *file) {
     graph *g = graph_of(handle);
-    char *path = inner_path(g, file);
     json_object *content = NULL;
-    if (path && file_exists(path)) {
-        fr_error cause;
-        note_failure(g, json_read_object_or_list(path, &content, &cause), &cause);
+    fr_error cause;
+    if (may_look_for(g, file)) {
+        int flags = JSON_OPTIONAL | JSON_MAY_BE_LIST;
+        note_failure(g, json_read(g->pooling.folder, file, flags, &content, &cause), &cause);
     }
-    free(path);
     json_object *name = builder_ok(g) ? json_object_new_string(file) : NULL;
     json_object *kept[] = {name, content};
     for (size_t i = 0; i < COUNT_OF(kept); i++) {
@@ -98,7 +94,7 @@ static void add_prompt(fr_graph *handle, const char *name, const char *text, int
         return;
     }
     json_object *copy = json_object_new_string(text);
-    if (!copy || json_object_object_add(g->pooling.prompts, name, copy) != 0) {
+    if (!copy || !json_insert(g->pooling.prompts, name, copy)) {
         json_object_put(copy);
         builder_fail_memory(g);
     }

@@ -6,7 +6,6 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
-#include <errno.h>
 #include <limits.h>
 #include <link.h>
 #include <stdlib.h>
@@ -30,12 +29,13 @@ static fr_status add_resolved_file(fr_runtime *runtime, const char *path, fr_err
 
 static fr_status add_file(fr_runtime *runtime, const char *path, fr_error *error) {
     /* An absolute path keeps dlopen from searching the system's folders. */
-    char *resolved = realpath(path, NULL);
-    if (!resolved) {
-        return errno == ENOMEM ? FR_FAIL_MEMORY(error)
-                               : FR_FAIL(error, FR_NOT_FOUND, "there is no plugin at %s", path);
+    char *resolved;
+    fr_status status = path_resolve(path, &resolved, error);
+    if (status == FR_NOT_FOUND) {
+        return FR_FAIL(error, status, "there is no plugin at %s", path);
     }
-    fr_status status = add_resolved_file(runtime, resolved, error);
+    FR_TRY(status);
+    status = add_resolved_file(runtime, resolved, error);
     free(resolved);
     return status;
 }
@@ -70,9 +70,7 @@ static fr_status add_folder(fr_runtime *runtime, const char *folder, fr_error *e
     struct dirent **entries;
     int count = scandir(folder, &entries, is_library, by_bytes);
     if (count < 0) {
-        return errno == ENOMEM
-                   ? FR_FAIL_MEMORY(error)
-                   : FR_FAIL(error, FR_NOT_FOUND, "cannot list the plugin folder %s", folder);
+        return path_fail(folder, error);
     }
     fr_status status = FR_OK;
     for (int i = 0; i < count; i++) {
@@ -86,7 +84,9 @@ static fr_status add_folder(fr_runtime *runtime, const char *folder, fr_error *e
 }
 
 static fr_status add_path(fr_runtime *runtime, const char *path, fr_error *error) {
-    return folder_exists(path) ? add_folder(runtime, path, error) : add_file(runtime, path, error);
+    path_kind kind;
+    FR_TRY(path_kind_of(path, &kind, error));
+    return kind == PATH_FOLDER ? add_folder(runtime, path, error) : add_file(runtime, path, error);
 }
 
 static fr_status add_from_options(fr_runtime *runtime, const fr_buffer *options, fr_error *error) {
@@ -126,7 +126,11 @@ static fr_status add_bundled(fr_runtime *runtime, fr_error *error) {
     if (!folder) {
         return FR_FAIL_MEMORY(error);
     }
-    fr_status status = folder_exists(folder) ? add_folder(runtime, folder, error) : FR_OK;
+    path_kind kind;
+    fr_status status = path_kind_of(folder, &kind, error);
+    if (kind == PATH_FOLDER) {
+        status = add_folder(runtime, folder, error);
+    }
     free(folder);
     return status;
 }
@@ -140,12 +144,13 @@ static fr_status find_library_folder(fr_runtime *runtime, fr_error *error) {
     char *path = NULL;
     char origin[PATH_MAX];
     if (dladdr1(&anchor, &info, (void **)&object, RTLD_DL_LINKMAP) && !object->l_name[0]) {
-        path = realpath("/proc/self/exe", NULL);
+        FR_TRY(path_resolve("/proc/self/exe", &path, error));
     } else if (object && dlinfo(object, RTLD_DI_ORIGIN, origin) == 0) {
         /* The name may be relative to a folder that the host has since left; the origin is not. */
         char *file = path_join(origin, basename(object->l_name));
-        path = file ? realpath(file, NULL) : NULL;
+        fr_status status = file ? path_resolve(file, &path, error) : FR_FAIL_MEMORY(error);
         free(file);
+        FR_TRY(status);
     }
     if (!path) {
         return FR_FAIL(error, FR_NOT_FOUND, "cannot tell which folder libferrule was loaded from");

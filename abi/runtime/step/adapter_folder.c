@@ -5,16 +5,6 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-static fr_status has_file(const char *folder, const char *name, bool *exists, fr_error *error) {
-    char *path = path_join(folder, name);
-    if (!path) {
-        return FR_FAIL_MEMORY(error);
-    }
-    *exists = file_exists(path);
-    free(path);
-    return FR_OK;
-}
-
 static fr_status find_hook(const fr_runtime *runtime, const char *folder,
                            const fr_transform_hook **found, fr_error *error) {
     name_list known = {0};
@@ -24,7 +14,7 @@ static fr_status find_hook(const fr_runtime *runtime, const char *folder,
             *found = &owner->transforms.items[i];
             bool exists = false;
             if ((*found)->load) {
-                FR_TRY(has_file(folder, (*found)->config_file, &exists, error));
+                FR_TRY(folder_has_file(folder, (*found)->config_file, &exists, error));
                 name_list_add(&known, (*found)->config_file);
             }
             if (exists) {
@@ -38,16 +28,8 @@ static fr_status find_hook(const fr_runtime *runtime, const char *folder,
 
 static fr_status open_files(model_adapter *adapter, const fr_transform_hook *hook,
                             fr_error *error) {
-    char *config = path_join(adapter->folder, hook->config_file);
-    char *weights = path_join(adapter->folder, hook->weights_file);
-    fr_status status = config && weights ? json_read_object(config, &adapter->config, error)
-                                         : FR_FAIL_MEMORY(error);
-    if (status == FR_OK) {
-        status = checkpoint_open_file(weights, &adapter->files, error);
-    }
-    free(config);
-    free(weights);
-    return status;
+    FR_TRY(json_read(adapter->folder, hook->config_file, 0, &adapter->config, error));
+    return checkpoint_open_file(adapter->folder, hook->weights_file, &adapter->files, error);
 }
 
 static fr_status match_tensors(model_adapter *adapter, fr_error *error) {
@@ -93,13 +75,12 @@ static void hash_content(model_adapter *adapter) {
 
 fr_status adapter_read(model_adapter *adapter, const fr_model *model, const char *folder,
                        fr_error *error) {
-    if (!folder_exists(folder)) {
+    path_kind kind;
+    FR_TRY(path_kind_of(folder, &kind, error));
+    if (kind != PATH_FOLDER) {
         return FR_FAIL(error, FR_NOT_FOUND, "it is not a folder");
     }
-    adapter->folder = realpath(folder, NULL);
-    if (!adapter->folder) {
-        return FR_FAIL_MEMORY(error);
-    }
+    FR_TRY(path_resolve(folder, &adapter->folder, error));
     const fr_transform_hook *hook = NULL;
     FR_TRY(find_hook(model->runtime, adapter->folder, &hook, error));
     adapter->transform = hook->name;

@@ -213,7 +213,7 @@ static void report_warning(report *out, const char *opening, const char *detail)
 static void report_warnings(report *out, const fr_model *model) {
     report_open_list(out, "warnings");
     report_warning(out, "this model can be inspected but not run: ", model->graph.cannot_run);
-    if (model->files.files.count == 0 && quantisation_is_declared(model->folder, model->config)) {
+    if (model->has_unread_quantisation) {
         report_string(out, NULL,
                       "the model has a quantization_config, but only the weights say which "
                       "matrices it covers: this is the model without it");

@@ -8,7 +8,9 @@
 #define CUDA_LIBRARY "libferrule-cuda.so"
 
 static fr_status load_cuda_backend(const char *path, const frk_backend **backend, fr_error *error) {
-    if (!file_exists(path)) {
+    path_kind kind;
+    FR_TRY(path_kind_of(path, &kind, error));
+    if (kind != PATH_FILE) {
         return FR_FAIL(
             error, FR_NOT_FOUND,
             "no CUDA device can be used: Ferrule was built without nvcc (there is no %s)", path);

@@ -8,25 +8,27 @@
  * H200 and of two AVX2 cores. */
 enum { GPU_BALANCED_ROWS = 200, CPU_BALANCED_ROWS = 6 };
 
-static fr_status read_config(fr_model *model, bool has_folder, fr_error *error) {
-    json_object **config = &model->drafter.config;
-    if (has_folder) {
-        char *path = path_join(model->settings.draft, "config.json");
-        fr_status status = path ? json_read_object(path, config, error) : FR_FAIL_MEMORY(error);
-        free(path);
-        FR_TRY(status);
-    } else if (!(*config = json_object_new_object())) {
-        return FR_FAIL_MEMORY(error);
-    }
-    if (model->settings.draft_config) {
-        json_object_object_foreach(model->settings.draft_config, key, value) {
-            if (json_object_object_add(*config, key, json_object_get(value)) != 0) {
-                json_object_put(value);
+/* `members` may be NULL. */
+static fr_status add_members(json_object *map, json_object *members, fr_error *error) {
+    if (members) {
+        json_object_object_foreach(members, key, value) {
+            if (!json_insert(map, key, value)) {
                 return FR_FAIL_MEMORY(error);
             }
+            json_object_get(value);
         }
     }
     return FR_OK;
+}
+
+static fr_status read_config(fr_model *model, bool has_folder, fr_error *error) {
+    json_object **config = &model->drafter.config;
+    if (has_folder) {
+        FR_TRY(json_read(model->settings.draft, "config.json", 0, config, error));
+    } else if (!(*config = json_object_new_object())) {
+        return FR_FAIL_MEMORY(error);
+    }
+    return add_members(*config, model->settings.draft_config, error);
 }
 
 static bool is_wanted(fr_model *model, const fr_drafter_hook *hook, bool has_folder) {
@@ -60,28 +62,28 @@ static fr_status find_hook(fr_model *model, bool has_folder, fr_error *error) {
                    known.count ? known.text : "none");
 }
 
-/* A drafter's name wins over a folder that happens to have it. */
-static bool names_a_folder(fr_model *model) {
+static bool names_a_drafter(fr_model *model) {
     for (size_t p = 0; p < model->runtime->plugins.count; p++) {
         const plugin *owner = &model->runtime->plugins.items[p];
         for (size_t i = 0; i < owner->drafters.count; i++) {
             if (is_wanted(model, &owner->drafters.items[i], false)) {
-                return false;
+                return true;
             }
         }
     }
-    return folder_exists(model->settings.draft);
+    return false;
 }
 
 static fr_status attach(fr_model *model, fr_error *error) {
     const model_settings *settings = &model->settings;
     model_drafter *drafter = &model->drafter;
-    bool has_folder = names_a_folder(model);
+    /* A drafter's name wins over a folder that happens to have it. */
+    path_kind kind = PATH_ABSENT;
+    FR_TRY(names_a_drafter(model) ? FR_OK : path_kind_of(settings->draft, &kind, error));
+    bool has_folder = kind == PATH_FOLDER;
     FR_TRY(read_config(model, has_folder, error));
     FR_TRY(find_hook(model, has_folder, error));
-    if (has_folder && !(drafter->folder = realpath(settings->draft, NULL))) {
-        return FR_FAIL_MEMORY(error);
-    }
+    FR_TRY(has_folder ? path_resolve(settings->draft, &drafter->folder, error) : FR_OK);
     if (has_folder && model->files.files.count > 0) {
         FR_TRY(checkpoint_attach(&model->files, settings->draft, DRAFTER_SCOPE ".", error));
     }
@@ -102,14 +104,15 @@ fr_status drafter_attach(fr_model *model, fr_error *error) {
                    ? FR_FAIL(error, FR_INVALID_ARGUMENT, "draft_tokens and draft_config need draft")
                    : FR_OK;
     }
-    json_object *unread = NULL;
-    if (settings->draft_config && json_object_deep_copy(settings->draft_config, &unread, NULL)) {
-        return FR_FAIL_MEMORY(error);
-    }
+    json_object *unread = json_object_new_object();
+    fr_status status =
+        unread ? add_members(unread, settings->draft_config, error) : FR_FAIL_MEMORY(error);
     model->graph.unread_keys = unread;
-    fr_status status = attach(model, error);
+    if (status == FR_OK) {
+        status = attach(model, error);
+    }
     model->graph.unread_keys = NULL;
-    if (status == FR_OK && unread && json_object_object_length(unread) > 0) {
+    if (status == FR_OK && json_object_object_length(unread) > 0) {
         status =
             FR_FAIL(error, FR_INVALID_ARGUMENT, "the drafter %s does not read %s of draft_config",
                     model->drafter.hook->name, json_text(unread));

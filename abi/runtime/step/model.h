@@ -108,6 +108,7 @@ struct fr_model {
     model_routing routing;
     generation_defaults generation;
     model_rewriter rewriter;
+    bool has_unread_quantisation; /* declared, but there are no weights to show it */
     name_list unused_tensors;
     name_list left_plain; /* in spite of the option quantize */
     int32_t vocabulary;

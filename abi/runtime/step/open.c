@@ -26,18 +26,10 @@ static fr_status point_to_gguf(const char *folder, fr_error *error) {
 }
 
 static fr_status read_folder(fr_model *model, const char *folder, fr_error *error) {
-    if (!folder_exists(folder)) {
-        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder or a GGUF file", folder);
-    }
     /* Absolute, because the tokenizer is read later, when the host may have changed folder. */
-    model->named_folder = realpath(folder, NULL);
-    if (!model->named_folder) {
-        return FR_FAIL_MEMORY(error);
-    }
+    FR_TRY(path_resolve(folder, &model->named_folder, error));
     FR_TRY(pooler_find(model, error));
-    char *path = path_join(model->folder, "config.json");
-    fr_status status = path ? json_read_object(path, &model->config, error) : FR_FAIL_MEMORY(error);
-    free(path);
+    fr_status status = json_read(model->folder, "config.json", 0, &model->config, error);
     return status == FR_NOT_FOUND ? point_to_gguf(folder, error) : status;
 }
 
@@ -75,7 +67,8 @@ static fr_status read_generation(fr_model *model, fr_error *error) {
 static fr_status read_quantisation(fr_model *model, fr_error *error) {
     return model->files.files.count > 0
                ? quantisation_read(model->folder, model->config, &model->table, error)
-               : FR_OK;
+               : quantisation_is_declared(model->folder, model->config,
+                                          &model->has_unread_quantisation, error);
 }
 
 static const char *named_type(json_object *config) {
@@ -201,7 +194,12 @@ static fr_status build_model(fr_model *model, fr_error *error) {
 static fr_status open_model(fr_model *model, const char *path, const fr_buffer *options,
                             fr_error *error) {
     FR_TRY(settings_read(options, &model->settings, error));
-    FR_TRY(file_exists(path) ? read_gguf(model, path, error) : read_folder(model, path, error));
+    path_kind kind;
+    FR_TRY(path_kind_of(path, &kind, error));
+    if (kind == PATH_ABSENT) {
+        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder or a GGUF file", path);
+    }
+    FR_TRY(kind == PATH_FILE ? read_gguf(model, path, error) : read_folder(model, path, error));
     fr_status status = build_model(model, error);
     /* The plugin's messages speak of the files of a folder. */
     if (error && model->gguf.path && (status == FR_BAD_FILE || status == FR_UNSUPPORTED)) {

@@ -52,9 +52,11 @@ static fr_status open_own(fr_model *model, fr_error *error) {
     if (model->gguf.path) {
         return from_gguf(model->runtime, &model->gguf, model->gguf.path, &model->tokenizer, error);
     }
-    char *path = path_join(model->folder, "tokenizer.json");
-    fr_status status =
-        path ? fr_tokenizer_open(path, &model->tokenizer, error) : FR_FAIL_MEMORY(error);
+    char *path;
+    fr_status status = path_inside(model->folder, "tokenizer.json", &path, NULL, error);
+    if (status == FR_OK) {
+        status = fr_tokenizer_open(path, &model->tokenizer, error);
+    }
     free(path);
     return status;
 }

@@ -7,12 +7,9 @@ static fr_status choose_hook(fr_model *model, fr_error *error) {
     for (size_t p = 0; p < model->runtime->plugins.count; p++) {
         const plugin *owner = &model->runtime->plugins.items[p];
         for (size_t i = 0; i < owner->poolers.count && !model->pooler.is_marked; i++) {
-            char *marker = path_join(model->named_folder, owner->poolers.items[i].marker_file);
-            if (!marker) {
-                return FR_FAIL_MEMORY(error);
-            }
-            bool is_marked = file_exists(marker);
-            free(marker);
+            bool is_marked;
+            FR_TRY(folder_has_file(model->named_folder, owner->poolers.items[i].marker_file,
+                                   &is_marked, error));
             if (is_marked || !model->pooler.plugin) {
                 model->pooler = (model_pooler){owner, &owner->poolers.items[i], is_marked};
             }
@@ -33,8 +30,7 @@ static fr_status locate(fr_model *model, fr_error *error) {
     fr_status status = graph_locate_model(&asked, &path, error);
     graph_release(&asked);
     tensor_table_release(&no_tensors);
-    model->folder = path ? realpath(path, NULL) : NULL;
-    if (status == FR_OK && !model->folder) {
+    if (status == FR_OK && (status = path_resolve(path, &model->folder, error)) == FR_NOT_FOUND) {
         status = FR_FAIL(error, FR_NOT_FOUND, "%s puts the model in %s, which does not exist",
                          model->pooler.hook->marker_file, path);
     }

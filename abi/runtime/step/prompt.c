@@ -9,8 +9,7 @@
 /* A copy, because describing may run on several threads, and json-c's counts are not atomic. */
 static bool put_copy(json_object *map, const char *key, json_object *value) {
     json_object *copy = NULL;
-    if (json_object_deep_copy(value, &copy, NULL) == 0 &&
-        json_object_object_add(map, key, copy) == 0) {
+    if (json_object_deep_copy(value, &copy, NULL) == 0 && json_insert(map, key, copy)) {
         return true;
     }
     json_object_put(copy);

@@ -9,12 +9,12 @@
 /* Without a prefix, opens the checkpoint. */
 static fr_status read_part(checkpoint *files, const char *folder, const char *inner,
                            const char *prefix, fr_error *error) {
-    char *path = path_join(folder, inner);
-    if (!path) {
-        return FR_FAIL_MEMORY(error);
+    char *path;
+    fr_status status = path_inside(folder, inner, &path, NULL, error);
+    if (status == FR_OK) {
+        status = prefix ? checkpoint_attach(files, path, prefix, error)
+                        : checkpoint_open(path, files, error);
     }
-    fr_status status = prefix ? checkpoint_attach(files, path, prefix, error)
-                              : checkpoint_open(path, files, error);
     free(path);
     return status;
 }
@@ -37,9 +37,6 @@ static fr_status read_gguf(const fr_model *model, const char *path, checkpoint *
 static fr_status read_folder(const fr_model *model, const char *folder, checkpoint *files,
                              fr_error *error) {
     const char *outer = folder ? folder : model->named_folder;
-    if (!folder_exists(outer)) {
-        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder or a GGUF file", outer);
-    }
     size_t length = strlen(model->named_folder);
     bool is_inner =
         strncmp(model->folder, model->named_folder, length) == 0 && model->folder[length] == '/';
@@ -63,8 +60,13 @@ static fr_status read_folder(const fr_model *model, const char *folder, checkpoi
 static fr_status read_parts(const fr_model *model, const char *path, checkpoint *files,
                             fr_error *error) {
     const char *named = path ? path : model->named_folder;
-    FR_TRY(file_exists(named) ? read_gguf(model, named, files, error)
-                              : read_folder(model, path, files, error));
+    path_kind kind;
+    FR_TRY(path_kind_of(named, &kind, error));
+    if (kind == PATH_ABSENT) {
+        return FR_FAIL(error, FR_NOT_FOUND, "%s is not a folder or a GGUF file", named);
+    }
+    FR_TRY(kind == PATH_FILE ? read_gguf(model, named, files, error)
+                             : read_folder(model, path, files, error));
     return model->drafter.folder
                ? checkpoint_attach(files, model->drafter.folder, DRAFTER_SCOPE ".", error)
                : FR_OK;

@@ -1,32 +1,16 @@
 #include "support/file.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <ferrule/kit/error.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-static fr_status fail_with_errno(const char *path, fr_error *error) {
-    int code = errno;
-    fr_status status = FR_BAD_FILE;
-    if (code == ENOENT || code == ENOTDIR) {
-        status = FR_NOT_FOUND;
-    } else if (code == ENOMEM) {
-        status = FR_OUT_OF_MEMORY;
-    }
-    char reason[128];
-    return FR_FAIL(error, status, "cannot read %s: %s", path,
-                   strerror_r(code, reason, sizeof reason));
-}
 
 static fr_status map_descriptor(int descriptor, const char *path, mapped_file *file,
                                 fr_error *error) {
     struct stat status;
     if (fstat(descriptor, &status) != 0) {
-        return fail_with_errno(path, error);
+        return path_fail(path, error);
     }
     if (!S_ISREG(status.st_mode)) {
         return FR_FAIL(error, FR_BAD_FILE, "%s is not a regular file", path);
@@ -36,7 +20,7 @@ static fr_status map_descriptor(int descriptor, const char *path, mapped_file *f
     }
     void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (data == MAP_FAILED) {
-        return fail_with_errno(path, error);
+        return path_fail(path, error);
     }
     *file = (mapped_file){data, (size_t)status.st_size};
     return FR_OK;
@@ -46,7 +30,7 @@ fr_status file_map(const char *path, mapped_file *file, fr_error *error) {
     /* Without O_NONBLOCK, a FIFO in a model's folder would hang the host. */
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) {
-        return fail_with_errno(path, error);
+        return path_fail(path, error);
     }
     fr_status status = map_descriptor(descriptor, path, file, error);
     close(descriptor);
@@ -74,19 +58,4 @@ fr_status blame_file(const char *path, fr_status status, fr_error *error) {
     }
     fr_error cause = *error;
     return FR_FAIL(error, status, "%s: %s", path, cause.message);
-}
-
-bool file_exists(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);
-}
-
-bool folder_exists(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-}
-
-char *path_join(const char *folder, const char *name) {
-    char *path;
-    return asprintf(&path, "%s/%s", folder, name) < 0 ? NULL : path;
 }

@@ -2,8 +2,7 @@
 #ifndef FERRULE_SUPPORT_FILE_H
 #define FERRULE_SUPPORT_FILE_H
 
-#include <ferrule/base.h>
-#include <stdbool.h>
+#include "support/path.h"
 
 typedef struct mapped_file {
     const char *data;
@@ -19,11 +18,5 @@ void file_drop_pages(const char *data, size_t size);
 
 /* Returns the status, and if that is a failure puts the path before its message. */
 fr_status blame_file(const char *path, fr_status status, fr_error *error);
-
-bool file_exists(const char *path);
-bool folder_exists(const char *path);
-
-/* "folder/name", from malloc; NULL if memory ran out. */
-char *path_join(const char *folder, const char *name);
 
 #endif

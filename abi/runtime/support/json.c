@@ -1,83 +1,14 @@
 #include "support/json.h"
 
-#include "support/file.h"
+#include "support/boundary.h"
 
-#include <ferrule/kit/error.h>
+#include <errno.h>
+#include <json-c/linkhash.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_JSON_BYTES = 100 << 20, MAX_KEY_BYTES = 256 };
-
-static bool is_blank(const char *text, size_t size) {
-    for (size_t i = 0; i < size; i++) {
-        if (!strchr(" \t\r\n", text[i])) {
-            return false;
-        }
-    }
-    return true;
-}
-
-static fr_status parse(const char *text, size_t size, const char *origin, bool may_be_list,
-                       json_object **object, fr_error *error) {
-    if (size > MAX_JSON_BYTES) {
-        return FR_FAIL(error, FR_BAD_FILE, "%s has %zu bytes of JSON; the limit is %d", origin,
-                       size, MAX_JSON_BYTES);
-    }
-    if (size >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0) {
-        text += 3;
-        size -= 3;
-    }
-    json_tokener *parser = json_tokener_new();
-    if (!parser) {
-        return FR_FAIL_MEMORY(error);
-    }
-    json_object *parsed = json_tokener_parse_ex(parser, text, (int)size);
-    enum json_tokener_error problem = json_tokener_get_error(parser);
-    size_t end = json_tokener_get_parse_end(parser);
-    json_tokener_free(parser);
-
-    const char *reason = NULL;
-    if (problem == json_tokener_continue) {
-        reason = "it ends early";
-    } else if (problem != json_tokener_success) {
-        reason = json_tokener_error_desc(problem);
-    } else if (!json_object_is_type(parsed, json_type_object) &&
-               !(may_be_list && json_object_is_type(parsed, json_type_array))) {
-        reason = "it is another kind of value";
-    } else if (!is_blank(text + end, size - end)) {
-        reason = "more text follows it";
-    }
-    if (reason) {
-        json_object_put(parsed);
-        return FR_FAIL(error, FR_BAD_FILE, "%s is not a JSON object%s: %s (at byte %zu)", origin,
-                       may_be_list ? " or list" : "", reason, end);
-    }
-    *object = parsed;
-    return FR_OK;
-}
-
-fr_status json_parse_object(const char *text, size_t size, const char *origin, json_object **object,
-                            fr_error *error) {
-    return parse(text, size, origin, false, object, error);
-}
-
-static fr_status read_file(const char *path, bool may_be_list, json_object **object,
-                           fr_error *error) {
-    mapped_file file;
-    FR_TRY(file_map(path, &file, error));
-    fr_status status = parse(file.data, file.size, path, may_be_list, object, error);
-    file_unmap(&file);
-    return status;
-}
-
-fr_status json_read_object(const char *path, json_object **object, fr_error *error) {
-    return read_file(path, false, object, error);
-}
-
-fr_status json_read_object_or_list(const char *path, json_object **value, fr_error *error) {
-    return read_file(path, true, value, error);
-}
+enum { MAX_KEY_BYTES = 256, TEXT_STYLE = JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE };
 
 static bool is_index(const char *path) { return *path >= '0' && *path <= '9'; }
 
@@ -149,8 +80,16 @@ bool json_as_integer(json_object *value, int64_t *integer) {
     return true;
 }
 
+/* json-c leaks its copy of the key if it cannot grow the map, so the map grows first. */
+bool json_insert(json_object *map, const char *key, json_object *value) {
+    struct lh_table *table = json_object_get_object(map);
+    bool is_full = table->count >= table->size * LH_LOAD_FACTOR;
+    return (!is_full || lh_table_resize(table, 2 * table->size) == 0) &&
+           json_object_object_add(map, key, value) == 0;
+}
+
 fr_status json_add(json_object *map, const char *key, json_object *value, fr_error *error) {
-    if (!value || json_object_object_add(map, key, value) != 0) {
+    if (!value || !json_insert(map, key, value)) {
         json_object_put(value);
         return FR_FAIL_MEMORY(error);
     }
@@ -196,8 +135,20 @@ fr_status json_set(json_object *root, const char *path, json_object *value, fr_e
     return set_child(root, path, value, error);
 }
 
+/* json-c leaves out what it has no memory for, and only errno shows that. */
+static const char *whole_text(json_object *value, size_t *size) {
+    errno = 0;
+    const char *text = json_object_to_json_string_length(value, TEXT_STYLE, size);
+    return errno == ENOMEM ? NULL : text;
+}
+
 const char *json_text(json_object *value) {
-    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN |
-                                                                 JSON_C_TO_STRING_NOSLASHESCAPE);
+    const char *text = whole_text(value, NULL);
     return text ? text : "?";
+}
+
+fr_status json_export(json_object *value, fr_buffer *json, fr_error *error) {
+    size_t size;
+    const char *text = whole_text(value, &size);
+    return text ? export_bytes(text, size, json, error) : FR_FAIL_MEMORY(error);
 }

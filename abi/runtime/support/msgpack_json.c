@@ -1,11 +1,12 @@
 #include "support/msgpack_json.h"
 
 #include "support/boundary.h"
+#include "support/msgpack_extent.h"
 
 #include <msgpack.h>
 #include <string.h>
 
-/* Both libraries bound the depth of a tree at 32, and so the recursion here. */
+/* Both readers bound the depth of a tree at 32, and so the recursion here. */
 
 static bool pack_string(msgpack_packer *packer, const char *text, size_t size) {
     return msgpack_pack_str(packer, size) == 0 && msgpack_pack_str_body(packer, text, size) == 0;
@@ -64,7 +65,7 @@ static fr_status add_converted(json_object *parent, const char *key, const msgpa
     json_object *item = NULL;
     fr_status status = convert(value, &item, error);
     if (status == FR_OK &&
-        (key ? json_object_object_add(parent, key, item) : json_object_array_add(parent, item))) {
+        (key ? !json_insert(parent, key, item) : json_object_array_add(parent, item))) {
         status = FR_FAIL_MEMORY(error);
     }
     if (status != FR_OK) {
@@ -136,6 +137,7 @@ static fr_status convert(const msgpack_object *value, json_object **tree, fr_err
 
 fr_status msgpack_decode(const fr_buffer *msgpack, json_object **tree, fr_error *error) {
     REQUIRE_ARGUMENT(msgpack->data, error);
+    FR_TRY(msgpack_check_extent(msgpack, error));
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);
     size_t used = 0;
@@ -144,8 +146,7 @@ fr_status msgpack_decode(const fr_buffer *msgpack, json_object **tree, fr_error 
         msgpack_unpack_next(&unpacked, msgpack->data, msgpack->size, &used);
     fr_status status;
     if (result == MSGPACK_UNPACK_NOMEM_ERROR) {
-        status =
-            FR_FAIL(error, FR_OUT_OF_MEMORY, "the msgpack is too deep, or too large for memory");
+        status = FR_FAIL_MEMORY(error);
     } else if (result != MSGPACK_UNPACK_SUCCESS || used != msgpack->size) {
         status = FR_FAIL(error, FR_INVALID_ARGUMENT, "the buffer is not one whole msgpack value");
     } else {
@@ -165,7 +166,7 @@ fr_status fr_msgpack_from_json(const char *json, fr_buffer *msgpack, fr_error *e
     REQUIRE_ARGUMENT(msgpack, error);
     json_object *tree;
     fr_status status = json_parse_object(json, strlen(json), "the text", &tree, error);
-    if (status == FR_BAD_FILE) {
+    if (status == FR_BAD_FILE || status == FR_UNSUPPORTED) {
         status = FR_INVALID_ARGUMENT;
         if (error) {
             error->status = status;
@@ -182,10 +183,7 @@ fr_status fr_msgpack_to_json(const fr_buffer *msgpack, fr_buffer *json, fr_error
     REQUIRE_ARGUMENT(json, error);
     json_object *tree;
     FR_TRY(msgpack_decode(msgpack, &tree, error));
-    size_t size;
-    const char *text = json_object_to_json_string_length(
-        tree, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE, &size);
-    fr_status status = text ? export_bytes(text, size, json, error) : FR_FAIL_MEMORY(error);
+    fr_status status = json_export(tree, json, error);
     json_object_put(tree);
     return status;
 }

@@ -9,8 +9,8 @@ enum { SCHEMA = 1 };
 static bool attach(report *out, const char *key, json_object *value) {
     if (!out->failed) {
         json_object *parent = out->open[out->depth - 1];
-        out->failed = (key ? json_object_object_add(parent, key, value)
-                           : json_object_array_add(parent, value)) != 0;
+        out->failed =
+            key ? !json_insert(parent, key, value) : json_object_array_add(parent, value) != 0;
     }
     if (out->failed) {
         json_object_put(value);

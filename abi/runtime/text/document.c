@@ -1,13 +1,14 @@
 #include "text/document.h"
 
-#include "text/json_events.h"
+#include "support/json_events.h"
+#include "support/json_tree.h"
 #include "text/json_number.h"
 #include "text/utf8.h"
 
 #include <limits.h>
 #include <stdlib.h>
 
-enum { MAX_DEPTH = 32 };
+enum { LEAST_CHUNK_BYTES = 1 << 20, CHUNKS_PER_FILE = 32 };
 
 typedef enum event_kind {
     OPEN_OBJECT,
@@ -33,9 +34,9 @@ typedef fr_status event_handler(reader *in, const event *next);
 struct reader {
     tokenizer_document *document;
     event_handler *handle;
-    json_object *open[MAX_DEPTH];
-    int depth;
-    text_buffer key; /* the latest one, with a NUL after it */
+    span file;
+    span chunk; /* being parsed */
+    json_tree tree;
     size_t merge_count;
     size_t scored_count;
     fr_status status;
@@ -49,7 +50,7 @@ static fr_status handle_vocabulary(reader *in, const event *next) {
         in->handle = handle_tree;
         return FR_OK;
     }
-    span text = buffer_span(&in->key);
+    span text = buffer_span(&in->tree.key);
     if (next->kind != INTEGER) {
         return FR_FAIL(in->error, FR_BAD_FILE, "model.vocab: the id of \"%.*s\" is not an integer",
                        QUOTED(text));
@@ -153,58 +154,38 @@ static json_object *new_value(const event *next) {
     }
 }
 
-static fr_status attach(reader *in, json_object *value) {
-    if (in->depth == 0) {
-        in->document->root = value;
-        return FR_OK;
-    }
-    json_object *parent = in->open[in->depth - 1];
-    if (json_object_is_type(parent, json_type_array)) {
-        return json_object_array_add(parent, value) ? FR_FAIL_MEMORY(in->error) : FR_OK;
-    }
-    const char *key = in->key.items;
-    if (strlen(key) != in->key.count) {
-        return FR_FAIL(in->error, FR_UNSUPPORTED, "the key that starts \"%.200s\" holds NUL", key);
-    }
-    if (json_object_object_get_ex(parent, key, NULL)) {
-        return FR_FAIL(in->error, FR_BAD_FILE, "the key \"%.200s\" appears twice", key);
-    }
-    return json_object_object_add(parent, key, value) ? FR_FAIL_MEMORY(in->error) : FR_OK;
-}
-
-static bool is_model_key(const reader *in, span key) {
-    return in->depth == 2 && in->open[1] == json_object_object_get(in->open[0], "model") &&
-           json_object_is_type(in->open[1], json_type_object) &&
-           span_equals(buffer_span(&in->key), key);
+static bool is_model_key(const json_tree *tree, span key) {
+    return tree->depth == 2 && tree->open[1] == json_object_object_get(tree->root, "model") &&
+           json_object_is_type(tree->open[1], json_type_object) &&
+           span_equals(buffer_span(&tree->key), key);
 }
 
 static fr_status descend(reader *in, json_object *container, event_kind kind) {
-    if (is_model_key(in, SPAN("vocab"))) {
+    if (is_model_key(&in->tree, SPAN("vocab"))) {
         in->handle = kind == OPEN_OBJECT ? handle_vocabulary : handle_scored_tokens;
-    } else if (kind == OPEN_LIST && is_model_key(in, SPAN("merges"))) {
+    } else if (kind == OPEN_LIST && is_model_key(&in->tree, SPAN("merges"))) {
         in->handle = handle_merge;
-    } else if (in->depth < MAX_DEPTH) {
-        in->open[in->depth++] = container;
     } else {
-        return FR_FAIL(in->error, FR_BAD_FILE, "values are nested more than %d deep", MAX_DEPTH);
+        return json_tree_open(&in->tree, container, in->error);
     }
     return FR_OK;
 }
 
 static fr_status handle_tree(reader *in, const event *next) {
+    json_tree *tree = &in->tree;
     if (next->kind == CLOSE) {
-        in->depth--;
+        tree->depth--;
         return FR_OK;
+    }
+    if (tree->depth > 0 && tree->key.items && strlen(tree->key.items) == tree->key.count &&
+        json_object_object_get_ex(tree->open[tree->depth - 1], tree->key.items, NULL)) {
+        return FR_FAIL(in->error, FR_BAD_FILE, "the key \"%.200s\" appears twice", tree->key.items);
     }
     json_object *value = new_value(next);
     if (!value && next->kind != NIL) {
         return FR_FAIL_MEMORY(in->error);
     }
-    fr_status status = attach(in, value);
-    if (status != FR_OK) {
-        json_object_put(value);
-        return status;
-    }
+    FR_TRY(json_tree_add(tree, value, in->error));
     bool opens = next->kind == OPEN_OBJECT || next->kind == OPEN_LIST;
     return opens ? descend(in, value, next->kind) : FR_OK;
 }
@@ -220,11 +201,7 @@ static fr_status check_string(reader *in, span text) {
 
 static fr_status keep_key(reader *in, span key) {
     FR_TRY(check_string(in, key));
-    in->key.count = 0;
-    FR_TRY(buffer_append(&in->key, key, in->error));
-    FR_TRY(buffer_append(&in->key, SPAN("\0"), in->error));
-    in->key.count--;
-    return FR_OK;
+    return json_tree_set_key(&in->tree, key, in->error);
 }
 
 static int deliver(void *context, event next) {
@@ -261,6 +238,17 @@ static int on_object(void *in) { return deliver(in, (event){OPEN_OBJECT}); }
 static int on_list(void *in) { return deliver(in, (event){OPEN_LIST}); }
 static int on_close(void *in) { return deliver(in, (event){CLOSE}); }
 
+/* Only one chunk of the file stays in memory. They are few, because yajl reads a string again for
+ * each chunk that it spans. */
+static span next_chunk(void *context, span rest) {
+    reader *in = context;
+    file_drop_pages(in->chunk.data, in->chunk.size);
+    size_t share = in->file.size / CHUNKS_PER_FILE;
+    size_t size = share > LEAST_CHUNK_BYTES ? share : LEAST_CHUNK_BYTES;
+    in->chunk = span_between(rest, 0, size < rest.size ? size : rest.size);
+    return in->chunk;
+}
+
 fr_status document_parse(const mapped_file *file, tokenizer_document *document, fr_error *error) {
     static const yajl_callbacks callbacks = {
         .yajl_null = on_null,
@@ -274,9 +262,10 @@ fr_status document_parse(const mapped_file *file, tokenizer_document *document, 
         .yajl_end_array = on_close,
     };
     *document = (tokenizer_document){0};
-    reader in = {.document = document, .handle = handle_tree, .error = error};
-    fr_status status = json_events_parse(file, &callbacks, &in, error);
-    free(in.key.items);
+    reader in = {document, handle_tree, {file->data, file->size}, .error = error};
+    fr_status status = json_events_parse(in.file, next_chunk, &callbacks, &in, error);
+    document->root = in.tree.root;
+    free(in.tree.key.items);
     return status != FR_OK ? status : in.status;
 }
 

@@ -75,6 +75,9 @@ fr_status json_number_read(span text, json_number *number, fr_error *error) {
         value.exponent += take_exponent(&rest);
     }
     number->real = sign * to_real(value);
+    if (!number->is_integer && number->real == floor(number->real) && fabs(number->real) < 0x1p53) {
+        *number = (json_number){true, (int64_t)number->real, number->real};
+    }
     return isfinite(number->real)
                ? FR_OK
                : FR_FAIL(error, FR_BAD_FILE, "the number %.*s is too large", QUOTED(text));

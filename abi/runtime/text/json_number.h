@@ -5,7 +5,7 @@
 #include "text/span.h"
 
 typedef struct json_number {
-    bool is_integer;
+    bool is_integer; /* however it is spelled */
     int64_t integer;
     double real; /* set for an integer too */
 } json_number;

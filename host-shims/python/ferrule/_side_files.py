@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 from ferrule._abi import Status
@@ -9,6 +10,7 @@ from ferrule._errors import Error
 from ferrule._library import read_gguf
 
 _IN_GGUF = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_HUB_BLOB = re.compile(r"/models--.*/blobs/|/blobs/[0-9a-f]{2}/[0-9a-f]{64}$")
 
 
 def read_text(folder: bytes, name: str) -> str | None:
@@ -18,8 +20,12 @@ def read_text(folder: bytes, name: str) -> str | None:
     path = os.path.join(os.fsdecode(folder), name)
     if not os.path.isfile(path):
         return None
+    root, target = os.path.realpath(os.fsdecode(folder)), os.path.realpath(path)
+    if os.path.commonpath([root, target]) != root and not _HUB_BLOB.search(target):
+        message = f"{path} is a link that leads out of the model's folder, to {target}"
+        raise Error(message, Status.BAD_FILE)
     try:
-        with open(path, encoding="utf-8") as file:
+        with open(path, encoding="utf-8-sig") as file:
             return file.read()
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {error}", Status.BAD_FILE) from None

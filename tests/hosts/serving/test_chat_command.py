@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def test_failures_are_told(quick, tmp_path):
     assert "top_p" in chat(quick, "--dummy-weights", "--top-p", 7, stdin=b"", status=2)
     assert "--schema is not JSON" in chat(quick, "--schema", "{", stdin=b"", status=2)
     for name in ("config.json", "tokenizer.json"):
-        (tmp_path / name).symlink_to(quick / name)
+        shutil.copy(quick / name, tmp_path)
     assert "no default chat template" in chat(tmp_path, "--dummy-weights", stdin=b"", status=1)
 
 

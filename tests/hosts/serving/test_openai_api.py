@@ -1,5 +1,7 @@
 """The official client against `ferrule serve`, which must agree with the engine API."""
 
+import shutil
+
 import numpy as np
 import openai
 import pytest
@@ -212,7 +214,7 @@ def test_bad_json_gets_400(server, content, words):
 
 def test_templates_take_variables_in_a_sandbox(quick, tmp_path):
     for file in quick.iterdir():
-        (tmp_path / file.name).symlink_to(file)
+        shutil.copy(file, tmp_path)
     template = "{{ greeting }} {{ messages[0].content }}{% if pry %}{{ ''.__class__() }}{% endif %}"
     (tmp_path / "chat_template.jinja").write_text(template)
     with serving(tmp_path, "--dummy-weights") as server:

@@ -1,11 +1,9 @@
-#include "text/json_events.h"
-
-#include "text/span.h"
+#include "support/json_events.h"
 
 #include <setjmp.h>
 #include <stdlib.h>
 
-enum { CHUNK_BYTES = 1 << 20, MAX_BLOCKS = 16 };
+enum { MAX_BLOCKS = 16 };
 
 /* yajl never checks an allocation. So a failed one jumps out of it, and its few blocks are listed
  * here to be freed without it. */
@@ -49,17 +47,16 @@ static fr_status fail_with_syntax(yajl_handle parser, size_t offset, fr_error *e
                    (int)strcspn(reason, "\n"), reason);
 }
 
-static fr_status feed(yajl_handle parser, const mapped_file *file, fr_error *error) {
+static fr_status feed(yajl_handle parser, span text, json_feeder *feeder, void *context,
+                      fr_error *error) {
     span byte_order_mark = SPAN("\xEF\xBB\xBF");
-    bool marked = span_starts_with((span){file->data, file->size}, byte_order_mark);
-    size_t offset = marked ? byte_order_mark.size : 0;
+    size_t offset = span_starts_with(text, byte_order_mark) ? byte_order_mark.size : 0;
+    yajl_config(parser, yajl_dont_validate_strings, 1);
     yajl_status status = yajl_status_ok;
-    while (status == yajl_status_ok && offset < file->size) {
-        const char *chunk = file->data + offset;
-        size_t size = file->size - offset < CHUNK_BYTES ? file->size - offset : CHUNK_BYTES;
-        status = yajl_parse(parser, (const unsigned char *)chunk, size);
-        offset += status == yajl_status_ok ? size : yajl_get_bytes_consumed(parser);
-        file_drop_pages(chunk, size);
+    while (status == yajl_status_ok && offset < text.size) {
+        span piece = feeder(context, span_from(text, offset));
+        status = yajl_parse(parser, (const unsigned char *)piece.data, piece.size);
+        offset += status == yajl_status_ok ? piece.size : yajl_get_bytes_consumed(parser);
     }
     if (status == yajl_status_ok && yajl_complete_parse(parser) != yajl_status_ok) {
         return FR_FAIL(error, FR_BAD_FILE, "not valid JSON: it ends early, at byte %zu", offset);
@@ -67,19 +64,19 @@ static fr_status feed(yajl_handle parser, const mapped_file *file, fr_error *err
     return status == yajl_status_error ? fail_with_syntax(parser, offset, error) : FR_OK;
 }
 
-static fr_status parse_within(parser_memory *memory, const mapped_file *file,
+static fr_status parse_within(parser_memory *memory, span text, json_feeder *feeder,
                               const yajl_callbacks *callbacks, void *context, fr_error *error) {
     if (setjmp(memory->exhausted)) {
         return FR_FAIL_MEMORY(error);
     }
     yajl_alloc_funcs allocator = {allocate_block, resize_block, free_block, memory};
-    return feed(yajl_alloc(callbacks, &allocator, context), file, error);
+    return feed(yajl_alloc(callbacks, &allocator, context), text, feeder, context, error);
 }
 
-fr_status json_events_parse(const mapped_file *file, const yajl_callbacks *callbacks, void *context,
-                            fr_error *error) {
+fr_status json_events_parse(span text, json_feeder *feeder, const yajl_callbacks *callbacks,
+                            void *context, fr_error *error) {
     parser_memory memory = {0};
-    fr_status status = parse_within(&memory, file, callbacks, context, error);
+    fr_status status = parse_within(&memory, text, feeder, callbacks, context, error);
     for (int i = 0; i < MAX_BLOCKS; i++) {
         free(memory.blocks[i]);
     }
