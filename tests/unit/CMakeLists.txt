@@ -20,6 +20,6 @@ target_link_options(test_tokenizer_allocation PRIVATE
 
 # This one stands between the engine and these functions, to watch, hold and fail them.
 foreach(function fr_model_describe fr_step_forward fr_step_sample fr_step_wait fr_step_read_logits
-        msgpack_decode malloc calloc realloc strdup)
+        malloc calloc realloc strdup)
     target_link_options(test_engine_faults PRIVATE LINKER:--wrap=${function})
 endforeach()

@@ -1,5 +1,6 @@
 /* The engine against steps and allocations that are held up or fail. The linker sends the engine's
  * calls through the wrappers here. */
+#include "../wrap.h"
 #include "engine/loop.h"
 #include "engine_rig.h"
 #include "support/msgpack_json.h"
@@ -42,12 +43,6 @@ static bool allocation_fails(void) {
     return !spared && count_down(&allocations_to_failure);
 }
 
-/* Declares both of the linker's names for a function, and opens the wrapper's definition. */
-#define WRAP(type, name, ...)                                                                      \
-    type real_##name(__VA_ARGS__) __asm__("__real_" #name);                                        \
-    type wrap_##name(__VA_ARGS__) __asm__("__wrap_" #name);                                        \
-    type wrap_##name(__VA_ARGS__)
-
 WRAP(void *, malloc, size_t size) { return allocation_fails() ? NULL : real_malloc(size); }
 WRAP(void *, calloc, size_t n, size_t size) {
     return allocation_fails() ? NULL : real_calloc(n, size);
@@ -84,25 +79,8 @@ WRAP(fr_status, fr_step_read_logits, fr_step *step, int32_t first, int32_t count
     return real_fr_step_read_logits(step, first, count, logits, error);
 }
 
-/* For calls into json-c, which leaks a key when it cannot grow a map. */
-static bool spare(void) {
-    bool was_spared = spared;
-    spared = true;
-    return was_spared;
-}
-
-WRAP(fr_status, msgpack_decode, const fr_buffer *packed, json_object **tree, fr_error *error) {
-    bool was_spared = spare();
-    fr_status status = real_msgpack_decode(packed, tree, error);
-    spared = was_spared;
-    return status;
-}
-
 WRAP(fr_status, fr_model_describe, const fr_model *described, fr_buffer *packed, fr_error *error) {
-    bool was_spared = spare();
-    fr_status status = real_fr_model_describe(described, packed, error);
-    spared = was_spared;
-    FR_TRY(status);
+    FR_TRY(real_fr_model_describe(described, packed, error));
     if (!uneven_groups) {
         return FR_OK;
     }
@@ -111,7 +89,7 @@ WRAP(fr_status, fr_model_describe, const fr_model *described, fr_buffer *packed,
     fr_buffer_free(packed);
     json_object_set_int(json_find(map, "cache_groups.0.block_size"), 4);
     json_object_set_int(json_find(map, "cache_groups.1.block_size"), 6);
-    status = msgpack_encode(map, packed, error);
+    fr_status status = msgpack_encode(map, packed, error);
     json_object_put(map);
     return status;
 }
