@@ -76,3 +76,13 @@ build() {
     cmake --preset "$1"
     cmake --build --preset "$1"
 }
+
+# Runs a command without address randomisation, where that is allowed. Older sanitizers cannot
+# start under as much of it as newer kernels use.
+with_fixed_addresses() {
+    if setarch -R true 2>/dev/null; then
+        setarch -R "$@"
+    else
+        "$@"
+    fi
+}
