@@ -1,12 +1,9 @@
 /* Routing and adapters: the step API's rules, and the engine's. */
 #include "engine_rig.h"
 #include "step_rig.h"
+#include "tiny_adapter.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
-
-enum { CONTROL = 290, LENGTH = 20, RANK = 2 };
+enum { CONTROL = 290, LENGTH = 20 };
 
 #define SWITCH                                                                                     \
     "\"model_type\": \"granite_switch\", \"switch_type\": \"multi\", \"num_hidden_layers\": 4, "   \
@@ -14,35 +11,18 @@ enum { CONTROL = 290, LENGTH = 20, RANK = 2 };
     "\"adapter_substitute_token_ids\": [7], \"adapter_ranks\": [8], \"attention_multiplier\": 0.2"
 #define SHADOWS SWITCH ", \"dual_stream\": true, \"cross_stream_rank\": 4"
 
-static char folder[] = "/tmp/ferrule-adapter-XXXXXX";
-static char config_path[64];
-static char weights_path[64];
+static tiny_adapter lora;
 
-/* A PEFT folder for the first layer's o_proj. */
 static int write_adapter(void **state) {
     (void)state;
-    static const char header[] =
-        "{\"base_model.model.model.layers.0.self_attn.o_proj.lora_A.weight\": "
-        "{\"dtype\": \"F32\", \"shape\": [2, 64], \"data_offsets\": [0, 512]}, "
-        "\"base_model.model.model.layers.0.self_attn.o_proj.lora_B.weight\": "
-        "{\"dtype\": \"F32\", \"shape\": [64, 2], \"data_offsets\": [512, 1024]}}";
-    assert_non_null(mkdtemp(folder));
-    (void)snprintf(config_path, sizeof config_path, "%s/adapter_config.json", folder);
-    (void)snprintf(weights_path, sizeof weights_path, "%s/adapter_model.safetensors", folder);
-    FILE *config = fopen(config_path, "w");
-    FILE *weights = fopen(weights_path, "w");
-    assert_true(config && weights && fputs("{\"r\": 2}", config) >= 0);
-    assert_int_equal(fwrite(&(uint64_t){sizeof header - 1}, sizeof(uint64_t), 1, weights), 1);
-    assert_true(fputs(header, weights) >= 0);
-    for (int i = 0; i < 2 * RANK * TINY_WIDTH; i++) {
-        assert_int_equal(fwrite(&(float){(float)(i % 7 - 3) / 16}, sizeof(float), 1, weights), 1);
-    }
-    return fclose(config) | fclose(weights);
+    lora = tiny_adapter_write("model.layers.0.self_attn.o_proj", 0);
+    return 0;
 }
 
 static int remove_adapter(void **state) {
     (void)state;
-    return unlink(config_path) | unlink(weights_path) | rmdir(folder);
+    tiny_adapter_remove(&lora);
+    return 0;
 }
 
 static void start(step_host *host, fr_model *model) {
@@ -132,7 +112,7 @@ static void an_id_outlives_no_adapter(void **state) {
     (void)state;
     step_host host;
     fr_model *model = tiny_model_open(TINY_LLAMA, "");
-    assert_ok(fr_model_load_adapter(model, "a", folder, &error));
+    assert_ok(fr_model_load_adapter(model, "a", lora.folder, &error));
     start(&host, model);
     fr_adapter_choice early = choose(model, "a");
     float base[TINY_VOCABULARY];
@@ -144,7 +124,7 @@ static void an_id_outlives_no_adapter(void **state) {
     assert_memory_not_equal(before, base, sizeof base);
 
     fr_step *step;
-    assert_ok(fr_model_load_adapter(model, "a", folder, &error));
+    assert_ok(fr_model_load_adapter(model, "a", lora.folder, &error));
     assert_fails(fr_step_forward(model, &host.batch, &step, &error), FR_INVALID_ARGUMENT,
                  "unloaded");
     fr_adapter_choice late = choose(model, "a");
@@ -160,7 +140,7 @@ static void an_id_outlives_no_adapter(void **state) {
 static void an_adapter_in_use_stays(void **state) {
     fr_model *model = tiny_model_open(SWITCH, "");
     fr_engine *engine = rig_start_engine(model, *state, "\"cache_tokens\": 1024");
-    assert_ok(fr_engine_load_adapter(engine, "a", folder, &error));
+    assert_ok(fr_engine_load_adapter(engine, "a", lora.folder, &error));
     /* Each fills the whole cache, so the last is far from finished. */
     fr_request requests[RIG_MAX_REQUESTS];
     uint64_t ids[RIG_MAX_REQUESTS];
@@ -170,8 +150,8 @@ static void an_adapter_in_use_stays(void **state) {
     }
     rig_submit(engine, requests, RIG_MAX_REQUESTS, ids);
     assert_fails(fr_engine_unload_adapter(engine, "a", &error), FR_BUSY, "unfinished");
-    assert_fails(fr_engine_load_adapter(engine, "a", folder, &error), FR_BUSY, "unfinished");
-    assert_ok(fr_engine_load_adapter(engine, "b", folder, &error));
+    assert_fails(fr_engine_load_adapter(engine, "a", lora.folder, &error), FR_BUSY, "unfinished");
+    assert_ok(fr_engine_load_adapter(engine, "b", lora.folder, &error));
     for (int i = 0; i < RIG_MAX_REQUESTS; i++) {
         fr_event *event;
         assert_ok(fr_engine_cancel(engine, ids[i], &error));
