@@ -31,19 +31,24 @@ static const cpu_isa *find_vnni(void) {
 static const cpu_isa *find_bf16(void) {
     return find_vnni() && __builtin_cpu_supports("avx512bf16") ? &cpu_isa_avx512_bf16 : NULL;
 }
+
+/* AMD multiplies pairs of bfloat16 as fast as single floats. Elsewhere the gain is unproven,
+ * and it rounds more. */
+static bool gains_by_bf16(void) { return __builtin_cpu_is("amd"); }
 #else
 static const cpu_isa *find_avx2(void) { return NULL; }
 static const cpu_isa *find_avx512(void) { return NULL; }
 static const cpu_isa *find_vnni(void) { return NULL; }
 static const cpu_isa *find_bf16(void) { return NULL; }
+static bool gains_by_bf16(void) { return false; }
 #endif
 
 fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error) {
     const struct {
         const char *name;
         const cpu_isa *usable;
-        bool only_by_name; /* it rounds more, and not every processor gains by it */
-    } widest_first[] = {{"avx512_bf16", find_bf16(), true},
+        bool only_by_name;
+    } widest_first[] = {{"avx512_bf16", find_bf16(), !gains_by_bf16()},
                         {"avx512_vnni", find_vnni()},
                         {"avx512", find_avx512()},
                         {"avx2", find_avx2()},

@@ -135,7 +135,7 @@ def test_rope_settings_that_transformers_would_merge_are_refused(copy_of, varian
 
 
 def test_bfloat16_rounds_the_embedding_scales(copy_of):
-    # Without attention's output, they are all that bfloat16 changes on the CPU.
+    # Without attention's output, they are all that bfloat16 changes in the portable kernels.
     folder = copy_of("e2b")
     edit_weights(folder, lambda weights: {n: w * ("o_proj" not in n) for n, w in weights.items()})
     model = gemma_models.load_reference(folder)
@@ -143,7 +143,7 @@ def test_bfloat16_rounds_the_embedding_scales(copy_of):
         table.embed_scale = table.embed_scale.bfloat16().float()
     rounded = gemma_models.logits_of(model, IDS)
     assert oracle.error(rounded, reference(folder)) > 2 * oracle.FLOAT32_BOUND
-    oracle.assert_float32_parity(logits(folder, dtype="bfloat16"), rounded)
+    oracle.assert_float32_parity(logits(folder, dtype="bfloat16", cpu_isa="portable"), rounded)
 
 
 def test_an_untied_head(tmp_path):
