@@ -10,10 +10,7 @@
 
 #include <limits.h>
 
-enum {
-    BYTE_ROWS = 4,
-    BYTES_AHEAD = 256, /* between a prefetch and the read */
-};
+enum { BYTE_ROWS = 4 };
 
 /* Of a unit's size to the mean of those around it. Normally distributed inputs seldom reach it. */
 #define OUTLIER_RATIO 1.5F
@@ -169,12 +166,13 @@ INLINE void add_unit(vec *sums, const lane_unit *unit, const cpu_byte_unit *inpu
 
 /* A lane reads on along a stream of its own, from one row into the next. */
 INLINE void next_unit(const lane_rows *rows, int j, lane_block *block, lane_unit *unit,
-                      frk_format format) {
+                      bool one_row, frk_format format) {
+    size_t ahead = one_row ? 448 : 256; /* bytes between a prefetch and the read */
     int block_bytes = frk_packing_of(format).block_bytes;
     int lines = cpu_divide_up(block_bytes, LINE_BYTES);
     if (j % 2 == 0 && j / 2 < lines) {
         UNROLL_LANES for (int lane = 0; lane < LANES; lane++) {
-            __builtin_prefetch(lane_row(rows, lane, BYTES_AHEAD + (size_t)(j / 2) * LINE_BYTES));
+            __builtin_prefetch(lane_row(rows, lane, ahead + (size_t)(j / 2) * LINE_BYTES));
         }
     }
     read_unit(rows, j, block, unit, format);
@@ -208,7 +206,7 @@ INLINE void multiply_lanes(const cpu_byte_product *product, lane_rows rows, vec 
         lane_block block;
         lane_unit units[MOST_UNITS];
         UNROLL for (int j = 0; j < count; j++) {
-            next_unit(&rows, j, &block, &units[j], format);
+            next_unit(&rows, j, &block, &units[j], one_row, format);
             if (one_row) {
                 add_unit(&sum, &units[j], inputs, 1, format);
                 if (__builtin_expect(*refined_rows++ != 0, false)) {
