@@ -123,9 +123,8 @@ static float *head_of(const attention_job *job, const frk_view *view, const bund
 static void stage_queries(const attention_job *job, const bundle *part, cpu_rows queries) {
     int32_t size = job->group->head_size;
     for (int32_t q = 0; q < part->queries; q++) {
-        float *staged = cpu_row(queries, q);
-        cpu_scale(staged, head_of(job, &job->op->queries, part, q), size, job->op->scale, NULL);
-        memset(staged + size, 0, (queries.stride - (size_t)size) * sizeof *staged);
+        cpu_scale(job->run, cpu_row(queries, q), head_of(job, &job->op->queries, part, q), size,
+                  job->op->scale, NULL);
     }
 }
 
@@ -162,16 +161,11 @@ static cpu_stored stored_run(const attention_job *job, const bundle *part, span 
 
 static void score_keys(const attention_job *job, const bundle *part, const work_area *work,
                        span keys) {
-    cpu_product product = {
-        .inputs = work->queries,
-        .sums = work->scores,
-        .rows = part->queries,
-        .chunk = job->group->head_size,
-    };
-    for (span left = keys; left.first < left.end; left.first += product.weights.count) {
-        product.weights = stored_run(job, part, keys, false, left);
-        job->run->device->isa->multiply(&product);
-        product.sums.data += product.weights.count;
+    cpu_scores scores = {.queries = work->queries, .sums = work->scores, .rows = part->queries};
+    for (span left = keys; left.first < left.end; left.first += scores.keys.count) {
+        scores.keys = stored_run(job, part, keys, false, left);
+        job->run->device->isa->score(&scores);
+        scores.sums.data += scores.keys.count;
     }
 }
 
@@ -269,8 +263,8 @@ static void merge_piece(const attention_job *job, const bundle *part, int32_t pi
         }
         merge_result(merged, results, job->result_stride);
         if (piece + 1 == part->piece_count) {
-            cpu_scale(head_of(job, &job->op->out, part, q), merged + BLEND, job->group->head_size,
-                      1.0F / merged[SHARE_TOTAL], NULL);
+            cpu_scale(job->run, head_of(job, &job->op->out, part, q), merged + BLEND,
+                      job->group->head_size, 1.0F / merged[SHARE_TOTAL], NULL);
         }
         results += job->result_stride;
         merged += job->result_stride;

@@ -157,8 +157,8 @@ static void attend(const attention_job *job, const stretch *part, int32_t positi
     int32_t end =
         frk_end_of_visible(op->window, position + queries - 1, part->length) - part->first_key;
     for (int32_t q = 0; q < queries; q++) {
-        cpu_scale(cpu_row(part->queries, q), head_of(job, part, &op->queries, position + q),
-                  op->head_size, op->scale, NULL);
+        cpu_scale(job->run, cpu_row(part->queries, q),
+                  head_of(job, part, &op->queries, position + q), op->head_size, op->scale, NULL);
     }
     score_keys(job, part, queries, first, end);
     float totals[BLOCK_QUERIES];
@@ -167,7 +167,7 @@ static void attend(const attention_job *job, const stretch *part, int32_t positi
     }
     blend_values(job, part, queries, first, end);
     for (int32_t q = 0; q < queries; q++) {
-        cpu_scale(head_of(job, part, &op->out, position + q), cpu_row(part->results, q),
+        cpu_scale(job->run, head_of(job, part, &op->out, position + q), cpu_row(part->results, q),
                   op->head_size, 1.0F / totals[q], NULL);
     }
 }

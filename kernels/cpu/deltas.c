@@ -42,8 +42,8 @@ static cpu_block find_block(const void *context, size_t index) {
 }
 
 /* Makes it an input of cpu_isa.multiply. */
-static void scale_and_pad(float *reduced, const frk_delta *delta) {
-    cpu_scale(reduced, reduced, delta->rank, delta->scale, NULL);
+static void scale_and_pad(const cpu_run *run, float *reduced, const frk_delta *delta) {
+    cpu_scale(run, reduced, reduced, delta->rank, delta->scale, NULL);
     memset(reduced + delta->rank, 0,
            (cpu_whole_lines(delta->rank) - (size_t)delta->rank) * sizeof *reduced);
 }
@@ -66,7 +66,7 @@ bool cpu_reduce_deltas(const cpu_run *run) {
         for (int32_t s = 0; s < op->segment_count; s++) {
             const frk_delta *delta = delta_at(&run->rows[row], op->segments[s].site);
             if (delta) {
-                scale_and_pad(reduced_row(run, row, s), delta);
+                scale_and_pad(run, reduced_row(run, row, s), delta);
             }
         }
     }
@@ -124,7 +124,7 @@ static void cross_row(const cpu_run *run, int32_t row, float *scratch) {
     cpu_stored down = {delta->down, (size_t)width * frk_type_size(delta->down_type), delta->rank,
                        width, delta->down_type};
     isa->multiply(&(cpu_product){down, staged, reduced, 1, cpu_chunk(isa, width)});
-    scale_and_pad(reduced.data, delta);
+    scale_and_pad(run, reduced.data, delta);
     memcpy(staged.data, shadow, bytes);
     expand(isa, delta, 0, width, (cpu_product){.inputs = reduced, .sums = staged, .rows = 1});
     memcpy(shadow, staged.data, bytes);

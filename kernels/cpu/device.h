@@ -30,7 +30,7 @@ struct frk_device {
     int32_t *row_list; /* a number for each segment of each row, for the operation in progress */
     float *pieces;     /* attention's results before they are merged */
     float *reduced;    /* for each row and segment of a product, its delta's scale * down x */
-    char *op_space;    /* for the experts, latent attention or Mamba-2 in progress */
+    char *op_space;    /* for the operation in progress */
     fr_run *runs;      /* these two are for the layer with state in progress */
     float **targets;
     float *scratch; /* each worker's own, scratch_floats apart */
@@ -68,6 +68,11 @@ static inline char *cpu_cache_entry(const cpu_run *run, frk_cache_layer cache, b
            token * (size_t)group->head_size * frk_type_size(group->type);
 }
 
+static inline void cpu_scale(const cpu_run *run, float *out, const float *in, int32_t count,
+                             float factor, const float *gain) {
+    run->device->isa->scale(out, in, (size_t)count, factor, gain);
+}
+
 /* How many items of this many elements are worth handing to another thread. */
 static inline size_t cpu_grain(size_t elements) { return 16384 / (elements + 1) + 1; }
 
@@ -81,7 +86,8 @@ fr_status cpu_forward(frk_device *device, const frk_step *step, bool *replayed_g
                       fr_error *error);
 
 /* linear.c */
-size_t cpu_linear_scratch(const cpu_isa *isa, const frk_linear *linear);
+size_t cpu_linear_scratch(const frk_linear *linear);
+size_t cpu_linear_space_bytes(const frk_linear *linear, int32_t rows);
 void cpu_linear(const cpu_run *run);
 /* A linear, without FRK_HEADS, on 1 to CPU_BLOCK_ROWS rows. */
 typedef struct cpu_block {
@@ -105,7 +111,7 @@ size_t cpu_cross_scratch(const frk_cross *cross);
 void cpu_cross(const cpu_run *run);
 
 /* experts.c */
-size_t cpu_experts_scratch(const cpu_isa *isa, const frk_experts *experts);
+size_t cpu_experts_scratch(const frk_experts *experts);
 size_t cpu_expert_space_bytes(const frk_experts *experts, int32_t rows);
 void cpu_experts(const cpu_run *run);
 
@@ -141,8 +147,6 @@ void cpu_heads(const cpu_run *run);
 
 /* rowwise.c */
 float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsilon);
-/* out[i] = in[i] * factor * gain[i], where gain may be NULL and out may be in. */
-void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain);
 /* Embedding, normalising, routing, pooling, and the elementwise and reducing operations. */
 void cpu_rowwise(const cpu_run *run);
 

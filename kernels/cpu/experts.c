@@ -62,9 +62,9 @@ static expert_space lay_out(const frk_experts *op, int32_t rows, char *next) {
     return space;
 }
 
-size_t cpu_experts_scratch(const cpu_isa *isa, const frk_experts *experts) {
+size_t cpu_experts_scratch(const frk_experts *experts) {
     frk_linear widest = {.in.width = cpu_max(experts->in.width, experts->up.first.rows)};
-    return cpu_linear_scratch(isa, &widest);
+    return cpu_linear_scratch(&widest);
 }
 
 /* Cuts each expert's places into equal blocks, and turns its count into its first place. */
@@ -156,7 +156,7 @@ static void mix_row(const experts_job *job, int32_t index) {
     memset(out, 0, (size_t)width * sizeof *out);
     for (int32_t c = 0; c < job->chosen; c++) {
         if (places[c] < 0) {
-            cpu_scale(out, out, width, NAN, NULL);
+            cpu_scale(job->run, out, out, width, NAN, NULL);
             return;
         }
         const float *result = cpu_view_row(job->run, &job->space.results, places[c]);

@@ -15,14 +15,14 @@ typedef struct workspace_plan {
     size_t scratch;
 } workspace_plan;
 
-static size_t scratch_for(const frk_device *device, const frk_program *program, const frk_op *op) {
+static size_t scratch_for(const frk_program *program, const frk_op *op) {
     switch (op->kind) {
     case FRK_OP_LINEAR:
-        return cpu_linear_scratch(device->isa, &op->linear);
+        return cpu_linear_scratch(&op->linear);
     case FRK_OP_ATTENTION:
         return cpu_attention_scratch(program, &program->groups[op->attention.cache.group]);
     case FRK_OP_EXPERTS:
-        return cpu_experts_scratch(device->isa, &op->experts);
+        return cpu_experts_scratch(&op->experts);
     case FRK_OP_CROSS:
         return cpu_cross_scratch(&op->cross);
     case FRK_OP_HEADS:
@@ -41,6 +41,8 @@ static size_t scratch_for(const frk_device *device, const frk_program *program, 
 
 static size_t space_bytes_for(const frk_program *program, const frk_op *op) {
     switch (op->kind) {
+    case FRK_OP_LINEAR:
+        return cpu_linear_space_bytes(&op->linear, program->max_rows[op->rows]);
     case FRK_OP_EXPERTS:
         return cpu_expert_space_bytes(&op->experts, program->max_rows[op->rows]);
     case FRK_OP_LATENT_ATTENTION:
@@ -77,7 +79,7 @@ static workspace_plan plan_workspace(const frk_device *device, const frk_program
     int32_t pairs = 0;
     for (int32_t i = 0; i < program->op_count; i++) {
         const frk_op *op = &program->ops[i];
-        size_t scratch = scratch_for(device, program, op);
+        size_t scratch = scratch_for(program, op);
         plan.scratch = scratch > plan.scratch ? scratch : plan.scratch;
         pairs = cpu_max(pairs, rope_pairs_of(op));
         size_t space = frk_round_up(space_bytes_for(program, op), CPU_LINE_FLOATS * sizeof(float));

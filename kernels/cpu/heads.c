@@ -68,7 +68,7 @@ void cpu_finish_head(const cpu_run *run, const frk_head_steps *steps, const floa
     size_t size = (size_t)steps->head_size;
     if (steps->norm.size > 0) {
         float factor = cpu_inverse_rms(values, steps->head_size, 0.0F, steps->norm.epsilon);
-        cpu_scale(values, values, steps->head_size, factor, steps->norm.gain);
+        cpu_scale(run, values, values, steps->head_size, factor, steps->norm.gain);
     }
     if (rope_table) {
         size_t pairs = (size_t)steps->rope.pairs;

@@ -9,6 +9,8 @@
 
 /* The rows that a linear takes at once: one chunk of each stays in the second-level cache. */
 #define CPU_BLOCK_ROWS 48
+/* The same where the weights are first converted, which more rows then pay for. */
+#define CPU_TALL_BLOCK_ROWS 96
 
 /* Whole blocks of every packed format, and within every max_chunk. */
 #define CPU_PACKED_SPAN 512
@@ -77,6 +79,15 @@ typedef struct cpu_pair_kernels {
     void (*multiply)(const cpu_product *product);
 } cpu_pair_kernels;
 
+/* sums[r][i] = queries[r] . keys[i], with the same promise as cpu_product. The keys are plain and
+ * adjacent, and their width is a head's. */
+typedef struct cpu_scores {
+    cpu_stored keys;
+    cpu_rows queries;
+    cpu_rows sums; /* up to CPU_LINE_FLOATS past keys.count are overwritten */
+    int32_t rows;
+} cpu_scores;
+
 /* sums[r] += shares[r][i] * values[i], for each i in order. The width is a multiple of 8. */
 typedef struct cpu_blend {
     cpu_stored values;
@@ -106,12 +117,17 @@ typedef struct cpu_isa {
     const cpu_byte_kernels *bytes;
     const cpu_pair_kernels *pairs; /* may be NULL */
     void (*multiply)(const cpu_product *product);
+    void (*score)(const cpu_scores *scores);
     void (*blend)(const cpu_blend *blend);
     void (*recur)(const cpu_recurrence *step);
     /* -INFINITY for no values, and NaN if any is NaN. */
     float (*maximum)(const float *values, size_t count);
     /* out[i] = exp(in[i] - top), for in[i] <= top. Returns their sum. out may be in. */
     float (*exponentiate)(float *out, const float *in, size_t count, float top);
+    /* out[i] = in[i] * factor * gain[i], where gain may be NULL and out may be in. */
+    void (*scale)(float *out, const float *in, size_t count, float factor, const float *gain);
+    /* out[i] = in[i] + factor * terms[i], where out may be in. */
+    void (*add)(float *out, const float *in, size_t count, float factor, const float *terms);
     /* frk_apply_unary on each value. out may be in. */
     void (*apply)(float *out, const float *in, size_t count, fr_unary_function function,
                   float parameter);
@@ -127,7 +143,7 @@ extern const cpu_isa cpu_isa_avx512_bf16;
 extern const cpu_byte_kernels cpu_vnni_kernels;
 extern const cpu_pair_kernels cpu_bf16_kernels;
 
-/* "auto" takes the widest that this processor has. */
+/* "auto" takes the fastest that this processor has. */
 fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error);
 
 static inline int32_t cpu_min(int32_t a, int32_t b) { return a < b ? a : b; }

@@ -84,7 +84,7 @@ static void store_rows(const void *context, cpu_share *share) {
     do {
         for (int32_t row = (int32_t)share->first; row < (int32_t)share->end; row++) {
             const float *in = cpu_view_row(job->run, &op->in, row);
-            cpu_scale(entry, in, size, cpu_inverse_rms(in, size, 0.0F, op->norm.epsilon),
+            cpu_scale(job->run, entry, in, size, cpu_inverse_rms(in, size, 0.0F, op->norm.epsilon),
                       op->norm.gain);
             turn(job->run, &op->rope, job->rope_table, row, in + size, entry + size);
             cpu_finish_head(job->run, &to_cache, NULL, NULL, row, 0, entry);
@@ -121,7 +121,7 @@ static void absorb_head(const latent_job *job, int32_t head, cpu_rows staged) {
     for (int32_t r = 0; r < job->rows; r++) {
         const float *query = cpu_view_row(job->run, &op->queries, job->first_row + r) +
                              (size_t)head * (size_t)(op->key_size + rotary_size);
-        cpu_scale(cpu_row(staged, r), query, op->key_size, op->scale, NULL);
+        cpu_scale(job->run, cpu_row(staged, r), query, op->key_size, op->scale, NULL);
         memset(cpu_row(blend.sums, r), 0, job->absorbed.stride * sizeof(float));
     }
     for (int32_t first = 0; first < op->key_size; first += STREAMED_ROWS) {
@@ -137,7 +137,7 @@ static void absorb_head(const latent_job *job, int32_t head, cpu_rows staged) {
         float *rotary = cpu_row(blend.sums, r) + job->group->latent_size;
         turn(job->run, &op->rope, job->rope_table, job->first_row + r, query_end - rotary_size,
              rotary);
-        cpu_scale(rotary, rotary, rotary_size, op->scale, NULL);
+        cpu_scale(job->run, rotary, rotary, rotary_size, op->scale, NULL);
     }
 }
 
@@ -311,8 +311,8 @@ static void expand_head(const latent_job *job, int32_t head, cpu_rows sums) {
     isa->multiply(&product);
     for (int32_t r = 0; r < job->rows; r++) {
         float *out = cpu_view_row(job->run, &op->out, job->first_row + r);
-        cpu_scale(out + (size_t)head * (size_t)op->value_size, cpu_row(sums, r), op->value_size,
-                  1.0F / cpu_row(merged, r)[SHARE_TOTAL], NULL);
+        cpu_scale(job->run, out + (size_t)head * (size_t)op->value_size, cpu_row(sums, r),
+                  op->value_size, 1.0F / cpu_row(merged, r)[SHARE_TOTAL], NULL);
     }
 }
 

@@ -111,7 +111,7 @@ static void recur_rows(const mamba2_job *job, fr_run run, int32_t first, int32_t
             cpu_view_row(job->run, &op->in, row) + job->width + job->channels;
         float step = frk_mamba2_step(op, given_steps[head] + op->step_bias[head]);
         float inputs[PASS_ROWS];
-        cpu_scale(inputs, mixed + first, count, step, NULL);
+        cpu_scale(job->run, inputs, mixed + first, count, step, NULL);
         float *next = device->targets[row] ? device->targets[row] + in_state : scratch;
         float *outputs = cpu_view_row(job->run, &op->out, row) + first;
         device->isa->recur(&(cpu_recurrence){
@@ -151,9 +151,9 @@ static void gate_and_normalise(const void *context, cpu_share *share) {
                 job->run->device->isa->apply(gate,
                                              cpu_view_row(job->run, &job->op->in, row) + first,
                                              (size_t)norm->size, FR_SILU, 0);
-                cpu_scale(y, y, norm->size, 1.0F, gate);
-                cpu_scale(y, y, norm->size, cpu_inverse_rms(y, norm->size, 0.0F, norm->epsilon),
-                          norm->gain + first);
+                cpu_scale(job->run, y, y, norm->size, 1.0F, gate);
+                cpu_scale(job->run, y, y, norm->size,
+                          cpu_inverse_rms(y, norm->size, 0.0F, norm->epsilon), norm->gain + first);
             }
         }
     } while (cpu_share_next(share));

@@ -30,12 +30,6 @@ float cpu_inverse_rms(const float *values, int32_t count, float mean, float epsi
     return 1.0F / sqrtf(total_of(values, count, mean, true) / (float)count + epsilon);
 }
 
-void cpu_scale(float *out, const float *in, int32_t count, float factor, const float *gain) {
-    for (int32_t i = 0; i < count; i++) {
-        out[i] = gain ? in[i] * factor * gain[i] : in[i] * factor;
-    }
-}
-
 static int32_t token_of(const cpu_run *run, int32_t row) {
     int32_t token = run->step->tokens[run->rows[row].source];
     if (token < FR_NO_TOKEN) {
@@ -72,13 +66,14 @@ static void state_row(const cpu_run *run, int32_t row) {
            (size_t)out->width * sizeof(float));
 }
 
-static void normalise_run(const frk_norm *norm, int32_t offset, const float *in, float *out) {
+static void normalise_run(const cpu_run *run, const frk_norm *norm, int32_t offset, const float *in,
+                          float *out) {
     float mean = norm->centred ? total_of(in, norm->size, 0.0F, false) / (float)norm->size : 0.0F;
     float factor = cpu_inverse_rms(in, norm->size, mean, norm->epsilon);
     for (int32_t i = 0; i < norm->size; i++) {
         out[i] = in[i] - mean;
     }
-    cpu_scale(out, out, norm->size, factor, norm->gain ? norm->gain + offset : NULL);
+    cpu_scale(run, out, out, norm->size, factor, norm->gain ? norm->gain + offset : NULL);
     for (int32_t i = 0; i < norm->size && norm->bias; i++) {
         out[i] += norm->bias[offset + i];
     }
@@ -93,7 +88,7 @@ static void normalise_row(const cpu_run *run, int32_t row) {
         return;
     }
     for (int32_t start = 0; start < op->in.width; start += op->norm.size) {
-        normalise_run(&op->norm, op->norm.period > op->norm.size ? start : 0, in + start,
+        normalise_run(run, &op->norm, op->norm.period > op->norm.size ? start : 0, in + start,
                       out + start);
     }
 }
@@ -105,7 +100,7 @@ static void add_norm_row(const cpu_run *run, int32_t row) {
     float *out = cpu_view_row(run, &op->out, row);
     int32_t width = op->out.width;
     if (op->norm.size > 0) {
-        cpu_scale(out, in, width, cpu_inverse_rms(in, width, 0.0F, op->norm.epsilon),
+        cpu_scale(run, out, in, width, cpu_inverse_rms(in, width, 0.0F, op->norm.epsilon),
                   op->norm.gain);
         in = out;
     }
@@ -173,7 +168,7 @@ static void pool_row(const cpu_run *run, int32_t row) {
         }
     }
     if (!takes_maximum) {
-        cpu_scale(out, out, width, 1.0F / frk_pool_divisor(op->function, first, end), NULL);
+        cpu_scale(run, out, out, width, 1.0F / frk_pool_divisor(op->function, first, end), NULL);
     }
 }
 

@@ -176,6 +176,28 @@ static void each_segment_has_its_own_format(void **state) {
     }
 }
 
+/* The CPU stages so many rows in two passes, and takes so many outputs in three bands. */
+static void many_rows_meet_two_formats(void **state) {
+    const struct {
+        int32_t rows;
+        int32_t inputs;
+        int32_t outputs;
+        frk_format formats[2];
+    } shapes[] = {{610, 544, 8, {FR_BFLOAT16, FR_FLOAT16}},
+                  {610, 544, 8, {FRK_Q5_0, FRK_Q8_0}},
+                  {100, 32, 1050, {FRK_Q8_0, FR_BFLOAT16}}};
+    for (size_t s = 0; s < COUNT_OF(shapes); s++) {
+        kernel_rig *rig = start(state, shapes[s].rows, shapes[s].formats[0]);
+        frk_view in = rig_input(rig, shapes[s].inputs, FR_FLOAT32);
+        frk_linear gated = make_linear(rig, FRK_GATED, in, shapes[s].outputs, shapes[s].formats[0]);
+        gated.segments[1].weight =
+            rig_matrix(rig, shapes[s].outputs, in.width, shapes[s].formats[1]);
+        add_linear(rig, FRK_ALL_ROWS, gated);
+        rig_prepare(rig);
+        check_rows(rig, 0, shapes[s].rows);
+    }
+}
+
 static void each_stack_of_experts_has_its_own_format(void **state) {
     enum { MOST_ROWS = 70 };
     for (frk_format format = FR_BFLOAT16; format < FRK_FORMAT_COUNT; format++) {
@@ -332,6 +354,7 @@ int main(void) {
         rig_test(from_one_row_to_hundreds),
         rig_test(every_epilogue_with_deltas),
         rig_test(each_segment_has_its_own_format),
+        rig_test(many_rows_meet_two_formats),
         rig_test(each_stack_of_experts_has_its_own_format),
         rig_test(tables_of_embeddings),
         rig_test(the_same_bits_at_every_row_and_thread_count),

@@ -113,6 +113,23 @@ static void apply(float *out, const float *in, size_t count, fr_unary_function f
     }
 }
 
+static void scale(float *out, const float *in, size_t count, float factor, const float *gain) {
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vec scaled = vec_load(in + i) * factor;
+        vec_store(out + i, gain ? scaled * vec_load(gain + i) : scaled);
+    }
+    ROLLED for (; i < count; i++) { out[i] = gain ? in[i] * factor * gain[i] : in[i] * factor; }
+}
+
+static void add(float *out, const float *in, size_t count, float factor, const float *terms) {
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vec_store(out + i, vec_load(in + i) + factor * vec_load(terms + i));
+    }
+    ROLLED for (; i < count; i++) { out[i] = in[i] + factor * terms[i]; }
+}
+
 static float exponentiate(float *out, const float *in, size_t count, float top) {
     vec sums = vec_splat(0.0F);
     size_t i = 0;

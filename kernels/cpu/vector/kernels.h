@@ -7,6 +7,7 @@
 #include "functions.h"
 #include "product.h"
 #include "recurrence.h"
+#include "score.h"
 #include "unpacked_product.h"
 
 static void multiply(const cpu_product *product) {
@@ -41,6 +42,9 @@ static float stream(const float *data, size_t bytes) {
 }
 
 #define KERNELS_NAMED(name, bytes, pairs)                                                          \
-    { name, MAX_CHUNK, bytes, pairs, multiply, blend, recur, maximum, exponentiate, apply, stream }
+    {                                                                                              \
+        name, MAX_CHUNK, bytes, pairs, multiply, score, blend, recur, maximum, exponentiate,       \
+            scale, add, apply, stream                                                              \
+    }
 
 #endif
