@@ -13,6 +13,12 @@ endif()
 # The kernels' loops would take most of the time to count, and parse nothing.
 target_compile_options(ferrule_cpu PRIVATE -fno-sanitize=fuzzer-no-link)
 
+# What the engine does depends on timing and on free memory, so a seeded run would not repeat.
+file(GLOB timed ${PROJECT_SOURCE_DIR}/abi/runtime/engine/*.c)
+list(FILTER timed EXCLUDE REGEX /settings.c$)
+set_property(SOURCE ${timed} TARGET_DIRECTORY ferrule_internal
+    APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
+
 add_library(fuzz_helpers OBJECT ${helpers})
 target_compile_options(fuzz_helpers PRIVATE -fno-sanitize=fuzzer-no-link)
 target_link_libraries(fuzz_helpers PUBLIC ferrule_internal)
