@@ -18,7 +18,12 @@
 #define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
 #define EXPORTED UNCHECKED __attribute__((visibility("default")))
 
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(name) 0 /* NOLINT(bugprone-reserved-identifier,cert-dcl*) */
+#endif
+
+#if defined __SANITIZE_ADDRESS__ || __has_feature(address_sanitizer)
+#define UNDER_SANITIZER
 #define NEXT(name) __asm__("__interceptor_" #name)
 size_t sanitizer_heap_bytes(void) __asm__("__sanitizer_get_current_allocated_bytes");
 #else
@@ -43,6 +48,7 @@ int failing_regexec(const regex_t *compiled, const char *text, size_t count, reg
 static fault_kind planted;
 static atomic_long requests_left;
 static atomic_bool is_exposed;
+static _Thread_local bool is_running; /* a sanitizer cannot have its start of a thread fail */
 static atomic_long blocks;
 static atomic_long mapped_bytes;
 
@@ -53,10 +59,13 @@ void plant_fault(fault_kind kind, long nth) {
 
 bool fault_has_struck(void) { return requests_left == 0; }
 
-void expose_to_faults(bool exposed) { is_exposed = exposed; }
+void expose_to_faults(bool exposed) {
+    is_exposed = exposed;
+    is_running = true;
+}
 
 UNCHECKED static bool fails(fault_kind kind) {
-    long left = is_exposed && kind == planted ? requests_left : 0;
+    long left = is_exposed && is_running && kind == planted ? requests_left : 0;
     while (left > 0 && !atomic_compare_exchange_weak(&requests_left, &left, left - 1)) {
     }
     if (left == 1) {
@@ -139,9 +148,30 @@ WRAP(int, mprotect, void *at, size_t size, int protection) {
                                                           : real_mprotect(at, size, protection);
 }
 
+typedef struct thread_job {
+    void *(*run)(void *);
+    void *argument;
+} thread_job;
+
+static void *run_thread(void *job) {
+    thread_job copy = *(thread_job *)job;
+    next_free(job);
+    is_running = true;
+    return copy.run(copy.argument);
+}
+
 WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
      void *argument) {
-    return fails(MEMORY_FAULT) ? EAGAIN : real_pthread_create(thread, attributes, run, argument);
+    thread_job *job = fails(MEMORY_FAULT) ? NULL : next_malloc(sizeof *job);
+    if (!job) {
+        return EAGAIN;
+    }
+    *job = (thread_job){run, argument};
+    int failure = real_pthread_create(thread, attributes, run_thread, job);
+    if (failure) {
+        next_free(job);
+    }
+    return failure;
 }
 
 WRAP(int, open, const char *path, int flags, mode_t mode) {
@@ -169,7 +199,7 @@ WRAP(int, scandir, const char *folder, struct dirent ***entries,
 holdings count_holdings(void) {
     enum { WATCHED_DESCRIPTORS = 64 };
     holdings held = {blocks, mapped_bytes};
-#ifdef __SANITIZE_ADDRESS__
+#ifdef UNDER_SANITIZER
     held.heap = (long)sanitizer_heap_bytes();
 #endif
     for (int descriptor = 0; descriptor < WATCHED_DESCRIPTORS; descriptor++) {
