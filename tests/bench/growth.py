@@ -210,6 +210,6 @@ if __name__ == "__main__":
                     np.min([pool.apply(measure, (job, n)) for _ in range(3)], axis=0)
                     for n in (size, 10 * size)
                 )
-                name = job.__name__.replace("_", " ").capitalize()
+                name = job.__name__.replace("_", " ").capitalize().replace("Gguf", "GGUF")
                 figures = f"{a * 1e3:.0f} | {c * 1e3:.0f} | {b / 1e6:.0f} | {d / 1e6:.0f}"
                 print(f"| {name} | {size:,} | {figures} |", flush=True)
