@@ -2,6 +2,8 @@
 and chat template."""
 
 import json
+import os
+import shutil
 
 import huggingface_hub
 import transformers
@@ -31,11 +33,9 @@ def compose(root):
 
 
 def variant(folder, target, without=(), **config):
-    """Links to the folder's files but those in `without`, with these changes to its config."""
-    target.mkdir(exist_ok=True)
-    for path in folder.iterdir():
-        if path.name not in (*without, "config.json"):
-            (target / path.name).hardlink_to(path)
+    """Hard links to the folder's files but those in `without`, with these changes to its config."""
+    left_out = shutil.ignore_patterns(*without, "config.json")
+    shutil.copytree(folder, target, ignore=left_out, copy_function=os.link, dirs_exist_ok=True)
     changed = json.loads((folder / "config.json").read_text()) | config
     (target / "config.json").write_text(json.dumps(changed))
     return target
