@@ -360,5 +360,7 @@ int main(void) {
         IN_SETTING("states, with overlap", HYBRID, ALONE, "\"overlap\": true"),
         IN_SETTING("states, with drafts", HYBRID, ALONE ", \"draft\": \"ngram\"", ""),
     };
+    /* After a failure the other thread would go on, and the next test would wait for it. */
+    setenv("CMOCKA_TEST_ABORT", "1", 1);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
