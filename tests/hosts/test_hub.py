@@ -144,6 +144,12 @@ def test_shards(cli, hub):
     assert sorted(hub.downloads()) == sorted(["config.json", "tokenizer.json", INDEX, *names[:2]])
 
 
+def test_an_index_with_a_byte_order_mark(cli, hub):
+    shard(hub, ["a.safetensors"])
+    hub.files |= {INDEX: b"\xef\xbb\xbf" + hub.files[INDEX], "a.safetensors": b"one"}
+    assert contents(download(cli, NAME))["a.safetensors"] == b"one"
+
+
 def test_pickled_weights_are_fetched_only_without_safetensors(cli, hub):
     def weights_at(commit):
         hub.commit = commit * 40

@@ -3,11 +3,13 @@
 #include "hub/files.h"
 #include "hub/gguf.h"
 #include "hub/repository.h"
+#include "input.h"
 #include "terminal.h"
 #include "tree.h"
 
 #include <ferrule/kit/error.h>
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* Only the first that a repository has is fetched. */
@@ -39,10 +41,16 @@ static fr_status fetch(place where, const char *file, bool *found, fr_error *err
 static json_object *read_json(place where, const char *file) {
     char name[PATH_MAX];
     char path[PATH_MAX];
-    return name_in(where, file, name, NULL) == FR_OK &&
-                   repository_path(where.source, name, path, NULL) == FR_OK
-               ? json_object_from_file(path)
-               : NULL;
+    char *text = NULL;
+    size_t size;
+    json_object *content = NULL;
+    if (name_in(where, file, name, NULL) == FR_OK &&
+        repository_path(where.source, name, path, NULL) == FR_OK &&
+        read_file(path[0] == '/' ? "" : ".", path, &text, &size, NULL) == FR_OK) {
+        content = json_tokener_parse(skip_mark(text));
+    }
+    free(text);
+    return content;
 }
 
 static fr_status fail_missing(place where, const char *what, fr_error *error) {
