@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(Ferrule VERSION 0.1.0 LANGUAGES C
+project(Ferrule VERSION 1.0.0 LANGUAGES C
     DESCRIPTION "An embeddable C runtime for model architectures")
 
 option(FERRULE_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})

@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.22)
 project(FerruleExamples LANGUAGES C)
 
 if(PROJECT_IS_TOP_LEVEL)
-    find_package(Ferrule 0.1 REQUIRED)
+    find_package(Ferrule 1.0 REQUIRED)
 endif()
 
 add_executable(generate generate.c)

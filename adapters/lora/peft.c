@@ -11,8 +11,8 @@ static void refuse_config(fr_graph *g, const fr_error *cause) {
     fr_refuse(g, cause->status, "adapter_config.json: %s", cause->message);
 }
 
-static fr_peft_value value_of(fr_graph *g, const char *key) {
-    fr_peft_value value = {fr_config_kind_of(g, key)};
+static fr_kit_peft_value value_of(fr_graph *g, const char *key) {
+    fr_kit_peft_value value = {fr_config_kind_of(g, key)};
     if (value.kind == FR_CONFIG_BOOL) {
         value.number = fr_config_bool_or(g, key, 0);
     } else if (value.kind == FR_CONFIG_NUMBER) {
@@ -34,21 +34,21 @@ static void check_options(fr_graph *g) {
     const char *key;
     for (int32_t i = 0; (key = fr_config_key(g, NULL, i)); i++) {
         fr_error cause;
-        if (fr_peft_check_option(key, value_of(g, key), &cause) != FR_OK) {
+        if (fr_kit_peft_check_option(key, value_of(g, key), &cause) != FR_OK) {
             refuse_config(g, &cause);
         }
     }
 }
 
-static fr_peft_value read_option(void *graph, const char *option, int32_t index) {
+static fr_kit_peft_value read_option(void *graph, const char *option, int32_t index) {
     char item[64];
     (void)snprintf(item, sizeof item, "%s.%d", option, index);
-    return value_of(graph, index == FR_PEFT_WHOLE ? option : item);
+    return value_of(graph, index == FR_KIT_PEFT_WHOLE ? option : item);
 }
 
 static void check_module(fr_graph *g, const char *module) {
     fr_error cause;
-    if (fr_peft_check_targeted((fr_peft_config){read_option, g}, module, &cause) != FR_OK) {
+    if (fr_kit_peft_check_targeted((fr_kit_peft_config){read_option, g}, module, &cause) != FR_OK) {
         refuse_config(g, &cause);
     }
     /* PEFT would put it in the place of the model's weight, and it may have been trained. */
@@ -81,7 +81,7 @@ static setting read_setting(fr_graph *g, const char *general, const char *map) {
     }
     for (; result.patterns && result.count < count; result.count++) {
         const char *key = fr_config_key(g, map, result.count);
-        size_t length = strspn(key, FR_PEFT_WORD ".");
+        size_t length = strspn(key, FR_KIT_PEFT_WORD ".");
         result.patterns[result.count] = (struct pattern){key, key[length] ? 0 : length};
     }
     return result;
@@ -102,7 +102,7 @@ static bool may_match(struct pattern pattern, const char *module, size_t length)
 /* Writes the path of the value that applies to a module: that of the first pattern that matches it,
  * or else the general one. */
 static void find_value(fr_graph *g, const char *module, const setting *from,
-                       char path[2 * FR_PEFT_MAX_PATTERN]) {
+                       char path[2 * FR_KIT_PEFT_MAX_PATTERN]) {
     size_t length = strlen(module);
     const char *key = NULL;
     int32_t matches = 0;
@@ -110,23 +110,23 @@ static void find_value(fr_graph *g, const char *module, const setting *from,
         fr_error cause;
         key = from->patterns[i].key;
         if (may_match(from->patterns[i], module, length) &&
-            fr_peft_key_matches(key, module, &matches, &cause) != FR_OK) {
+            fr_kit_peft_key_matches(key, module, &matches, &cause) != FR_OK) {
             refuse_config(g, &cause);
         }
     }
-    (void)snprintf(path, 2 * (size_t)FR_PEFT_MAX_PATTERN, "%s%s%s",
+    (void)snprintf(path, 2 * (size_t)FR_KIT_PEFT_MAX_PATTERN, "%s%s%s",
                    matches ? from->map : from->general, matches ? "." : "", matches ? key : "");
 }
 
 static void attach_to(fr_graph *g, const fr_transform_target *target, const fr_product *product,
                       const setting *ranks, const setting *alphas) {
-    char path[2 * FR_PEFT_MAX_PATTERN];
+    char path[2 * FR_KIT_PEFT_MAX_PATTERN];
     find_value(g, product->name, ranks, path);
-    int32_t rank = fr_config_size_or(g, path, FR_PEFT_DEFAULT);
+    int32_t rank = fr_config_size_or(g, path, FR_KIT_PEFT_DEFAULT);
     find_value(g, product->name, alphas, path);
-    double alpha = fr_config_real_or(g, path, FR_PEFT_DEFAULT);
+    double alpha = fr_config_real_or(g, path, FR_KIT_PEFT_DEFAULT);
     fr_delta delta = {FR_SIZED(fr_delta), product->site, 1, .rank = rank};
-    delta.scale = (float)fr_peft_scale(alpha, rank, fr_config_bool_or(g, "use_rslora", 0));
+    delta.scale = (float)fr_kit_peft_scale(alpha, rank, fr_config_bool_or(g, "use_rslora", 0));
     delta.down = fr_matrix(g, "lora_A.weight", rank, product->inputs);
     delta.up = fr_matrix(g, "lora_B.weight", product->outputs, rank);
     target->attach(g, &delta);

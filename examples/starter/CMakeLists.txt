@@ -5,7 +5,7 @@ project(starter_plugin LANGUAGES C)
 if(NOT TARGET Ferrule::headers)
     # pip installs Ferrule where CMake does not look, so ask the command. Ferrule_DIR overrides it.
     execute_process(COMMAND ferrule path lib OUTPUT_VARIABLE lib OUTPUT_STRIP_TRAILING_WHITESPACE)
-    find_package(Ferrule 0.1 REQUIRED HINTS "${lib}/cmake/Ferrule")
+    find_package(Ferrule 1.0 REQUIRED HINTS "${lib}/cmake/Ferrule")
 endif()
 
 ferrule_add_plugin(starter_plugin starter.c)

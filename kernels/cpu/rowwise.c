@@ -134,11 +134,11 @@ static void reduce_row(const cpu_run *run, int32_t row) {
     float *out = cpu_view_row(run, &op->out, row);
     int32_t size = op->in.width / op->out.width;
     for (int32_t i = 0; i < op->out.width; i++, in += size) {
-        if (op->function == FR_MAX) {
+        if (op->function == FR_REDUCE_MAX) {
             out[i] = run->device->isa->maximum(in, (size_t)size);
         } else {
             float total = total_of(in, size, 0.0F, false);
-            out[i] = op->function == FR_MEAN ? total / (float)size : total;
+            out[i] = op->function == FR_REDUCE_MEAN ? total / (float)size : total;
         }
     }
 }

@@ -202,17 +202,17 @@ __global__ void reduce_kernel(view in, fr_reduce_function function, view out) {
     start_after_earlier_kernels();
     int32_t size = in.width / out.width;
     auto combine = [&](float a, float b) {
-        return function == FR_MAX ? larger_or_nan(a, b) : a + b;
+        return function == FR_REDUCE_MAX ? larger_or_nan(a, b) : a + b;
     };
     for (int32_t run = threadIdx.x / 32; run < out.width; run += warps) {
-        float result = function == FR_MAX ? -INFINITY : 0;
+        float result = function == FR_REDUCE_MAX ? -INFINITY : 0;
         for (int32_t i = threadIdx.x % 32; i < size; i += 32) {
             result = combine(result, frk_load(in.row(blockIdx.x), in.type, run * size + i));
         }
         result = warp_reduce(result, combine);
         if (threadIdx.x % 32 == 0) {
             frk_store(out.row(blockIdx.x), out.type, run,
-                      function == FR_MEAN ? result / size : result);
+                      function == FR_REDUCE_MEAN ? result / size : result);
         }
     }
 }

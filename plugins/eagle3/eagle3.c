@@ -234,8 +234,7 @@ static void summarise(const head *h, char *text, size_t size) {
 
 static void build(fr_graph *g, const fr_draft_target *target, fr_drafter *drafter) {
     const char *drafts = "speculators_config.proposal_methods.0.speculative_tokens";
-    drafter->drafts =
-        fr_config_has(g, drafts) ? (int32_t)fr_config_integer(g, drafts, 1, 16) : DEFAULT_DRAFTS;
+    drafter->drafts = fr_config_integer_or(g, drafts, 1, 16, DEFAULT_DRAFTS);
     head h = read_head(g, target);
     check_fit(g, target, &h);
     if (!fr_ok(g)) {

@@ -51,7 +51,7 @@ static int32_t token_id(fr_graph *g, const char *key, int32_t when_absent) {
     if (fr_config_kind_of(g, key) == FR_CONFIG_ABSENT) {
         return when_absent;
     }
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, -1, INT32_MAX) : -1;
+    return fr_config_integer_or(g, key, -1, INT32_MAX, -1);
 }
 
 /* With no image or sound to put there, Gemma 4 embeds the pad token, and Gemma 3 the placeholder.
@@ -180,7 +180,7 @@ static void build(fr_graph *g, const void *data) {
     if (kind->packaging == WITH_TOWERS) {
         refuse_placeholders(g, &s);
     }
-    bool embeds = kind->packaging == HEADLESS || fr_embeds(g);
+    bool embeds = kind->packaging == HEADLESS || fr_wants_embeddings(g);
     if (embeds && kind->family == &gemma3) {
         allow_bidirectional(g, &s);
     }

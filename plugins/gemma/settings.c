@@ -14,10 +14,6 @@ static int32_t size_unless_absent(fr_graph *g, const char *key, int32_t fallback
     return is_absent(g, key) ? fallback : fr_config_size(g, key);
 }
 
-static int32_t count_or(fr_graph *g, const char *key, int32_t most, int32_t fallback) {
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, 0, most) : fallback;
-}
-
 static float positive(fr_graph *g, const char *key) {
     double value = fr_config_real(g, key);
     if (!(value > 1e-30 && value < 1e30)) {
@@ -81,8 +77,9 @@ static void check_lists(fr_graph *g, const settings *s) {
 }
 
 static void read_extras(fr_graph *g, settings *s) {
-    s->per_layer_width = count_or(g, "hidden_size_per_layer_input", INT32_MAX,
-                                  is_absent(g, "hidden_size_per_layer_input") ? 256 : 0);
+    s->per_layer_width =
+        fr_config_integer_or(g, "hidden_size_per_layer_input", 0, INT32_MAX,
+                             is_absent(g, "hidden_size_per_layer_input") ? 256 : 0);
     if (fr_config_bool_or(g, "enable_moe_block", false)) {
         const char *key = "moe_intermediate_size";
         const char *old_key = "expert_intermediate_size";
@@ -112,7 +109,7 @@ settings read_settings(fr_graph *g, const family *f) {
         const char *key = "query_pre_attn_scalar";
         s.score_scale = 1 / sqrtf(is_absent(g, key) ? 256 : positive(g, key));
     } else {
-        s.caching_layers -= count_or(g, "num_kv_shared_layers", s.layers - 1, 0);
+        s.caching_layers -= fr_config_integer_or(g, "num_kv_shared_layers", 0, s.layers - 1, 0);
     }
     if (f->has_extras) {
         read_extras(g, &s);

@@ -57,8 +57,8 @@ static fr_status append_text(const cascade *self, fr_rewrite *job, const transcr
                              fr_error *error) {
     const int32_t *ids;
     int32_t count;
-    FR_TRY(job->tokenise(job, text->size ? text->data : " ", text->size ? text->size : 1, &ids,
-                         &count, error));
+    FR_TRY(job->encode(job, text->size ? text->data : " ", text->size ? text->size : 1, &ids,
+                       &count, error));
     FR_TRY(check_controls(self, ids, count, error));
     return job->append(job, ids, count, error);
 }

@@ -38,7 +38,7 @@ typedef struct decoder {
 } decoder;
 
 static int32_t count_or(fr_graph *g, const char *key, int32_t fallback) {
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, 0, INT32_MAX) : fallback;
+    return fr_config_integer_or(g, key, 0, INT32_MAX, fallback);
 }
 
 static float multiplier(fr_graph *g, const char *key) {

@@ -19,7 +19,7 @@ static key_text item(const char *list, int32_t index) {
 
 static int32_t count_adapters(fr_graph *g) {
     const char *key = "num_adapters";
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, 0, MAX_ADAPTERS) : 0;
+    return fr_config_integer_or(g, key, 0, MAX_ADAPTERS, 0);
 }
 
 static bool lists(fr_graph *g, const char *list, const char *wanted) {
@@ -104,12 +104,13 @@ static void add_adapters(fr_graph *g, int32_t adapters) {
     bool named = fr_config_has(g, "adapter_names");
     for (int32_t i = 0; i < adapters && fr_ok(g); i++) {
         key_text unnamed = item("adapter", i + 1);
-        fr_add_adapter(g, named ? fr_config_string(g, item("adapter_names", i).text) : unnamed.text,
-                       token_in(g, "adapter_token_ids", first_token + i));
+        fr_declare_adapter(
+            g, named ? fr_config_string(g, item("adapter_names", i).text) : unnamed.text,
+            token_in(g, "adapter_token_ids", first_token + i));
     }
-    fr_transform(g, "lora");
+    fr_request_transform(g, "lora");
     if (fr_config_bool_or(g, "dual_stream", false)) {
-        fr_transform(g, "shadow-residual");
+        fr_request_transform(g, "shadow-residual");
     } else if (fr_config_has(g, "cross_stream_rank")) {
         fr_refuse(g, FR_BAD_FILE, "config.json has a cross_stream_rank, but no dual_stream");
     }

@@ -155,7 +155,7 @@ static void describe(fr_graph *g, const family *f, bool has_head) {
     fr_ignore(g, "*.rotary_emb.inv_freq");
 }
 
-static void build(fr_graph *g, const void *data) { describe(g, data, !fr_embeds(g)); }
+static void build(fr_graph *g, const void *data) { describe(g, data, !fr_wants_embeddings(g)); }
 
 static void build_headless(fr_graph *g, const void *data) { describe(g, data, false); }
 

@@ -40,11 +40,6 @@ static int32_t propose(const void *data, const int32_t *history, int32_t length,
     return source > 0 ? wanted : 0;
 }
 
-static int32_t read_length(fr_graph *g, const char *key, int32_t least, int32_t fallback) {
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, least, MOST_LONGEST)
-                                 : fallback;
-}
-
 static void build(fr_graph *g, const fr_draft_target *target, fr_drafter *drafter) {
     (void)target;
     match_lengths *lengths = malloc(sizeof *lengths);
@@ -52,9 +47,10 @@ static void build(fr_graph *g, const fr_draft_target *target, fr_drafter *drafte
         fr_refuse(g, FR_OUT_OF_MEMORY, "out of host memory");
         return;
     }
-    int32_t shortest = read_length(g, "shortest", 1, 0);
-    lengths->longest = read_length(g, "longest", shortest ? shortest : 1,
-                                   shortest > DEFAULT_LONGEST ? shortest : DEFAULT_LONGEST);
+    int32_t shortest = fr_config_integer_or(g, "shortest", 1, MOST_LONGEST, 0);
+    lengths->longest =
+        fr_config_integer_or(g, "longest", shortest ? shortest : 1, MOST_LONGEST,
+                             shortest > DEFAULT_LONGEST ? shortest : DEFAULT_LONGEST);
     lengths->shortest = shortest                              ? shortest
                         : lengths->longest < DEFAULT_SHORTEST ? 1
                                                               : DEFAULT_SHORTEST;

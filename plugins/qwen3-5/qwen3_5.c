@@ -88,16 +88,12 @@ static fr_value norm(fr_graph *g, fr_value x, const char *name, int32_t size) {
     return y;
 }
 
-static int32_t size_up_to(fr_graph *g, const char *key, int32_t fallback, int32_t most) {
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, 1, most) : fallback;
-}
-
 static fr_value linear_attention(fr_graph *g, fr_value x) {
-    deltanet_sizes s = {size_up_to(g, "linear_num_key_heads", 16, MAX_HEADS),
-                        size_up_to(g, "linear_num_value_heads", 32, MAX_HEADS),
-                        size_up_to(g, "linear_key_head_dim", 128, MAX_HEAD_SIZE),
-                        size_up_to(g, "linear_value_head_dim", 128, MAX_HEAD_SIZE)};
-    int32_t taps = size_up_to(g, "linear_conv_kernel_dim", 4, WINDOW + 1);
+    deltanet_sizes s = {fr_config_integer_or(g, "linear_num_key_heads", 1, MAX_HEADS, 16),
+                        fr_config_integer_or(g, "linear_num_value_heads", 1, MAX_HEADS, 32),
+                        fr_config_integer_or(g, "linear_key_head_dim", 1, MAX_HEAD_SIZE, 128),
+                        fr_config_integer_or(g, "linear_value_head_dim", 1, MAX_HEAD_SIZE, 128)};
+    int32_t taps = fr_config_integer_or(g, "linear_conv_kernel_dim", 1, WINDOW + 1, 4);
     if (s.value_heads % s.key_heads != 0) {
         fr_refuse(g, FR_BAD_FILE,
                   "config.json: linear_num_value_heads is %d, not a multiple of the %d key heads",

@@ -182,8 +182,8 @@ def test_a_bad_config(copy, changes, message):
     ("name", "message"),
     [
         ("no_entry", "no_entry.so is not a Ferrule plugin: it does not export fr_plugin_entry"),
-        ("newer_minor", r"newer_minor.so needs ABI 0\.4, but this runtime has ABI 0\.3"),
-        ("newer_major", r"needs ABI 1\.3, but this runtime has ABI 0\.3"),
+        ("newer_minor", r"newer_minor.so needs ABI 1\.1, but this runtime has ABI 1\.0"),
+        ("newer_major", r"needs ABI 2\.0, but this runtime has ABI 1\.0"),
         ("required_hook", "requires the capability example.org/telepathy/1"),
         ("bad_signature", "test.unloadable is refused: its signature has an unknown parameter"),
         ("absent", "there is no plugin at .*absent.so"),

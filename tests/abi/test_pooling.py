@@ -64,7 +64,6 @@ def test_steps_that_an_encoder_cannot_take(stepper):
         ("row", "table has no row 20"),
         ("positions", "has 20 rows, but there are 21 positions"),
         ("logits", "can embed but not generate"),
-        ("unfinished", "it is unfinished"),
         ("function", "no pooling function 9"),
         ("twice", "pooled again"),
         ("nothing", "was given no value"),

@@ -152,7 +152,8 @@ static void check_reduce(checker *check, const frk_reduce *op) {
             sum += check->in[i];
             top = fmax(top, check->in[i]);
         }
-        const double results[] = {[FR_SUM] = sum, [FR_MEAN] = sum / size, [FR_MAX] = top};
+        const double results[] = {
+            [FR_REDUCE_SUM] = sum, [FR_REDUCE_MEAN] = sum / size, [FR_REDUCE_MAX] = top};
         check->out[0][run] = results[op->function];
     }
     expect_row(check, &op->out, check->out[0]);

@@ -57,7 +57,7 @@ static void a_host_that_does_not_route_is_refused(void **state) {
     batch->carries = &carry;
     read_logits(&host, batch, resumed);
     assert_memory_not_equal(resumed, whole, sizeof whole);
-    assert_ok(fr_model_route(host.model, &carry, host.prompt, LENGTH - 1, NULL, &error));
+    assert_ok(fr_model_route_tokens(host.model, &carry, host.prompt, LENGTH - 1, NULL, &error));
     read_logits(&host, batch, resumed);
     assert_memory_equal(resumed, whole, sizeof whole);
     carry = 2;
@@ -79,7 +79,7 @@ static void a_guess_is_mended_before_the_next_step(void **state) {
     step_host_batch(&host, LENGTH, 2, 0)->carries = &carry;
     fr_step_release(step_host_forward(&host, &host.batch));
     host.prompt[LENGTH] = CONTROL;
-    assert_ok(fr_model_route(host.model, &carry, host.prompt, LENGTH + 2, NULL, &error));
+    assert_ok(fr_model_route_tokens(host.model, &carry, host.prompt, LENGTH + 2, NULL, &error));
     step_host_batch(&host, LENGTH + 2, 1, 1)->carries = &carry;
     float guessed[TINY_VOCABULARY];
     float whole[TINY_VOCABULARY];

@@ -17,8 +17,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define FR_ABI_MAJOR 0
-#define FR_ABI_MINOR 3
+#define FR_ABI_MAJOR 1
+#define FR_ABI_MINOR 0
 #define FR_ABI_VERSION ((uint32_t)FR_ABI_MAJOR << 16 | FR_ABI_MINOR)
 
 #ifdef __cplusplus

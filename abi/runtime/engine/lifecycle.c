@@ -109,9 +109,9 @@ fr_status fr_engine_update_weights(fr_engine *engine, const fr_tensor *const *te
                         error);
 }
 
-fr_status fr_engine_reload(fr_engine *engine, const char *folder, int32_t unfinished,
+fr_status fr_engine_reload(fr_engine *engine, const char *path, int32_t unfinished,
                            fr_error *error) {
-    return change_model(engine, (change){RELOAD, .folder = folder}, unfinished, error);
+    return change_model(engine, (change){RELOAD, .folder = path}, unfinished, error);
 }
 
 fr_status fr_engine_wake(fr_engine *engine, uint32_t tags, fr_error *error) {

@@ -232,8 +232,8 @@ fr_status request_route(engine_request *request, const int32_t *tokens, int32_t 
     if (!ARRAY_RESERVE(&request->keys, (size_t)count)) {
         return FR_FAIL_MEMORY(error);
     }
-    FR_TRY(fr_model_route(request->router, &request->last_carry, tokens, count,
-                          request->keys.items + request->keys.count, error));
+    FR_TRY(fr_model_route_tokens(request->router, &request->last_carry, tokens, count,
+                                 request->keys.items + request->keys.count, error));
     request->keys.count += (size_t)count;
     return FR_OK;
 }
@@ -246,8 +246,9 @@ uint64_t request_carry(engine_request *request, int32_t position) {
     }
     if (request->router) {
         /* It cannot fail, since request_route has taken the same tokens. */
-        fr_model_route(request->router, &progress->carry, request->tokens.items + progress->carried,
-                       position - progress->carried, NULL, NULL);
+        fr_model_route_tokens(request->router, &progress->carry,
+                              request->tokens.items + progress->carried,
+                              position - progress->carried, NULL, NULL);
         progress->carried = position;
     }
     return progress->carry;

@@ -129,15 +129,6 @@ static void refuse(fr_graph *handle, fr_status status, const char *message) {
                  message ? message : "the plugin refused the model");
 }
 
-static void describe_only(fr_graph *handle, const char *reason) {
-    graph *g = graph_of(handle);
-    if (g->sealed || !reason || !*reason) {
-        builder_fail(g, FR_PLUGIN_ERROR, "fr_describe_only takes a reason, during the build");
-    } else {
-        (void)snprintf(g->cannot_run, sizeof g->cannot_run, "%s", reason);
-    }
-}
-
 static void warn(fr_graph *handle, const char *message) {
     graph *g = graph_of(handle);
     char *copy = strdup(message ? message : "");
@@ -267,7 +258,6 @@ fr_status builder_start(graph *g, fr_error *error) {
         .find = find,
         .width = width,
         .set_logits = set_logits,
-        .describe_only = describe_only,
         .warn = warn,
     };
     add_config_slots(&g->api);

@@ -84,7 +84,7 @@ static fr_value bidirectional_attention(fr_graph *handle, fr_value queries, fr_v
 }
 
 void add_encoder_slots(fr_graph_api *api) {
-    api->embeds = embeds;
+    api->wants_embeddings = embeds;
     api->set_hidden = set_hidden;
     api->embed_by_count = embed_by_count;
     api->bidirectional_attention = bidirectional_attention;

@@ -252,7 +252,7 @@ static fr_value binary(fr_graph *handle, fr_binary_function function, fr_value l
 static fr_value reduce(fr_graph *handle, fr_reduce_function function, fr_value x, int64_t runs) {
     graph *g = graph_of(handle);
     int32_t width = builder_operand(g, x, "fr_reduce");
-    if (function < FR_SUM || function > FR_MAX) {
+    if (function < FR_REDUCE_SUM || function > FR_REDUCE_MAX) {
         return builder_fail(g, FR_PLUGIN_ERROR, "there is no reducing function %d", function);
     }
     if (runs < 1 || width % runs != 0) {
@@ -371,7 +371,7 @@ static fr_value call(fr_graph *handle, const char *name, const fr_call *theirs) 
 
 void add_layer_slots(fr_graph_api *api) {
     api->embed = embed;
-    api->linear = linear;
+    api->matmul = linear;
     api->norm = norm;
     api->rope = rope;
     api->attention = attention;
@@ -380,7 +380,7 @@ void add_layer_slots(fr_graph_api *api) {
     api->reduce = reduce;
     api->slice = slice;
     api->concat = concat;
-    api->call = call;
+    api->call_layer = call;
     api->shared_attention = shared_attention;
     api->rounded_scale = rounded_scale;
 }

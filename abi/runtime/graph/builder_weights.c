@@ -233,10 +233,6 @@ static void stored_prefix(fr_graph *handle, const char *prefix, const char *stor
     }
 }
 
-static void optional_prefix(fr_graph *handle, const char *prefix) {
-    stored_prefix(handle, prefix, "");
-}
-
 void add_weight_slots(fr_graph_api *api) {
     api->has_weight = has_weight;
     api->matrix = matrix;
@@ -248,6 +244,5 @@ void add_weight_slots(fr_graph_api *api) {
     api->alias = alias;
     api->tie = tie;
     api->transposed_matrix = transposed_matrix;
-    api->optional_prefix = optional_prefix;
     api->stored_prefix = stored_prefix;
 }

@@ -255,7 +255,6 @@ typedef struct graph {
     ARRAY(tap) taps;
     draft_nodes draft;
     ARRAY(refused_token) refused_tokens;
-    char cannot_run[sizeof(fr_error)]; /* why the plugin only describes the model, or empty */
 
     ARRAY(declared_adapter) adapters;
     ARRAY(const fr_transform_hook *) transforms;

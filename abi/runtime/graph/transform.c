@@ -11,7 +11,7 @@ _Static_assert(FR_MAX_RANK == FRK_MAX_RANK, "the kernels take every rank that a 
 static int32_t add_adapter(fr_graph *handle, const char *name, int32_t control_token) {
     graph *g = graph_of(handle);
     if (!name || !*name || g->sealed || g->attaching) {
-        builder_fail(g, FR_PLUGIN_ERROR, "fr_add_adapter takes a name, during the build");
+        builder_fail(g, FR_PLUGIN_ERROR, "fr_declare_adapter takes a name, during the build");
         return 0;
     }
     for (size_t i = 0; i < g->adapters.count; i++) {
@@ -41,8 +41,8 @@ static void request_transform(fr_graph *handle, const char *name) {
 }
 
 void add_adapter_slots(fr_graph_api *api) {
-    api->add_adapter = add_adapter;
-    api->transform = request_transform;
+    api->declare_adapter = add_adapter;
+    api->request_transform = request_transform;
 }
 
 static bool find_site_shape(const graph *model, int32_t site, int32_t *inputs, int32_t *outputs) {

@@ -212,7 +212,6 @@ static void report_warning(report *out, const char *opening, const char *detail)
 
 static void report_warnings(report *out, const fr_model *model) {
     report_open_list(out, "warnings");
-    report_warning(out, "this model can be inspected but not run: ", model->graph.cannot_run);
     if (model->has_unread_quantisation) {
         report_string(out, NULL,
                       "the model has a quantization_config, but only the weights say which "

@@ -172,9 +172,6 @@ static fr_status build_model(fr_model *model, fr_error *error) {
                            .embeds = pooler_is_wanted(model),
                            .table = &model->table};
     FR_TRY(graph_build(&model->graph, model->architecture, error));
-    if (model->graph.cannot_run[0] && (model->settings.dummy_weights || model->files.files.count)) {
-        return FR_FAIL(error, FR_UNSUPPORTED, "%s", model->graph.cannot_run);
-    }
     model->vocabulary = model->graph.vocabulary;
     graph_mark_quantisable(&model->graph);
     FR_TRY(pooler_attach(model, error));
@@ -209,10 +206,10 @@ static fr_status open_model(fr_model *model, const char *path, const fr_buffer *
     return status;
 }
 
-fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer *options,
+fr_status fr_model_open(fr_runtime *runtime, const char *path, const fr_buffer *options,
                         fr_model **model, fr_error *error) {
     REQUIRE_ARGUMENT(runtime, error);
-    REQUIRE_ARGUMENT(folder, error);
+    REQUIRE_ARGUMENT(path, error);
     REQUIRE_ARGUMENT(model, error);
     fr_model *opening = calloc(1, sizeof *opening);
     if (!opening) {
@@ -221,7 +218,7 @@ fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer
     opening->runtime = runtime_retain(runtime);
     pthread_mutex_init(&opening->tokenizer_lock, NULL);
     pthread_mutex_init(&opening->adapters.lock, NULL);
-    fr_status status = open_model(opening, folder, options, error);
+    fr_status status = open_model(opening, path, options, error);
     if (status == FR_OK) {
         *model = opening;
     } else {

@@ -45,8 +45,8 @@ static fr_status transcribe(fr_rewrite *handle, const fr_clip *speech, const cha
     return FR_OK;
 }
 
-static fr_status tokenise(fr_rewrite *handle, const char *text, uint64_t size, const int32_t **ids,
-                          int32_t *count, fr_error *error) {
+static fr_status encode(fr_rewrite *handle, const char *text, uint64_t size, const int32_t **ids,
+                        int32_t *count, fr_error *error) {
     rewriting *job = (rewriting *)handle;
     const fr_tokenizer *tokenizer;
     FR_TRY(fr_model_tokenizer(job->model, &tokenizer, error));
@@ -144,7 +144,7 @@ static fr_status run_plugin(rewriting *job, fr_error *error) {
                                .token_count = job->prompt.token_count,
                                .clip_count = job->prompt.clip_count,
                                .transcribe = transcribe,
-                               .tokenise = tokenise,
+                               .encode = encode,
                                .append = append};
     fr_error cause = {0, "the plugin could not rewrite the prompt"};
     fr_status status = rewriter->plugin.rewrite(rewriter->plugin.data, &job->handle, &cause);

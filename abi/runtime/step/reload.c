@@ -119,6 +119,6 @@ fr_status model_reload(fr_model *model, const char *folder, change_extent extent
     return status;
 }
 
-fr_status fr_model_reload(fr_model *model, const char *folder, fr_error *error) {
-    return model_reload(model, folder, CHECK_AND_CHANGE, error);
+fr_status fr_model_reload(fr_model *model, const char *path, fr_error *error) {
+    return model_reload(model, path, CHECK_AND_CHANGE, error);
 }

@@ -56,8 +56,8 @@ static fr_status route_token(const fr_model *model, uint64_t carry, int32_t toke
     return FR_OK;
 }
 
-fr_status fr_model_route(const fr_model *model, uint64_t *carry, const int32_t *tokens,
-                         int32_t count, int32_t *keys, fr_error *error) {
+fr_status fr_model_route_tokens(const fr_model *model, uint64_t *carry, const int32_t *tokens,
+                                int32_t count, int32_t *keys, fr_error *error) {
     REQUIRE_ARGUMENT(model, error);
     REQUIRE_ARGUMENT(carry, error);
     REQUIRE_ARGUMENT(tokens, error);
@@ -109,7 +109,7 @@ static fr_status read_sequences(fr_model *model, const fr_batch *batch, fr_error
             return FR_FAIL(
                 error, FR_INVALID_ARGUMENT,
                 "the model routes by its tokens, so sequence %d needs the carry of those "
-                "before position %d, from fr_model_route",
+                "before position %d, from fr_model_route_tokens",
                 s, batch->starts[s]);
         }
     }

@@ -32,28 +32,28 @@ static fr_status read_operand(adapter *self, const char *operand, fr_error *erro
                           self->name, MAX_NAME);
 }
 
-static fr_peft_value peft_value(json_object *value) {
+static fr_kit_peft_value peft_value(json_object *value) {
     switch (json_object_get_type(value)) {
     case json_type_null:
-        return (fr_peft_value){FR_CONFIG_NULL};
+        return (fr_kit_peft_value){FR_CONFIG_NULL};
     case json_type_boolean:
-        return (fr_peft_value){FR_CONFIG_BOOL, json_object_get_boolean(value)};
+        return (fr_kit_peft_value){FR_CONFIG_BOOL, json_object_get_boolean(value)};
     case json_type_string:
-        return (fr_peft_value){FR_CONFIG_STRING, 0, json_object_get_string(value)};
+        return (fr_kit_peft_value){FR_CONFIG_STRING, 0, json_object_get_string(value)};
     case json_type_array:
-        return (fr_peft_value){FR_CONFIG_LIST, (double)tree_length(value)};
+        return (fr_kit_peft_value){FR_CONFIG_LIST, (double)tree_length(value)};
     case json_type_object:
-        return (fr_peft_value){FR_CONFIG_MAP, json_object_object_length(value)};
+        return (fr_kit_peft_value){FR_CONFIG_MAP, json_object_object_length(value)};
     default:
-        return (fr_peft_value){FR_CONFIG_NUMBER, json_object_get_double(value)};
+        return (fr_kit_peft_value){FR_CONFIG_NUMBER, json_object_get_double(value)};
     }
 }
 
 static fr_status check_options(const adapter *self, fr_error *error) {
     json_object_iter option;
     json_object_object_foreachC(self->config, option) {
-        if (!fr_peft_among(option.key, " last_context_token last_context_token_id ")) {
-            FR_TRY(fr_peft_check_option(option.key, peft_value(option.val), error));
+        if (!fr_kit_peft_among(option.key, " last_context_token last_context_token_id ")) {
+            FR_TRY(fr_kit_peft_check_option(option.key, peft_value(option.val), error));
         }
     }
     return FR_OK;
@@ -61,7 +61,8 @@ static fr_status check_options(const adapter *self, fr_error *error) {
 
 /* Leaves the value as it is unless a key of the pattern matches the module. */
 static fr_status apply_pattern(const adapter *self, const char *option, const char *module,
-                               int32_t (*is_valid)(fr_peft_value), double *value, fr_error *error) {
+                               int32_t (*is_valid)(fr_kit_peft_value), double *value,
+                               fr_error *error) {
     json_object *pattern = tree_get(self->config, option);
     if (!pattern) {
         return FR_OK;
@@ -69,7 +70,7 @@ static fr_status apply_pattern(const adapter *self, const char *option, const ch
     json_object_iter entry;
     json_object_object_foreachC(pattern, entry) {
         int32_t matches = 0;
-        FR_TRY(located(fr_peft_key_matches(entry.key, module, &matches, error), option, error));
+        FR_TRY(located(fr_kit_peft_key_matches(entry.key, module, &matches, error), option, error));
         if (!is_valid(peft_value(entry.val))) {
             return FR_FAIL(error, FR_BAD_FILE, "%s has a bad value for \"%s\"", option, entry.key);
         }
@@ -99,14 +100,14 @@ static fr_status check_cross_alpha(const adapter *self, fr_error *error) {
     return FR_OK;
 }
 
-static fr_peft_value read_option(void *config, const char *option, int32_t index) {
+static fr_kit_peft_value read_option(void *config, const char *option, int32_t index) {
     json_object *value = tree_get(config, option);
-    return peft_value(index == FR_PEFT_WHOLE ? value
-                                             : json_object_array_get_idx(value, (size_t)index));
+    return peft_value(index == FR_KIT_PEFT_WHOLE ? value
+                                                 : json_object_array_get_idx(value, (size_t)index));
 }
 
 static double number_or_default(const adapter *self, const char *key) {
-    return tree_get(self->config, key) ? tree_real(self->config, key) : FR_PEFT_DEFAULT;
+    return tree_get(self->config, key) ? tree_real(self->config, key) : FR_KIT_PEFT_DEFAULT;
 }
 
 static stored *take_matrix(const adapter *self, const char *module, char matrix) {
@@ -132,10 +133,10 @@ static fr_status read_update(adapter *self, const projection *place, int64_t lay
     /* A Shadow Residual need not record the rank of its cross stream. */
     double rank = where == CROSS ? fmax(1, (double)a->shape.axes[0]) : number_or_default(self, "r");
     double alpha = number_or_default(self, "lora_alpha");
-    fr_peft_config config = {read_option, self->config};
-    FR_TRY(where == CROSS ? FR_OK : fr_peft_check_targeted(config, module, error));
-    FR_TRY(apply_pattern(self, "rank_pattern", module, fr_peft_is_rank, &rank, error));
-    FR_TRY(apply_pattern(self, "alpha_pattern", module, fr_peft_is_alpha, &alpha, error));
+    fr_kit_peft_config config = {read_option, self->config};
+    FR_TRY(where == CROSS ? FR_OK : fr_kit_peft_check_targeted(config, module, error));
+    FR_TRY(apply_pattern(self, "rank_pattern", module, fr_kit_peft_is_rank, &rank, error));
+    FR_TRY(apply_pattern(self, "alpha_pattern", module, fr_kit_peft_is_alpha, &alpha, error));
     if (rank > FR_MAX_RANK) {
         return FR_FAIL(error, FR_UNSUPPORTED, "%s has the rank %.0f, but Ferrule loads at most %d",
                        module, rank, FR_MAX_RANK);
@@ -143,7 +144,8 @@ static fr_status read_update(adapter *self, const projection *place, int64_t lay
     update found = {a, b, (int32_t)rank};
     FR_TRY(stored_expect(a, (shape){{found.rank, place->inputs}}, error));
     FR_TRY(stored_expect(b, (shape){{place->module_outputs, found.rank}}, error));
-    found.scale = (float)fr_peft_scale(alpha, found.rank, tree_bool(self->config, "use_rslora"));
+    found.scale =
+        (float)fr_kit_peft_scale(alpha, found.rank, tree_bool(self->config, "use_rslora"));
     self->updates[layer][where] = found;
     self->ranks[where] = found.rank > self->ranks[where] ? found.rank : self->ranks[where];
     self->rank = where != CROSS && found.rank > self->rank ? found.rank : self->rank;

@@ -70,11 +70,12 @@ static fr_status find_switches(rig *self) {
         /* From the carry after the last switch too, to find those that only switch back. */
         for (int32_t before = 0; before < (self->switch_count ? 2 : 1); before++) {
             uint64_t start = 0;
-            FR_TRY(fr_model_route(self->opened.model, &start, self->switches, before, NULL,
-                                  &self->out->result));
+            FR_TRY(fr_model_route_tokens(self->opened.model, &start, self->switches, before, NULL,
+                                         &self->out->result));
             uint64_t carry = start;
             int32_t key = 0;
-            FR_TRY(fr_model_route(self->opened.model, &carry, &token, 1, &key, &self->out->result));
+            FR_TRY(fr_model_route_tokens(self->opened.model, &carry, &token, 1, &key,
+                                         &self->out->result));
             if (carry != start || key != token) {
                 self->switches[self->switch_count++] = token;
                 break;
@@ -267,8 +268,8 @@ static fr_status fill_adapters(rig *self, const piece *pieces, int32_t count, ad
     for (int32_t s = 0; s < count; s++) {
         to->ids[s] = choice.adapter;
         to->starts[s] = ADAPTER_START;
-        FR_TRY(fr_model_route(model, &to->carries[s], pieces[s].of->tokens, pieces[s].of->computed,
-                              NULL, &self->out->result));
+        FR_TRY(fr_model_route_tokens(model, &to->carries[s], pieces[s].of->tokens,
+                                     pieces[s].of->computed, NULL, &self->out->result));
     }
     return FR_OK;
 }

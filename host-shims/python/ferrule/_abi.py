@@ -15,7 +15,7 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any
 
-FR_ABI_VERSION = 0x0000_0003
+FR_ABI_VERSION = 0x0001_0000
 
 FR_ENCODE_BARE = 1 << 0
 FR_DECODE_KEEP_SPECIAL = 1 << 0
@@ -331,7 +331,7 @@ FALLIBLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
         c_int32,
         POINTER(fr_adapter_choice),
     ),
-    "fr_model_route": (_handle, POINTER(c_uint64), _ids, c_int32, _ids),
+    "fr_model_route_tokens": (_handle, POINTER(c_uint64), _ids, c_int32, _ids),
     "fr_model_sleep": (_handle, c_int32),
     "fr_model_wake": (_handle, c_uint32),
     "fr_model_update_weights": (_handle, *_tensors),

@@ -149,7 +149,7 @@ class OpenModel:
         """The carry after these tokens."""
         moved = c_uint64(carry)
         ids = (c_int32 * len(tokens)).from_buffer(tokens)
-        call("fr_model_route", self._handle, moved, ids, len(tokens), None)
+        call("fr_model_route_tokens", self._handle, moved, ids, len(tokens), None)
         return moved.value
 
 

@@ -18,9 +18,6 @@ static void build_encoder(fr_graph *g, const void *data) {
         desc.bias = fr_matrix(g, "bias", 3, 2);
         desc.buckets = fr_constant(g, (const float[]){0, 1, 3}, 3);
     }
-    if (makes(g, "unfinished")) {
-        fr_describe_only(g, "it is unfinished");
-    }
     if (makes(g, "row")) {
         x = fr_add(g, x, fr_row(g, table, 20));
     }

@@ -44,13 +44,13 @@ static void build(fr_graph *g, const void *data) {
                   .integers = {(int32_t)fr_config_integer(g, "shift", -9, 9)},
                   .reals = {0.01F}});
     x = fr_concat(g, left, right);
-    x = fr_binary(g, FR_SUBTRACT, x, fr_reduce(g, FR_MAX, x, 1));
+    x = fr_binary(g, FR_SUBTRACT, x, fr_reduce(g, FR_REDUCE_MAX, x, 1));
     x = fr_multiply(g, x, fr_vector(g, "scalar", 1));
     fr_set_logits(g, fr_unary(g, FR_SOFT_CAP, fr_linear(g, x, "head", VOCABULARY, 0), 8));
 }
 
 static int32_t setting(fr_graph *g, const char *key) {
-    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, INT32_MIN, INT32_MAX) : 0;
+    return fr_config_integer_or(g, key, INT32_MIN, INT32_MAX, 0);
 }
 
 static void override_group(fr_graph *g, const fr_group_info *group, fr_group_override *changes) {

@@ -23,8 +23,8 @@ struct fr_rewrite {
                             uint64_t *size, fr_error *error);
     /* Text that spells an added token stays text, and no start or end token is added. The ids live
      * until this is next called. */
-    fr_status (*tokenise)(fr_rewrite *job, const char *text, uint64_t size, const int32_t **ids,
-                          int32_t *count, fr_error *error);
+    fr_status (*encode)(fr_rewrite *job, const char *text, uint64_t size, const int32_t **ids,
+                        int32_t *count, fr_error *error);
     /* Adds to the new prompt, which starts empty. */
     fr_status (*append)(fr_rewrite *job, const int32_t *ids, int32_t count, fr_error *error);
 };

@@ -1,5 +1,5 @@
 /* Token routing: the tokens of a sequence choose, row by row, among the adapters that the
- * architecture declared with fr_add_adapter. Register it as FR_REQUIRED. */
+ * architecture declared with fr_declare_adapter. Register it as FR_REQUIRED. */
 #ifndef FERRULE_EXT_ROUTING_H
 #define FERRULE_EXT_ROUTING_H
 
@@ -11,7 +11,7 @@
 typedef struct fr_routed_token {
     uint64_t carry;   /* for the next token. That of a sequence's first token is 0 */
     int32_t embedded; /* the id that fr_embed looks up */
-    int32_t adapter;  /* as fr_add_adapter numbered it, or 0 for none */
+    int32_t adapter;  /* as fr_declare_adapter numbered it, or 0 for none */
     /* Stands for the token in the prefix cache. Sequences whose keys agree up to a position must
      * cache the same up to there. The token itself is always right. */
     int32_t key;

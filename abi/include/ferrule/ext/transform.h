@@ -24,7 +24,7 @@ typedef struct fr_product {
 typedef struct fr_delta {
     uint32_t struct_size;
     int32_t site;
-    int32_t adapter; /* as fr_add_adapter numbered it; 1 in `load` */
+    int32_t adapter; /* as fr_declare_adapter numbered it; 1 in `load` */
     /* Weights of [r, inputs] and [outputs, r]. Of a stack, the adapter takes matrix adapter - 1. */
     fr_value down;
     fr_value up;
@@ -66,7 +66,7 @@ typedef struct fr_transform_hook {
     uint32_t reserved; /* zero */
     const char *name;
     /* [build] For adapters in the model's own checkpoint. Called once the graph is built, if the
-     * architecture asked for this transform with fr_transform. */
+     * architecture asked for this transform with fr_request_transform. */
     void (*apply)(fr_graph *graph, const fr_transform_target *target);
     /* [build] For an adapter in a folder that has config_file. The graph is a new one, with that
      * config and the tensors of weights_file, a safetensors file. It takes weights and no layers. A

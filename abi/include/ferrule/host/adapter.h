@@ -46,7 +46,8 @@ FR_API fr_status fr_model_choose_adapter(fr_model *model, const char *name, cons
  * sequence, past these tokens: a pure function. keys may be NULL, or gets for each token the id
  * that stands for it in a prefix cache. For any other model the carry stays, and the keys are the
  * tokens. Errors: FR_INVALID_ARGUMENT for a token out of range; FR_PLUGIN_ERROR. */
-FR_API fr_status fr_model_route(const fr_model *model, uint64_t *carry, const int32_t *tokens,
-                                int32_t count, int32_t *keys, fr_error *error);
+FR_API fr_status fr_model_route_tokens(const fr_model *model, uint64_t *carry,
+                                       const int32_t *tokens, int32_t count, int32_t *keys,
+                                       fr_error *error);
 
 #endif

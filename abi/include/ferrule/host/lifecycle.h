@@ -60,7 +60,7 @@ FR_API fr_status fr_model_update_weights(fr_model *model, const fr_tensor *const
  * and the files are not needed afterwards. Unused tensors become a warning in the description.
  * Errors: as fr_model_update_weights, but FR_BAD_FILE for a wrong or missing tensor, and
  * FR_NOT_FOUND for a folder without weights. */
-FR_API fr_status fr_model_reload(fr_model *model, const char *folder, fr_error *error);
+FR_API fr_status fr_model_reload(fr_model *model, const char *path, fr_error *error);
 
 /* What becomes of an engine's unfinished requests. */
 enum {
@@ -75,7 +75,7 @@ FR_API fr_status fr_engine_sleep(fr_engine *engine, int32_t level, int32_t unfin
 FR_API fr_status fr_engine_wake(fr_engine *engine, uint32_t tags, fr_error *error);
 FR_API fr_status fr_engine_update_weights(fr_engine *engine, const fr_tensor *const *tensors,
                                           int32_t count, int32_t unfinished, fr_error *error);
-FR_API fr_status fr_engine_reload(fr_engine *engine, const char *folder, int32_t unfinished,
+FR_API fr_status fr_engine_reload(fr_engine *engine, const char *path, int32_t unfinished,
                                   fr_error *error);
 
 #endif

@@ -39,12 +39,12 @@ FR_API void fr_runtime_destroy(fr_runtime *runtime);
 FR_API fr_status fr_runtime_read_gguf(const fr_runtime *runtime, const char *path, const char *name,
                                       fr_buffer *json, fr_error *error);
 
-/* [any] `folder` may also be a GGUF file, or the first of its parts. Reads the config, has the
+/* [any] The path is a folder, a GGUF file or the first of its parts. Reads the config, has the
  * plugin describe the model, and checks the names and shapes of the weights if there are any. Reads
  * no weight data, starts no thread and touches no device. options may be NULL. Errors:
  * FR_NOT_FOUND, FR_BAD_FILE, FR_UNSUPPORTED (an unknown architecture, or an option or override that
  * cannot be honoured), FR_PLUGIN_ERROR. */
-FR_API fr_status fr_model_open(fr_runtime *runtime, const char *folder, const fr_buffer *options,
+FR_API fr_status fr_model_open(fr_runtime *runtime, const char *path, const fr_buffer *options,
                                fr_model **model, fr_error *error);
 
 /* [any, but not while the model is loading, allocating its cache or changing its weights] What the

@@ -51,13 +51,13 @@ typedef struct fr_batch {
     const int32_t *const *block_tables;
     const int32_t *table_widths; /* for each cache group, the columns of its matrix */
     const int32_t *table_rows;   /* the sequence's row in the matrices; NULL is its index */
-    /* From fr_model_route, over the tokens before `starts`. A model that routes needs them, unless
-     * every start is 0. */
+    /* From fr_model_route_tokens, over the tokens before `starts`. A model that routes needs them,
+     * unless every start is 0. */
     const uint64_t *carries;
     /* From fr_model_choose_adapter, with 0 for no adapter. NULL is 0 each. */
     const int32_t *adapters;
     const int32_t *adapter_starts;
-    /* Since ABI 0.3. How many snapshots the recurrent groups write; NULL is 1 each. */
+    /* How many snapshots the recurrent groups write; NULL is 1 each. */
     const int32_t *snapshot_counts;
     /* For each of those, end to end, the length of its sequence that it stands for: rising, above
      * `starts`, and within the step. NULL puts them after each of the sequence's last tokens. */
@@ -139,7 +139,7 @@ typedef struct fr_step_result {
      */
     const int32_t *draft_counts; /* fewer than wanted where more would not pay */
     const int32_t *drafts;       /* FR_MAX_DRAFTS apart */
-    /* Since ABI 0.3. For each output row, end to end; NULL unless the model embeds. */
+    /* For each output row, end to end; NULL unless the model embeds. */
     const float *embeddings;
 } fr_step_result;
 

@@ -37,13 +37,22 @@ static inline const char *fr_config_key(fr_graph *g, const char *key, int32_t in
     return g->api->config_key(g, key, index);
 }
 
+static inline int32_t fr_config_bool(fr_graph *g, const char *key) {
+    return g->api->config_bool(g, key);
+}
+
 static inline int32_t fr_config_bool_or(fr_graph *g, const char *key, int32_t fallback) {
-    return fr_config_has(g, key) ? g->api->config_bool(g, key) : fallback;
+    return fr_config_has(g, key) ? fr_config_bool(g, key) : fallback;
 }
 
 /* An integer in [least, most]; `least` after a fault. */
 static inline int64_t fr_config_integer(fr_graph *g, const char *key, int64_t least, int64_t most) {
     return g->api->config_integer(g, key, least, most);
+}
+
+static inline int32_t fr_config_integer_or(fr_graph *g, const char *key, int32_t least,
+                                           int32_t most, int32_t fallback) {
+    return fr_config_has(g, key) ? (int32_t)fr_config_integer(g, key, least, most) : fallback;
 }
 
 /* A positive int32_t, which is safe to divide by. Multiply two of them as int64_t. */

@@ -33,9 +33,9 @@ enum {
 
 typedef int32_t fr_reduce_function;
 enum {
-    FR_SUM = 0,
-    FR_MEAN = 1,
-    FR_MAX = 2,
+    FR_REDUCE_SUM = 0,
+    FR_REDUCE_MEAN = 1,
+    FR_REDUCE_MAX = 2,
 };
 
 /* From the vectors of a sequence's pooled tokens to one. */

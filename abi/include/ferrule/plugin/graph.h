@@ -37,12 +37,6 @@ FR_PRINTF(2) static inline void fr_warn(fr_graph *g, const char *pattern, ...) {
     g->api->warn(g, message);
 }
 
-/* Refuses to run the model, with real or dummy weights. A config alone can still be inspected, and
- * shows the reason as a warning. */
-static inline void fr_describe_only(fr_graph *g, const char *reason) {
-    g->api->describe_only(g, reason);
-}
-
 /* A prompt may not hold this token, such as the placeholder of an image. The model can still sample
  * it, and fr_embed then takes the row of `stand_in`, which may be the token itself. Call it before
  * fr_embed. */
@@ -66,7 +60,7 @@ static inline void fr_set_context(fr_graph *g, int64_t tokens) { g->api->set_con
 static inline void fr_set_logits(fr_graph *g, fr_value logits) { g->api->set_logits(g, logits); }
 
 /* Whether the host or the folder asks for embeddings, so that the checkpoint may have no head. */
-static inline int32_t fr_embeds(fr_graph *g) { return g->api->embeds(g); }
+static inline int32_t fr_wants_embeddings(fr_graph *g) { return g->api->wants_embeddings(g); }
 
 /* Ends a model that has no logits with its last hidden states, for ext/pooling.h. */
 static inline void fr_set_hidden(fr_graph *g, fr_value hidden, int64_t vocabulary) {
@@ -77,13 +71,15 @@ static inline void fr_set_hidden(fr_graph *g, fr_value hidden, int64_t vocabular
 
 /* Returns its number, from 1 up. ext/routing.h chooses among them. The control token is only for
  * telling users, and may be -1. */
-static inline int32_t fr_add_adapter(fr_graph *g, const char *name, int32_t control_token) {
-    return g->api->add_adapter(g, name, control_token);
+static inline int32_t fr_declare_adapter(fr_graph *g, const char *name, int32_t control_token) {
+    return g->api->declare_adapter(g, name, control_token);
 }
 
 /* Has the plugin that registered this name with ext/transform.h change the graph once it is built.
  */
-static inline void fr_transform(fr_graph *g, const char *name) { g->api->transform(g, name); }
+static inline void fr_request_transform(fr_graph *g, const char *name) {
+    g->api->request_transform(g, name);
+}
 
 /* Names */
 
@@ -117,7 +113,7 @@ static inline int32_t fr_width(fr_graph *g, fr_value value) { return g->api->wid
 /* A checkpoint may leave this prefix, such as "transformer.", off the full names that begin with
  * it. The graph's names keep it either way. Call it before naming any weight. */
 static inline void fr_optional_prefix(fr_graph *g, const char *prefix) {
-    g->api->optional_prefix(g, prefix);
+    g->api->stored_prefix(g, prefix, "");
 }
 
 /* A checkpoint may have `stored` in the place of this prefix. A name is tried as it is, and then in
@@ -203,7 +199,7 @@ static inline fr_value fr_embed_by_count(fr_graph *g, fr_value table, int32_t pa
 
 /* matrix * x + bias, for a matrix of [outputs, inputs]. The bias is optional. */
 static inline fr_value fr_matmul(fr_graph *g, fr_value x, fr_value matrix, fr_value bias) {
-    return g->api->linear(g, x, matrix, bias);
+    return g->api->matmul(g, x, matrix, bias);
 }
 
 /* What the next two share. `declare` is fr_matrix or fr_transposed_matrix. */
@@ -358,7 +354,7 @@ static inline fr_value fr_concat(fr_graph *g, fr_value left, fr_value right) {
 /* Uses a layer that any plugin registered. */
 static inline fr_value fr_call_layer(fr_graph *g, const char *layer, fr_call call) {
     call.struct_size = sizeof call;
-    return g->api->call(g, layer, &call);
+    return g->api->call_layer(g, layer, &call);
 }
 
 #endif

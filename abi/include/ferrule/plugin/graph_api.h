@@ -118,8 +118,7 @@ typedef struct fr_route_desc {
     int32_t chosen;         /* up to 32, of up to 1024 experts */
     int32_t renormalise;    /* make the chosen weights sum to 1 */
     fr_value expert_scales; /* optional vector: each weight is then multiplied by its expert's */
-    /* Since ABI 0.3. */
-    float factor; /* multiplies every weight last; 0 is 1 */
+    float factor;           /* multiplies every weight last; 0 is 1 */
     /* A weight is the sigmoid of its own score instead, and the choice is by that plus choice_bias.
      * The rest need this. */
     int32_t sigmoid;
@@ -171,17 +170,26 @@ typedef struct fr_graph_api {
     uint32_t reserved;
 
     void (*refuse)(fr_graph *graph, fr_status status, const char *message);
+    void (*warn)(fr_graph *graph, const char *message);
     int32_t (*ok)(fr_graph *graph);
 
+    void (*config_section)(fr_graph *graph, const char *key);
     fr_config_kind (*config_kind)(fr_graph *graph, const char *key);
     int32_t (*config_length)(fr_graph *graph, const char *key);
+    const char *(*config_key)(fr_graph *graph, const char *key, int32_t index);
     int32_t (*config_bool)(fr_graph *graph, const char *key);
     int64_t (*config_integer)(fr_graph *graph, const char *key, int64_t least, int64_t most);
     double (*config_real)(fr_graph *graph, const char *key);
     const char *(*config_string)(fr_graph *graph, const char *key);
 
     int32_t (*requested_context)(fr_graph *graph);
+    int32_t (*wants_embeddings)(fr_graph *graph);
     void (*set_context)(fr_graph *graph, int64_t tokens);
+    void (*set_logits)(fr_graph *graph, fr_value logits);
+    void (*set_hidden)(fr_graph *graph, fr_value hidden, int64_t vocabulary);
+    void (*refuse_token)(fr_graph *graph, int32_t token, int32_t stand_in, const char *reason);
+    int32_t (*declare_adapter)(fr_graph *graph, const char *name, int32_t control_token);
+    void (*request_transform)(fr_graph *graph, const char *name);
 
     void (*enter)(fr_graph *graph, const char *name);
     void (*leave)(fr_graph *graph);
@@ -189,58 +197,42 @@ typedef struct fr_graph_api {
     fr_value (*find)(fr_graph *graph, const char *full_name);
     int32_t (*width)(fr_graph *graph, fr_value value);
 
+    void (*stored_prefix)(fr_graph *graph, const char *prefix, const char *stored);
     int32_t (*has_weight)(fr_graph *graph, const char *name);
     fr_value (*matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
+    fr_value (*transposed_matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
+    fr_value (*stack)(fr_graph *graph, const char *name, int64_t count, int64_t rows,
+                      int64_t columns);
     fr_value (*vector)(fr_graph *graph, const char *name, int64_t size);
+    fr_value (*row)(fr_graph *graph, fr_value matrix, int64_t index);
     fr_value (*constant)(fr_graph *graph, const float *elements, int64_t size);
+    void (*alias)(fr_graph *graph, fr_value weight, const char *name, int64_t rows,
+                  int64_t first_row);
+    int32_t (*tie)(fr_graph *graph, fr_value matrix, const char *name);
     void (*ignore)(fr_graph *graph, const char *pattern);
 
     fr_value (*embed)(fr_graph *graph, fr_value table, fr_embed_index index);
-    fr_value (*linear)(fr_graph *graph, fr_value x, fr_value matrix, fr_value bias);
+    fr_value (*embed_by_count)(fr_graph *graph, fr_value table, int32_t padding);
+    fr_value (*matmul)(fr_graph *graph, fr_value x, fr_value matrix, fr_value bias);
     fr_value (*norm)(fr_graph *graph, fr_value x, const fr_norm_desc *desc);
     fr_value (*rope)(fr_graph *graph, fr_value x, const fr_rope_desc *desc);
     fr_value (*attention)(fr_graph *graph, fr_value queries, fr_value keys, fr_value values,
                           const fr_attention_desc *desc);
-    fr_value (*unary)(fr_graph *graph, fr_unary_function function, fr_value x, float parameter);
-    fr_value (*binary)(fr_graph *graph, fr_binary_function function, fr_value left, fr_value right);
-    fr_value (*reduce)(fr_graph *graph, fr_reduce_function function, fr_value x, int64_t runs);
-    fr_value (*slice)(fr_graph *graph, fr_value x, int64_t first, int64_t width);
-    fr_value (*concat)(fr_graph *graph, fr_value left, fr_value right);
-    fr_value (*call)(fr_graph *graph, const char *layer, const fr_call *call);
-
-    void (*set_logits)(fr_graph *graph, fr_value logits);
-
-    /* Since ABI 0.2. */
-    fr_value (*transposed_matrix)(fr_graph *graph, const char *name, int64_t rows, int64_t columns);
-    void (*optional_prefix)(fr_graph *graph, const char *prefix);
-    void (*stored_prefix)(fr_graph *graph, const char *prefix, const char *stored);
-    void (*config_section)(fr_graph *graph, const char *key);
-    void (*describe_only)(fr_graph *graph, const char *reason);
-    void (*refuse_token)(fr_graph *graph, int32_t token, int32_t stand_in, const char *reason);
     fr_value (*shared_attention)(fr_graph *graph, fr_value queries, fr_value source);
-    fr_value (*rounded_scale)(fr_graph *graph, fr_value x, float factor);
-    fr_value (*stack)(fr_graph *graph, const char *name, int64_t count, int64_t rows,
-                      int64_t columns);
-    fr_value (*route)(fr_graph *graph, fr_value scores, const fr_route_desc *desc);
-    fr_value (*experts)(fr_graph *graph, fr_value x, fr_value routing, const fr_experts_desc *desc);
-    const char *(*config_key)(fr_graph *graph, const char *key, int32_t index);
-    int32_t (*add_adapter)(fr_graph *graph, const char *name, int32_t control_token);
-    void (*transform)(fr_graph *graph, const char *name);
-
-    /* Since ABI 0.3. */
+    fr_value (*bidirectional_attention)(fr_graph *graph, fr_value queries, fr_value keys,
+                                        fr_value values, const fr_bidirectional_desc *desc);
     fr_value (*latent_attention)(fr_graph *graph, fr_value queries, fr_value compressed,
                                  const fr_latent_attention_desc *desc);
     fr_value (*mamba2)(fr_graph *graph, fr_value projected, const fr_mamba2_desc *desc);
-    void (*warn)(fr_graph *graph, const char *message);
-    int32_t (*embeds)(fr_graph *graph);
-    void (*set_hidden)(fr_graph *graph, fr_value hidden, int64_t vocabulary);
-    fr_value (*row)(fr_graph *graph, fr_value matrix, int64_t index);
-    fr_value (*embed_by_count)(fr_graph *graph, fr_value table, int32_t padding);
-    fr_value (*bidirectional_attention)(fr_graph *graph, fr_value queries, fr_value keys,
-                                        fr_value values, const fr_bidirectional_desc *desc);
-    void (*alias)(fr_graph *graph, fr_value weight, const char *name, int64_t rows,
-                  int64_t first_row);
-    int32_t (*tie)(fr_graph *graph, fr_value matrix, const char *name);
+    fr_value (*route)(fr_graph *graph, fr_value scores, const fr_route_desc *desc);
+    fr_value (*experts)(fr_graph *graph, fr_value x, fr_value routing, const fr_experts_desc *desc);
+    fr_value (*unary)(fr_graph *graph, fr_unary_function function, fr_value x, float parameter);
+    fr_value (*binary)(fr_graph *graph, fr_binary_function function, fr_value left, fr_value right);
+    fr_value (*rounded_scale)(fr_graph *graph, fr_value x, float factor);
+    fr_value (*reduce)(fr_graph *graph, fr_reduce_function function, fr_value x, int64_t runs);
+    fr_value (*slice)(fr_graph *graph, fr_value x, int64_t first, int64_t width);
+    fr_value (*concat)(fr_graph *graph, fr_value left, fr_value right);
+    fr_value (*call_layer)(fr_graph *graph, const char *layer, const fr_call *call);
 } fr_graph_api;
 
 /* The runtime's own state follows this member. */

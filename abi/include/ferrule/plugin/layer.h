@@ -75,7 +75,6 @@ typedef struct fr_layer_shape {
     const float *reals;
     int32_t output_width;
     int32_t scratch_bytes_per_row;
-    /* Since ABI 0.3. */
     int32_t state_floats; /* for each sequence */
     /* The CPU function is called this many times, each with its own FR_ARG_TASK, on any of the
      * model's threads and in any order. The calls share the scratch. 0 is 1. */

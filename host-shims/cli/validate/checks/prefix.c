@@ -35,8 +35,8 @@ static fr_status require_effect(rig *self, const sequence *whole, const sequence
 }
 
 static fr_status write_keys(rig *self, const sequence *of, int32_t *keys) {
-    return fr_model_route(self->opened.model, &(uint64_t){0}, of->tokens, of->length, keys,
-                          &self->out->result);
+    return fr_model_route_tokens(self->opened.model, &(uint64_t){0}, of->tokens, of->length, keys,
+                                 &self->out->result);
 }
 
 /* A router that gives other tokens the same keys promises that their blocks serve as well. */
