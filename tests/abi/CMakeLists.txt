@@ -20,3 +20,8 @@ foreach(fault NO_ENTRY NEWER_MINOR NEWER_MAJOR REQUIRED_HOOK BAD_SIGNATURE)
     target_compile_definitions(${name} PRIVATE FAULT=${fault})
 endforeach()
 target_compile_definitions(no_entry PRIVATE fr_plugin_entry=some_other_function)
+
+# The tests compile these themselves. Here they get compile commands, for the linter.
+file(GLOB released CONFIGURE_DEPENDS frozen-*/*.c pins/*.c)
+add_library(released_sources OBJECT EXCLUDE_FROM_ALL ${released})
+target_link_libraries(released_sources PRIVATE Ferrule::headers)

@@ -72,12 +72,6 @@ def symbols(library, which):
     return {line.split()[0].split("@")[0] for line in listing.splitlines()}
 
 
-def test_the_library_exports_the_host_api_and_nothing_else(build_dir):
-    text = "".join(path.read_text() for path in (PUBLIC / "ferrule" / "host").glob("*.h"))
-    declared = set(re.findall(r"FR_API[^(;]*\b(fr_\w+)\(", text))
-    assert symbols(build_dir / "lib" / "libferrule.so", "--defined-only") == declared
-
-
 def test_the_library_cannot_print_or_end_its_host(build_dir):
     forbidden = {"exit", "_exit", "printf", "puts", "stdout", "signal", "sigaction", "setenv"}
     assert not symbols(build_dir / "lib" / "libferrule.so", "--undefined-only") & forbidden

@@ -48,7 +48,7 @@ FR_API fr_status fr_model_open(fr_runtime *runtime, const char *path, const fr_b
                                fr_model **model, fr_error *error);
 
 /* [any, but not while the model is loading, allocating its cache or changing its weights] What the
- * model is and needs, as a map: vocabulary, context, limits, cache groups, overrides, tensors,
+ * model is and needs, as a map: vocabulary, context, limits, cache groups, overrides, values,
  * warnings and, once loaded, its device. */
 FR_API fr_status fr_model_describe(const fr_model *model, fr_buffer *description, fr_error *error);
 
