@@ -1,4 +1,4 @@
-"""The plugin that docs/plugins.md shows, built with the command that it gives."""
+"""The plugin that the README shows, built with the command that it gives."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ferrule
 
-PAGE = (Path(__file__).parent.parent.parent / "docs" / "plugins.md").read_text()
+PAGE = (Path(__file__).parent.parent.parent / "README.md").read_text()
 
 
 def test_it_takes_the_bundled_plugins_place_with_the_same_result(smollm2, build_dir, tmp_path):
