@@ -26,8 +26,10 @@ install_packages() {
     ((${#missing[@]})) || return 0
     step "Installing ${missing[*]}"
     ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -q
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    # apt fails instead of waiting for another script's turn to end.
+    local in_turn=(flock scripts/common.sh "${as_root[@]}")
+    "${in_turn[@]}" apt-get update -q
+    "${in_turn[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qy --no-install-recommends "${missing[@]}"
 }
 
