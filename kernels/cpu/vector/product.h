@@ -25,6 +25,9 @@ typedef struct weight_tile {
     int32_t column;
     size_t length;
     ptrdiff_t factors; /* in FP8, the bytes from `rows` to their first factor */
+    /* For each line that is read, the prefetches move on by `step` bytes from `ahead`. */
+    ptrdiff_t ahead;
+    size_t step;
 } weight_tile;
 
 INLINE size_t element_bytes(frk_format type) { return type == ANY_FP8 ? 1 : frk_type_size(type); }
@@ -36,6 +39,8 @@ INLINE weight_tile find_tile(const cpu_product *product, int32_t first, int32_t 
     const char *start = weights->data + (size_t)column * element_bytes(type);
     size_t length = (size_t)cpu_min(product->chunk, weights->width - column);
     weight_tile tile = {.first = first, .spacing = spacing, .column = column, .length = length};
+    tile.ahead = weights->ahead ? weights->ahead : STREAM_AHEAD;
+    tile.step = LINE_BYTES;
     if (type == ANY_FP8) {
         start += frk_planes_of(weights->type, product->columns).codes + product->first_column;
         tile.factors = weights->data - start;
@@ -93,7 +98,8 @@ INLINE void multiply_tile(const cpu_product *product, const weight_tile *tile, c
     do {
         size_t offset = k * element_bytes(type);
         if (type != FR_DTYPE_DEFAULT && offset % LINE_BYTES == 0) {
-            prefetch_line(tile, product->weights.ahead + (ptrdiff_t)offset, outputs);
+            prefetch_line(tile, tile->ahead + (ptrdiff_t)(offset / LINE_BYTES * tile->step),
+                          outputs);
         }
         vec input[TILE_ROWS];
         UNROLL for (int r = 0; r < rows; r++) {
@@ -134,13 +140,23 @@ INLINE int32_t multiply_next_rows(const cpu_product *product, const weight_tile 
 INLINE void multiply_stored(const cpu_product *product, bool one_row, frk_format type) {
     int outputs = one_row ? MAX_TILE_OUTPUTS : TILE_OUTPUTS;
     int32_t spacing = cpu_divide_up(product->weights.count, outputs);
+    size_t passes = (size_t)cpu_divide_up(product->rows, TILE_ROWS);
     for (int32_t first = 0; first < spacing; first++) {
         for (int32_t column = 0; column < product->weights.width; column += product->chunk) {
             weight_tile tile = find_tile(product, first, spacing, column, outputs, type);
             if (one_row) {
                 multiply_tile(product, &tile, NULL, 0, 1, outputs, type);
             }
-            for (int32_t row = 0; row < product->rows && !one_row;) {
+            /* Several passes share the prefetching of the next chunk, so that memory never rests.
+             */
+            size_t share = 0;
+            if (product->weights.ahead == 0 && passes > 1) {
+                size_t bytes = tile.length * element_bytes(type);
+                tile.ahead = (ptrdiff_t)bytes;
+                tile.step = (LINE_BYTES + passes - 1) / passes;
+                share = bytes / passes;
+            }
+            for (int32_t row = 0; row < product->rows && !one_row; tile.ahead += (ptrdiff_t)share) {
                 row += multiply_next_rows(product, &tile, NULL, row, type);
             }
         }
@@ -195,11 +211,10 @@ INLINE void multiply_in_chunks(const cpu_product *given, frk_format type) {
     cpu_product product = *given; /* which no store to the sums can alias */
     bool widen = product.rows > (type == ANY_FP8 ? TILE_ROWS : DIRECT_ROWS) ||
                  product.weights.width % LANES != 0;
-    if (product.weights.ahead == 0) {
-        product.weights.ahead =
-            widen ? TILE_OUTPUTS * (ptrdiff_t)product.weights.stride : STREAM_AHEAD;
-    }
     if (widen) {
+        if (product.weights.ahead == 0) {
+            product.weights.ahead = TILE_OUTPUTS * (ptrdiff_t)product.weights.stride;
+        }
         const cpu_product shared = product;
         multiply_widened(&shared, type);
     } else if (product.rows == 1) {
