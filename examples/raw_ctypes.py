@@ -9,7 +9,7 @@ import os
 import sys
 from ctypes import POINTER, Structure, byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 
-ABI_VERSION = 0 << 16 | 3  # the oldest that has all that is used here
+ABI_VERSION = 1 << 16 | 0  # the oldest that has all that is used here
 WAIT_FOREVER = -1
 
 
