@@ -4,11 +4,9 @@
 #include "../wrap.h"
 
 #include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
-#include <regex.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -41,9 +39,6 @@ void *failing_calloc(size_t count, size_t size) __asm__("calloc");
 void *failing_realloc(void *block, size_t size) __asm__("realloc");
 int failing_memalign(void **block, size_t alignment, size_t size) __asm__("posix_memalign");
 void counting_free(void *block) __asm__("free");
-int failing_regcomp(regex_t *compiled, const char *pattern, int flags) __asm__("regcomp");
-int failing_regexec(const regex_t *compiled, const char *text, size_t count, regmatch_t *matches,
-                    int flags) __asm__("regexec");
 
 static fault_kind planted;
 static atomic_long requests_left;
@@ -102,31 +97,6 @@ EXPORTED int failing_memalign(void **block, size_t alignment, size_t size) {
 EXPORTED void counting_free(void *block) {
     blocks -= block != NULL;
     next_free(block);
-}
-
-/* glibc's own code for these two leaks when an allocation fails, so each fails as a whole. */
-#define CALL_SPARED(name, ...)                                                                     \
-    __typeof__(failing_##name) *next;                                                              \
-    bool was_exposed = atomic_exchange(&is_exposed, false);                                        \
-    memcpy(&next, &(void *){dlsym(RTLD_NEXT, #name)}, sizeof next);                                \
-    int result = next(__VA_ARGS__);                                                                \
-    is_exposed = was_exposed
-
-EXPORTED int failing_regcomp(regex_t *compiled, const char *pattern, int flags) {
-    if (fails(MEMORY_FAULT)) {
-        return REG_ESPACE;
-    }
-    CALL_SPARED(regcomp, compiled, pattern, flags);
-    return result;
-}
-
-EXPORTED int failing_regexec(const regex_t *compiled, const char *text, size_t count,
-                             regmatch_t *matches, int flags) {
-    if (fails(MEMORY_FAULT)) {
-        return REG_NOMATCH;
-    }
-    CALL_SPARED(regexec, compiled, text, count, matches, flags);
-    return result;
 }
 
 WRAP(void *, mmap, void *at, size_t size, int protection, int flags, int file, off_t offset) {
