@@ -1,3 +1,4 @@
+#include "endings.h"
 #include "lora.h"
 
 #include <ferrule/kit/peft.h>
@@ -40,15 +41,57 @@ static void check_options(fr_graph *g) {
     }
 }
 
-static fr_kit_peft_value read_option(void *graph, const char *option, int32_t index) {
+/* The options that may have an entry for each module. */
+enum { RANKS, ALPHAS, TARGETS, EXCLUSIONS, LISTING_COUNT };
+static const char *const listing_names[LISTING_COUNT] = {"rank_pattern", "alpha_pattern",
+                                                         "target_modules", "exclude_modules"};
+
+typedef struct reader {
+    fr_graph *g;
+    endings listings[LISTING_COUNT]; /* each searched for the module at hand */
+} reader;
+
+static fr_kit_peft_value item_of(fr_graph *g, const char *list, int32_t index) {
     char item[64];
-    (void)snprintf(item, sizeof item, "%s.%d", option, index);
-    return value_of(graph, index == FR_KIT_PEFT_WHOLE ? option : item);
+    (void)snprintf(item, sizeof item, "%s.%d", list, index);
+    return value_of(g, item);
 }
 
-static void check_module(fr_graph *g, const char *module) {
+/* Of a map's keys, or a list's strings. */
+static void read_listing(fr_graph *g, const char *option, endings *listing) {
+    fr_kit_peft_value whole = value_of(g, option);
+    int32_t count = whole.kind > FR_CONFIG_STRING ? (int32_t)whole.number : 0;
+    bool has_room = endings_reserve(listing, count);
+    for (int32_t i = 0; i < count && has_room; i++) {
+        const char *text =
+            whole.kind == FR_CONFIG_MAP ? fr_config_key(g, option, i) : item_of(g, option, i).text;
+        has_room = !text || endings_add(listing, text);
+    }
+    if (!has_room) {
+        fr_refuse(g, FR_OUT_OF_MEMORY, "out of host memory");
+    }
+}
+
+/* A list of modules shows only the items that can name the one at hand. */
+static fr_kit_peft_value read_option(void *data, const char *option, int32_t index) {
+    const reader *self = data;
+    for (int i = TARGETS; i <= EXCLUSIONS; i++) {
+        const endings *listing = &self->listings[i];
+        if (strcmp(option, listing_names[i]) == 0 &&
+            fr_config_kind_of(self->g, option) == FR_CONFIG_LIST) {
+            return index == FR_KIT_PEFT_WHOLE
+                       ? (fr_kit_peft_value){FR_CONFIG_LIST, listing->found_count}
+                       : (fr_kit_peft_value){FR_CONFIG_STRING, 0, listing->found[index].pattern};
+        }
+    }
+    return index == FR_KIT_PEFT_WHOLE ? value_of(self->g, option) : item_of(self->g, option, index);
+}
+
+static void check_module(reader *self, const char *module) {
+    fr_graph *g = self->g;
     fr_error cause;
-    if (fr_kit_peft_check_targeted((fr_kit_peft_config){read_option, g}, module, &cause) != FR_OK) {
+    if (fr_kit_peft_check_targeted((fr_kit_peft_config){read_option, self}, module, &cause) !=
+        FR_OK) {
         refuse_config(g, &cause);
     }
     /* PEFT would put it in the place of the model's weight, and it may have been trained. */
@@ -60,70 +103,34 @@ static void check_module(fr_graph *g, const char *module) {
     }
 }
 
-/* A setting that may differ between modules, by the keys of a map. */
-typedef struct setting {
-    const char *general;
-    const char *map;
-    int32_t count;
-    struct pattern {
-        const char *key;
-        size_t plain_length; /* 0 for a regular expression */
-    } * patterns;
-} setting;
-
-static setting read_setting(fr_graph *g, const char *general, const char *map) {
-    setting result = {general, map};
-    int32_t count =
-        fr_config_has(g, map) && fr_config_key(g, map, 0) ? fr_config_length(g, map) : 0;
-    result.patterns = calloc((size_t)count + 1, sizeof *result.patterns);
-    if (!result.patterns) {
-        fr_refuse(g, FR_OUT_OF_MEMORY, "out of host memory");
-    }
-    for (; result.patterns && result.count < count; result.count++) {
-        const char *key = fr_config_key(g, map, result.count);
-        size_t length = strspn(key, FR_KIT_PEFT_WORD ".");
-        result.patterns[result.count] = (struct pattern){key, key[length] ? 0 : length};
-    }
-    return result;
-}
-
-/* A config can have a plain key for each module, so most pairs have to be told apart at a glance.
- */
-static bool may_match(struct pattern pattern, const char *module, size_t length) {
-    for (size_t back = 1; back <= pattern.plain_length; back++) {
-        char wanted = pattern.key[pattern.plain_length - back];
-        if (back > length || (wanted != '.' && wanted != module[length - back])) {
-            return false;
-        }
-    }
-    return true;
-}
-
-/* Writes the path of the value that applies to a module: that of the first pattern that matches it,
- * or else the general one. */
-static void find_value(fr_graph *g, const char *module, const setting *from,
+/* Writes the path of the value that applies to a module: that of the first key of the map that
+ * matches it, or else the general one. */
+static void find_value(const reader *self, const char *module, int map, const char *general,
                        char path[2 * FR_KIT_PEFT_MAX_PATTERN]) {
-    size_t length = strlen(module);
+    const endings *keys = &self->listings[map];
     const char *key = NULL;
     int32_t matches = 0;
-    for (int32_t i = 0; !matches && i < from->count; i++) {
+    for (int32_t i = 0; !matches && i < keys->found_count; i++) {
         fr_error cause;
-        key = from->patterns[i].key;
-        if (may_match(from->patterns[i], module, length) &&
-            fr_kit_peft_key_matches(key, module, &matches, &cause) != FR_OK) {
-            refuse_config(g, &cause);
+        key = keys->found[i].pattern;
+        if (fr_kit_peft_key_matches(key, module, &matches, &cause) != FR_OK) {
+            refuse_config(self->g, &cause);
         }
     }
     (void)snprintf(path, 2 * (size_t)FR_KIT_PEFT_MAX_PATTERN, "%s%s%s",
-                   matches ? from->map : from->general, matches ? "." : "", matches ? key : "");
+                   matches ? listing_names[map] : general, matches ? "." : "", matches ? key : "");
 }
 
-static void attach_to(fr_graph *g, const fr_transform_target *target, const fr_product *product,
-                      const setting *ranks, const setting *alphas) {
+static void attach_to(reader *self, const fr_transform_target *target, const fr_product *product) {
+    fr_graph *g = self->g;
+    for (int i = 0; i < LISTING_COUNT; i++) {
+        endings_search(&self->listings[i], product->name);
+    }
+    check_module(self, product->name);
     char path[2 * FR_KIT_PEFT_MAX_PATTERN];
-    find_value(g, product->name, ranks, path);
+    find_value(self, product->name, RANKS, "r", path);
     int32_t rank = fr_config_size_or(g, path, FR_KIT_PEFT_DEFAULT);
-    find_value(g, product->name, alphas, path);
+    find_value(self, product->name, ALPHAS, "lora_alpha", path);
     double alpha = fr_config_real_or(g, path, FR_KIT_PEFT_DEFAULT);
     fr_delta delta = {FR_SIZED(fr_delta), product->site, 1, .rank = rank};
     delta.scale = (float)fr_kit_peft_scale(alpha, rank, fr_config_bool_or(g, "use_rslora", 0));
@@ -155,18 +162,20 @@ static void read_invocation(fr_graph *g, const fr_transform_target *target) {
 void attach_peft(fr_graph *g, const fr_transform_target *target) {
     check_options(g);
     read_invocation(g, target);
-    setting ranks = read_setting(g, "r", "rank_pattern");
-    setting alphas = read_setting(g, "lora_alpha", "alpha_pattern");
+    reader self = {g};
+    for (int i = 0; i < LISTING_COUNT; i++) {
+        read_listing(g, listing_names[i], &self.listings[i]);
+    }
     for (int32_t i = 0; i < target->product_count && fr_ok(g); i++) {
         fr_enter(g, PREFIX ".%s", target->products[i].name);
         if (fr_has_weight(g, "lora_A.weight") || fr_has_weight(g, "lora_B.weight")) {
-            check_module(g, target->products[i].name);
-            attach_to(g, target, &target->products[i], &ranks, &alphas);
+            attach_to(&self, target, &target->products[i]);
         }
         fr_leave(g);
     }
-    free(ranks.patterns);
-    free(alphas.patterns);
+    for (int i = 0; i < LISTING_COUNT; i++) {
+        endings_free(&self.listings[i]);
+    }
     /* What the model leaves out, such as a vision tower, cannot change its result. */
     for (const char *const *unused = target->ignored; *unused; unused++) {
         char pattern[2 * FR_MAX_NAME];

@@ -150,11 +150,12 @@ def stop_strings(folder, count):
     return lambda: model.generate("ab", max_tokens=32, stop=stops)
 
 
-def adapter_patterns(folder, count):
-    """A rank for each module, as some trainers write."""
+def adapter_patterns(folder, count, spell=str):
+    """A target and a rank for each module, as some trainers write."""
     write(folder, "config.json", CONFIG | {"num_hidden_layers": count // 7})
     modules = [k.removesuffix(".weight") for k in weights(count // 7) if "proj" in k]
-    write(folder, "lora/adapter_config.json", {"r": 2, "rank_pattern": dict.fromkeys(modules, 1)})
+    config = {"r": 2, "target_modules": modules, "rank_pattern": {spell(k): 1 for k in modules}}
+    write(folder, "lora/adapter_config.json", config)
     shapes = {"A": (1, WIDTH), "B": (WIDTH, 1)}
     matrices = {
         f"base_model.model.{module}.lora_{name}.weight": np.ones(shape, np.float32)
@@ -164,6 +165,10 @@ def adapter_patterns(folder, count):
     save_file(matrices, folder / "lora" / "adapter_model.safetensors")
     model = load(folder)
     return lambda: model.load_adapter("lora", folder / "lora")
+
+
+def adapter_regexes(folder, count):
+    return adapter_patterns(folder, count, lambda module: f"^{re.escape(module)}$")
 
 
 USUAL_SIZES = {
@@ -182,6 +187,7 @@ USUAL_SIZES = {
     queued_requests: 1_000,
     stop_strings: 1_000,
     adapter_patterns: 560,
+    adapter_regexes: 560,
 }
 
 

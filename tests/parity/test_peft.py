@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 import shutil
 import threading
 
@@ -9,6 +10,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from peft.utils.other import get_pattern_key
 
 import ferrule
 import gemma_models
@@ -118,6 +120,37 @@ def adapters(base, tmp_path_factory):
     return {name: save_adapter(model, root / name, **each) for name, each in settings.items()}
 
 
+KEYS = ["q_proj", "_proj", "q.proj", "attn.q_proj", "1.self_attn.k_proj", "2...........v_proj"]
+KEYS += ["", "k_projs?", "layers.1.mlp.(up|gate)_proj"]
+KEYS += [r"^model\.layers\.0\.mlp\.up_proj$", "^layers.1.mlp.up_proj", r"layers.\d.mlp.down\_proj"]
+KEYS += [
+    "o_proj|gate_proj",
+    r"(?:k|v)_pro\w",
+    r"0\..*",
+    r"\w+\.[1-2]\.\w{3}.gate_proj?",
+    "k_projs?",
+]
+KEYS += ["(.*)*(.*)*[0-9]", "model.layers.2.self_attn.o_proj", "x.model.layers.2.mlp.up_proj"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_first_key_that_matches_applies(base, adapters, tmp_path, seed):
+    keys = random.Random(seed).sample(KEYS, 12)
+    alphas = {key: number for number, key in enumerate(keys, 1)}
+    model, folder = base("llama")
+    modules = [name for name, _ in model.named_modules() if name.endswith("_proj")]
+    keys = [key for key in keys if "*)*" not in key]  # it matches none, and Python takes too long
+    resolved = {each: alphas.get(get_pattern_key(keys, each)) for each in modules}
+    logits = []
+    with ferrule.load(folder, "cpu") as ours:
+        for pattern in (alphas, {key: value for key, value in resolved.items() if value}):
+            adapter = shutil.copytree(adapters["one"], tmp_path / "a", dirs_exist_ok=True)
+            edit_json(adapter / "adapter_config.json", alpha_pattern=pattern)
+            ours.load_adapter("a", adapter)
+            logits.append(ours.logits(IDS, "a"))
+    np.testing.assert_array_equal(*logits)
+
+
 @pytest.fixture
 def model(base, adapters, device):
     options = {"exact": True, "cache_tokens": 2048, "block_size": 4}
@@ -201,6 +234,8 @@ REFUSED = [
     ({"last_context_token": "x"}, {}, "Shadow Residual"),
     ({"r": 4}, {}, r"has shape \[8, 64\], but the config implies \[4, 64\]"),
     ({"alpha_pattern": {"(?=q)": 3}}, {}, "pattern"),
+    ({"alpha_pattern": {"(?i)Q_PROJ": 3}}, {}, "pattern .*Q_PROJ"),
+    ({"target_modules": ["q.proj"]}, {}, "q_proj has tensors, but target_modules leaves"),
     ({"target_modules": ["q_proj", "proj"]}, {}, "_proj has tensors, but target_modules"),
     ({"target_modules": "q_proj|.*[^q]_proj"}, {}, "q_proj has tensors, but target_modules"),
     ({"exclude_modules": ["1.mlp.up_proj"]}, {}, "1.mlp.up_proj has tensors, but exclude_modules"),
