@@ -4,11 +4,12 @@
 #include "terminal.h"
 
 #include <ferrule/kit/error.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
-enum { MAX_FILE_SIZE = 1 << 28 };
+enum { MAX_FILE_SIZE = 1 << 28, SHARED_BLOB_DIGITS = 64 };
 
 /* A broken link counts, so that reading it fails and it is not passed over. */
 bool has_file(const char *folder, const char *name) {
@@ -17,11 +18,31 @@ bool has_file(const char *folder, const char *name) {
     return format_path(path, NULL, "%s/%s", folder, name) == FR_OK && lstat(path, &facts) == 0;
 }
 
-fr_status read_file(const char *folder, const char *name, char **data, size_t *size,
-                    fr_error *error) {
-    char path[PATH_MAX];
-    struct stat facts;
+static bool may_lead_to(const char *target, const char *root) {
+    size_t length = strcmp(root, "/") == 0 ? 0 : strlen(root);
+    return (strncmp(target, root, length) == 0 && target[length] == '/') ||
+           fnmatch("*/models--*/blobs/*", target, 0) == 0 ||
+           (fnmatch("*/blobs/[0-9a-f][0-9a-f]/*", target, 0) == 0 &&
+            strspn(basename(target), "0123456789abcdef") == SHARED_BLOB_DIGITS);
+}
+
+fr_status find_inside(const char *folder, const char *name, char path[PATH_MAX], fr_error *error) {
+    char root[PATH_MAX];
+    char target[PATH_MAX];
     FR_TRY(format_path(path, error, "%s/%s", folder, name));
+    if (!realpath(folder, root) || !realpath(path, target)) {
+        return fail_with_errno("read", path, error);
+    }
+    return may_lead_to(target, root)
+               ? FR_OK
+               : FR_FAIL(error, FR_BAD_FILE,
+                         "%s is a link that leads out of the model's folder, to %s; put a copy or "
+                         "a hard link in its place",
+                         path, target);
+}
+
+fr_status read_path(const char *path, char **data, size_t *size, fr_error *error) {
+    struct stat facts;
     if (stat(path, &facts) != 0) {
         return fail_with_errno("read", path, error);
     }
@@ -37,6 +58,13 @@ fr_status read_file(const char *folder, const char *name, char **data, size_t *s
     fr_status status = ferror(file) ? fail_with_errno("read", path, error) : FR_OK;
     (void)fclose(file);
     return status;
+}
+
+fr_status read_file(const char *folder, const char *name, char **data, size_t *size,
+                    fr_error *error) {
+    char path[PATH_MAX];
+    FR_TRY(find_inside(folder, name, path, error));
+    return read_path(path, data, size, error);
 }
 
 const char *skip_mark(const char *text) {
@@ -67,8 +95,8 @@ fr_status read_map(const char *folder, const char *name, json_object **map, fr_e
     char path[PATH_MAX];
     char *text = NULL;
     size_t size = 0;
-    FR_TRY(format_path(path, error, "%s/%s", folder, name));
-    fr_status status = read_file(folder, name, &text, &size, error);
+    FR_TRY(find_inside(folder, name, path, error));
+    fr_status status = read_path(path, &text, &size, error);
     if (status == FR_OK && text) {
         status = parse_map(text, size, path, map, error);
     }

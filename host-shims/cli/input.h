@@ -4,9 +4,18 @@
 
 #include "tree.h"
 
+#include <limits.h>
+
 bool has_file(const char *folder, const char *name);
 
+/* "folder/name", for a file of a model or an adapter. As in the library, it is an error if a link
+ * leads out of the folder, unless to a blob of a Hugging Face cache. */
+fr_status find_inside(const char *folder, const char *name, char path[PATH_MAX], fr_error *error);
+
 /* The caller frees the data, which a NUL follows. */
+fr_status read_path(const char *path, char **data, size_t *size, fr_error *error);
+
+/* The same, after find_inside. */
 fr_status read_file(const char *folder, const char *name, char **data, size_t *size,
                     fr_error *error);
 

@@ -245,3 +245,16 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+# From a model's folder: where its links may lead.
+LINKED_PLACES = {
+    "inside": "store/{}",
+    "a repository's blobs": "../hub/models--a--b/blobs/{}",
+    "shared blobs": "../hub/blobs/0f/{:064x}",
+}
+
+
+def move_and_link(path, place):
+    place.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(path.rename(place))

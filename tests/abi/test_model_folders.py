@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import ferrule
 import small_files as small
 import small_models
+from small_files import LINKED_PLACES, move_and_link
 
 TEMPLATE = {"chat_template": "{{ bos_token }}{{ messages[0].content }}", "bos_token": "<s>"}
 OUTSIDE = "leads out of the model's folder"
@@ -129,11 +130,6 @@ FILES += [("embedder", name) for name in ("modules.json", "model.safetensors", "
 FILES += [("embedder", "2_Dense/model.safetensors")]
 
 
-def move_and_link(path, place):
-    place.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(path.rename(place))
-
-
 @pytest.mark.parametrize(("kind", "name"), FILES)
 def test_a_link_cannot_lead_out(copy, tmp_path, kind, name):
     folder = copy(kind)
@@ -151,15 +147,11 @@ def test_nor_when_reloading(originals, copy, tmp_path):
         assert model.embed(["a"]).any()
 
 
-@pytest.mark.parametrize(
-    "place",
-    ["decoder/store/{}", "hub/models--a--b/blobs/{}", "hub/blobs/0f/{:064x}"],
-    ids=["inside", "a repository's blobs", "shared blobs"],
-)
+@pytest.mark.parametrize("place", LINKED_PLACES.values(), ids=LINKED_PLACES)
 def test_links_that_are_followed(originals, copy, tmp_path, place):
     folder = copy("decoder")
     for number, path in enumerate([each for each in folder.iterdir() if each.is_file()]):
-        move_and_link(path, tmp_path / place.format(number))
+        move_and_link(path, folder / place.format(number))
     (tmp_path / "named").symlink_to(folder)
     assert results(tmp_path / "named") == results(originals / "decoder")
 

@@ -33,6 +33,7 @@ from granite_models import (
     save_tokenizer,
 )
 from oracle import assert_float32_parity, error, random_ids, reference_logits
+from small_files import LINKED_PLACES, move_and_link
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -404,6 +405,56 @@ def test_older_and_hand_edited_files_are_read(compose, root, template):
     assert_same_prompts(ours, usual, CHATS[:1])
 
 
+def test_an_integer_may_be_written_as_a_real(compose, root, dense):
+    dense.adapter(root / "late", invocation="<check>", rank_pattern={"q_proj": 2})
+    edit_json(root / "shadow" / CONFIG, last_context_token_id=SPECIAL_IDS["<|end_of_role|>"])
+    usual = {name: compose(root / "base", root / name, name=name) for name in ("late", "shadow")}
+    for path in root.rglob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert '"r": 4.0' in (root / "late" / CONFIG).read_text()
+    for name, expected in usual.items():
+        ours = compose(root / "base", root / name, name=f"real-{name}")
+        assert_same_tensors(ours, expected)
+        for file in ("config.json", "adapter_index.json"):
+            assert read(ours, file) == read(expected, file)
+        template = "chat_template.jinja"
+        assert (ours / template).read_text() == (expected / template).read_text()
+        assert ferrule.inspect(ours)["adapters"] == ferrule.inspect(expected)["adapters"]
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        *[f"base/{name}.json" for name in ("config", "generation_config")],
+        *[f"base/{name}.json" for name in ("tokenizer", "tokenizer_config")],
+        *[f"base/{name}" for name in ("model.safetensors", "chat_template.jinja", "LICENSE")],
+        *[f"plain/{name}" for name in (CONFIG, WEIGHTS, "io.yaml")],
+    ],
+)
+def test_a_link_cannot_lead_out(refusal, root, file):
+    path = root / file
+    path.touch()
+    move_and_link(path, root / f"{path.parent.name}-beside" / "file")
+    assert f"{file} is a link that leads out" in refusal("plain")
+
+
+def test_nor_can_a_shards_folder(refusal, root):
+    (root / "elsewhere").mkdir()
+    (root / "plain" / WEIGHTS).rename(root / "elsewhere" / "shard")
+    (root / "plain" / "shards").symlink_to("../elsewhere")
+    (root / "plain" / f"{WEIGHTS}.index.json").write_text('{"weight_map": {"a": "shards/shard"}}')
+    assert "plain/shards/shard is a link that leads out" in refusal("plain")
+
+
+@pytest.mark.parametrize("place", LINKED_PLACES.values(), ids=LINKED_PLACES)
+def test_links_that_are_followed(compose, root, place):
+    usual = compose(root / "base", root / "plain", name="usual")
+    for number, path in enumerate(list((root / "base").iterdir())):
+        move_and_link(path, root / "base" / place.format(number))
+    (root / "named").symlink_to("base")
+    assert_same_tensors(compose(root / "named", root / "plain"), usual)
+
+
 def test_transformers_does_not_take_the_tokenizer_for_mistrals(compose, switch_folder):
     """It suspects only large vocabularies."""
     ours = compose(switch_folder.parent / "base", switch_folder.parent / "cite")
@@ -516,6 +567,7 @@ def test_a_tensor_is_refused_by_name(refusal, root, name, tensor, cause):
         ("base/config.json", {"quantization_config": {}}, "quantization_config"),
         ("base/config.json", {"mlp_bias": True}, "mlp_bias"),
         ("base/config.json", {"num_attention_heads": 0}, "num_attention_heads must be"),
+        ("base/config.json", {"num_hidden_layers": 2.5}, "num_hidden_layers must be a whole"),
         ("base/config.json", {"head_dim": 16}, "needs head_dim times"),
         ("base/config.json", {"vocab_size": 9}, "but vocab_size is 9"),
         ("base/config.json", {"tie_word_embeddings": False}, "lm_head.weight is missing"),

@@ -53,9 +53,11 @@ static char *renamed(const char *text, const char *name) {
 
 static fr_status copy_file(output *out, const char *starter, const char *file, const char *name,
                            fr_error *error) {
+    char source[PATH_MAX];
     char *original = NULL;
     size_t size;
-    fr_status status = read_file(starter, file, &original, &size, error);
+    FR_TRY(format_path(source, error, "%s/%s", starter, file));
+    fr_status status = read_path(source, &original, &size, error);
     if (status == FR_OK) {
         char *path = renamed(file, name);
         char *text = renamed(original, name);

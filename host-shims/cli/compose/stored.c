@@ -116,7 +116,7 @@ static fr_status add_file(store *self, const char *folder, const char *name, fr_
     char path[PATH_MAX];
     uint64_t size = 0;
     struct stat facts;
-    FR_TRY(format_path(path, error, "%s/%s", folder, name));
+    FR_TRY(find_inside(folder, name, path, error));
     FR_TRY(read_range(path, 0, sizeof size, (char *)&size, error));
     if (stat(path, &facts) != 0) {
         return fail_with_errno("read", path, error);

@@ -68,7 +68,7 @@ static void count_tokens(token_set *self) {
 fr_status tokens_open(token_set *self, const base_model *base, fr_error *error) {
     char path[PATH_MAX];
     self->added = tree_new_list();
-    FR_TRY(format_path(path, error, "%s/tokenizer.json", base->folder));
+    FR_TRY(find_inside(base->folder, "tokenizer.json", path, error));
     FR_TRY(fr_tokenizer_open(path, &self->tokenizer, error));
     FR_TRY(read_map(base->folder, "tokenizer.json", &self->file, error));
     FR_TRY(read_map(base->folder, "tokenizer_config.json", &self->settings, error));

@@ -46,7 +46,7 @@ static json_object *read_json(place where, const char *file) {
     json_object *content = NULL;
     if (name_in(where, file, name, NULL) == FR_OK &&
         repository_path(where.source, name, path, NULL) == FR_OK &&
-        read_file(path[0] == '/' ? "" : ".", path, &text, &size, NULL) == FR_OK) {
+        read_path(path, &text, &size, NULL) == FR_OK) {
         content = json_tokener_parse(skip_mark(text));
     }
     free(text);
