@@ -128,6 +128,16 @@ def test_logprobs_keep_the_bytes_of_split_characters(server, smollm2):
         assert each.logprob <= scores[0]
 
 
+def test_alternatives_that_are_parts_of_characters_stay_apart(server, model, smollm2):
+    prompt = model.tokenize("🦩 🦩")[:-1]
+    (expected,) = model.generate(prompt, 1, temperature=0, logprobs=5).logprobs
+    tokens, _ = ferrule.Tokenizer(smollm2).list_tokens()
+    (top,) = complete(server, prompt, max_tokens=1, logprobs=5).choices[0].logprobs.top_logprobs
+    assert all(spelling.startswith("bytes:") for spelling in top)
+    spelled = [bytes.fromhex(each.removeprefix("bytes:").replace("\\x", "")) for each in top]
+    assert sorted(spelled) == sorted(tokens[token] for token in expected)
+
+
 def test_models(server):
     (listed,) = server.openai.models.list()
     assert (listed.id, listed.max_model_len) == ("m", 8192)
