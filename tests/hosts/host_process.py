@@ -1,11 +1,19 @@
-"""A host's server as a child process."""
+"""A host's server, or a script that uses it, as a child process."""
 
 import contextlib
 import os
 import signal
 import socket
 import subprocess
+import sys
 import time
+
+
+def python(source, *arguments, **changes):
+    """The changes are to the environment, and None unsets a variable."""
+    environment = {key: value for key, value in (os.environ | changes).items() if value is not None}
+    command = [sys.executable, "-c", source, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
 def free_port():

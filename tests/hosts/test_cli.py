@@ -12,14 +12,10 @@ import pytest
 import ferrule
 import gemma_models
 from eagle3_heads import layer_config
+from edits import edit_config
 
 PROMPT = "The capital of France is"
 ENDLESS = ("--device", "cpu", "--max-tokens", 8000, "--ignore-eos", "--temperature", 0)
-
-
-def edit_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def test_run_by_hub_name(cli, smollm2, device):

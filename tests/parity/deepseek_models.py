@@ -73,13 +73,6 @@ def router_margins(model, ids):
     return torch.stack(gaps).amin(0)
 
 
-def prompt_without_ties(model, count, margin=2e-5):
-    """Changes the first tied token until there is none. A change leaves earlier ones be."""
+def prompt_without_ties(model, count):
     ids = oracle.random_ids(count, model.config.vocab_size)
-    for _ in range(200):
-        ties = (router_margins(model, ids) < margin).nonzero()
-        if len(ties) == 0:
-            return ids
-        first = int(ties[0])
-        ids[first] = (ids[first] + 1) % model.config.vocab_size
-    raise AssertionError("the router's scores keep tying")
+    return oracle.without_router_ties(model, ids, router_margins, 2e-5)

@@ -5,6 +5,8 @@ import json
 import torch
 import transformers
 
+import oracle
+
 VOCABULARY = 311
 WINDOW = 24
 PLACEHOLDERS = {"image_token_id": 300, "audio_token_id": 301, "video_token_id": 302}
@@ -183,16 +185,8 @@ def router_margins(model, ids):
     return torch.stack(gaps).amin(0).cpu()
 
 
-def without_router_ties(model, ids, margin=3e-4):
-    """Changes tokens until rounding cannot decide any routing. A change leaves earlier ones be."""
-    ids = list(ids)
-    for _ in range(200):
-        ties = (router_margins(model, ids) < margin).nonzero()
-        if len(ties) == 0:
-            return ids
-        first = int(ties[0])
-        ids[first] = (ids[first] + 1) % model.config.vocab_size
-    raise AssertionError("the router's scores keep tying")
+def without_router_ties(model, ids):
+    return oracle.without_router_ties(model, ids, router_margins, 3e-4)
 
 
 def reference_logits(folder, ids, dtype=torch.float32):

@@ -41,6 +41,18 @@ def random_ids(count, vocabulary):
     return np.random.default_rng(count).integers(vocabulary, size=count).tolist()
 
 
+def without_router_ties(model, ids, router_margins, margin):
+    """Changes tokens until rounding cannot decide any routing. A change leaves earlier ones be."""
+    ids = list(ids)
+    for _ in range(200):
+        ties = (router_margins(model, ids) < margin).nonzero()
+        if len(ties) == 0:
+            return ids
+        first = int(ties[0])
+        ids[first] = (ids[first] + 1) % model.config.vocab_size
+    raise AssertionError("the router's scores keep tying")
+
+
 def error(ours, reference):
     return np.abs(ours - reference).max() / np.abs(reference).max()
 

@@ -13,6 +13,7 @@ import torch
 import ferrule
 import gemma_models
 import oracle
+from edits import edit_config
 
 IDS = oracle.random_ids(290, gemma_models.VOCABULARY - 11)  # many windows, two attention splits
 TOWERS = ["vision_tower", "multi_modal_projector", "audio_tower", "embed_audio", "vision_embedder"]
@@ -46,11 +47,6 @@ def logits(folder, **options):
     with load(folder, **options) as model:
         assert model.description["warnings"] == []
         return model.logits(IDS)
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_weights(folder, edit):

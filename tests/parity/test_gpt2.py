@@ -1,6 +1,5 @@
 """The example plugin against transformers: tiny random models, and the published checkpoints."""
 
-import json
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ferrule
 import oracle
+from edits import edit_config
 
 VOCABULARY = 311
 TINY = {
@@ -65,11 +65,6 @@ def logits(plugins):
 
 def references(folder, ids=IDS):
     return [oracle.reference_logits(folder, [ids], t)[0] for t in (torch.float32, torch.bfloat16)]
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

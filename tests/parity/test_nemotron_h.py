@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import ferrule
 import hybrid_models
 import oracle
+from edits import edit_config
 
 SHAPES = Path(__file__).parent.parent / "bench" / "shapes"
 IDS = oracle.random_ids(150, hybrid_models.VOCABULARY)  # over two chunks of the CUDA scan
@@ -43,12 +44,6 @@ def test_parity(variant, device, tmp_path):
     for options in ({"max_outputs": len(IDS)}, {"max_batch_tokens": 3}):
         with ferrule.load(tmp_path, device, cache_tokens=512, **options) as model:
             oracle.assert_bfloat16_parity(model.logits(IDS), float32, bfloat16)
-
-
-def edit_config(folder, drop=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if key not in drop}
-    (folder / "config.json").write_text(json.dumps(kept))
 
 
 def logits_of(folder):

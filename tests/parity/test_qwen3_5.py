@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import ferrule
 import oracle
 import qwen3_5_models
+from edits import edit_config
 from qwen3_5_models import FULL, LINEAR, VOCABULARY, random_dense, random_sparse
 
 NINE_B = Path(__file__).parent.parent / "bench" / "shapes" / "qwen3.5-9b"
@@ -116,12 +117,6 @@ def test_rejected_drafts_are_rolled_back(device, tmp_path):
         offered = sum(model.statistics()["verified_drafts"])
     assert replies(drafted) == replies(plain)
     assert 0 < sum(result.accepted_drafts for result in drafted) < offered
-
-
-def edit_config(folder, drop=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if key not in drop}
-    (folder / "config.json").write_text(json.dumps(kept))
 
 
 def replace_weights(folder, weights):

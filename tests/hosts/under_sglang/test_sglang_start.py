@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 import ferrule
+from host_process import python
 from sglang_server import GREEDY
 
 pytestmark = pytest.mark.usefixtures("sglang")
@@ -136,12 +134,6 @@ def test_a_missing_capability(monkeypatch):
     monkeypatch.delattr("sglang.srt.layers.logits_processor.LogitsProcessor._get_logits")
     with pytest.raises(ferrule.Error, match=r"0.5.23, which lacks LogitsProcessor._get_logits"):
         seam.check()
-
-
-def python(source, *arguments, **changes):
-    environment = {key: value for key, value in (os.environ | changes).items() if value is not None}
-    command = [sys.executable, "-c", source, *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
 def last_line(done):

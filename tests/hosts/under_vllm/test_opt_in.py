@@ -1,21 +1,13 @@
 """Whole programs: the opt-in, the check of vLLM's seam, and LLM() with its default processes."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 import ferrule
+from host_process import python
 
 pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
-
-
-def python(source, *arguments, **changes):
-    environment = {key: value for key, value in (os.environ | changes).items() if value is not None}
-    command = [sys.executable, "-c", source, *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
 def last_line(done):
