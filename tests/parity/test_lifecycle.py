@@ -259,13 +259,22 @@ def test_an_iterator_may_not_reuse_its_memory(checkpoints, load, fresh, device):
             yield name, buffer[start : start + tensor.numel()].view(tensor.shape).copy_(tensor)
             start += tensor.numel() if apart else 1
 
+    class Buckets:
+        def __iter__(self):
+            return packed_into_buffer(apart=False)
+
     with load(first) as model:
-        with pytest.raises(ferrule.Error, match="in the same memory"):
-            model.update_weights(packed_into_buffer(apart=False))
+        for lazy in (packed_into_buffer(apart=False), Buckets()):
+            with pytest.raises(ferrule.Error, match="in the same memory"):
+                model.update_weights(lazy)
         assert outputs(model) == fresh(first)
         buffer = buffer.repeat(2)
         model.update_weights(packed_into_buffer(apart=True))
         assert outputs(model) == fresh(second)
+        table = stored(second)[EMBEDDING]
+        tied = {EMBEDDING: table, "lm_head.weight": table}
+        for held in (tied.items(), [*tied.items()]):
+            model.update_weights(held)
 
 
 def test_a_dummy_start_finds_its_projector(checkpoints, load, fresh):

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any, TypeAlias
 
@@ -132,6 +132,6 @@ class Tensors:
             self._owners.append(owner)
             pointers.append(ctypes.pointer(tensor))
             spans.append((*_span(tensor, item_bytes), name))
-        if isinstance(weights, Iterator):
+        if not isinstance(weights, Mapping | Sequence | ItemsView):
             _refuse_shared_memory(spans)
         self.arguments = (POINTER(fr_tensor) * len(pointers))(*pointers), len(pointers)
