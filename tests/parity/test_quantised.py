@@ -169,6 +169,17 @@ def test_tensors_that_cannot_be_honoured(written, editable, changes, message):
         model.reload(folder)
 
 
+@pytest.mark.parametrize("name", ["weight_zero_point", "pre_quant_scale"])
+def test_every_expert_is_checked_for_them(written, editable, name):
+    folder = editable("gemma4-compressed-tensor")
+    key = f"model.layers.1.experts.2.up_proj.{name}"
+    edit_tensors(folder / "model.safetensors", {key: torch.ones(1)})
+    with pytest.raises(ferrule.Error, match=f"{key} cannot be applied"):
+        load(folder)
+    with load(written / folder.name) as model, pytest.raises(ferrule.Error, match=key):
+        model.reload(folder)
+
+
 def compressed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
 

@@ -8,7 +8,7 @@ static bool is_of_type(const stored_tensor *stored, const char *name) {
     return strcmp(stored->type_name, name) == 0;
 }
 
-/* Looks for the tensors whose names begin as that of a weight's first matrix does. */
+/* Looks for the tensors whose names begin as that of one of a weight's matrices does. */
 typedef struct family {
     tensor_table *table;
     const checkpoint *files;
@@ -136,13 +136,19 @@ static const stored_tensor *find_unhonoured(const family *of, bool has_codes) {
 fr_status scales_check_beside(tensor_table *table, const checkpoint *files, size_t weight,
                               fr_error *error) {
     family of = {table, files, weight};
-    tensor_piece_name(owner_of(&of), 0, of.name);
-    const stored_tensor *stored = tensor_table_find_stored(table, files, of.name);
-    const stored_tensor *unhonoured = stored ? find_unhonoured(&of, !stored->type) : NULL;
-    return unhonoured ? FR_FAIL(error, FR_UNSUPPORTED,
-                                "the tensor %s cannot be applied to %s, which is %s",
-                                unhonoured->name, stored->name, stored->type_name)
-                      : FR_OK;
+    const tensor *owner = owner_of(&of);
+    size_t pieces = owner->stacked && strchr(owner->name, '*') ? (size_t)owner->stacked : 1;
+    for (size_t i = 0; i < pieces; i++) {
+        tensor_piece_name(owner, i, of.name);
+        const stored_tensor *stored = tensor_table_find_stored(table, files, of.name);
+        const stored_tensor *unhonoured = stored ? find_unhonoured(&of, !stored->type) : NULL;
+        if (unhonoured) {
+            return FR_FAIL(error, FR_UNSUPPORTED,
+                           "the tensor %s cannot be applied to %s, which is %s", unhonoured->name,
+                           stored->name, stored->type_name);
+        }
+    }
+    return FR_OK;
 }
 
 fr_status scales_attach(tensor_table *table, const checkpoint *files, size_t weight,
