@@ -189,6 +189,37 @@ static fr_value shared_mlp(fr_graph *g, fr_value x, const fr_kit_mlp *block) {
     return fr_name(g, y, "mlp.down_proj");
 }
 
+/* Published checkpoints have the old names, transformers the new, and GGUF splits gate from up. */
+static fr_experts_desc stacked_experts(fr_graph *g, const fr_kit_experts *block, int32_t hidden) {
+    static const char *const joined[] = {"experts.gate_up_proj", "input_linear.weight"};
+    static const char *const down[] = {"experts.down_proj", "output_linear.weight"};
+    static const char *const halves[] = {"experts.gate_proj", "experts.up_proj"};
+    static const char *const pieces[] = {"experts.*.gate_proj.weight", "experts.*.up_proj.weight"};
+    int64_t width = block->width;
+    bool is_old = fr_has_weight(g, joined[1]);
+    fr_experts_desc desc = {.activation = block->activation};
+    if (fr_has_weight(g, halves[0])) {
+        fr_value *stacks[] = {&desc.gate, &desc.up};
+        for (int i = 0; i < 2; i++) {
+            *stacks[i] = fr_stack(g, halves[i], block->count, width, hidden);
+            fr_alias(g, *stacks[i], pieces[i]);
+            fr_alias_rows(g, *stacks[i], joined[0], 2 * width, i * width);
+            fr_alias_rows(g, *stacks[i], joined[1], 2 * width, i * width);
+        }
+    } else {
+        desc.gate_up = fr_stack(g, joined[is_old], block->count, 2 * width, hidden);
+        fr_alias(g, desc.gate_up, joined[!is_old]);
+        for (int i = 0; i < 2; i++) {
+            fr_alias_rows(g, desc.gate_up, halves[i], width, i * width);
+            fr_alias_rows(g, desc.gate_up, pieces[i], width, i * width);
+        }
+    }
+    desc.down = fr_stack(g, down[is_old], block->count, hidden, width);
+    fr_alias(g, desc.down, down[!is_old]);
+    fr_alias(g, desc.down, "experts.*.down_proj.weight");
+    return desc;
+}
+
 static fr_value experts(fr_graph *g, fr_value x, const decoder *d) {
     const fr_kit_experts *block = &d->experts;
     fr_enter(g, "block_sparse_moe");
@@ -199,24 +230,9 @@ static fr_value experts(fr_graph *g, fr_value x, const decoder *d) {
     fr_alias(g, router, has_layer ? "router.weight" : "router.layer.weight");
     fr_value routing =
         fr_route(g, scores, (fr_route_desc){.chosen = d->chosen_experts, .renormalise = true});
-    fr_value y;
-    if (fr_has_weight(g, "experts.0.gate_proj.weight") || fr_has_weight(g, "experts.gate_proj")) {
-        y = fr_kit_gated_experts(g, x, routing, "experts", block);
-    } else {
-        static const char *const names[2][2] = {{"experts.gate_up_proj", "experts.down_proj"},
-                                                {"input_linear.weight", "output_linear.weight"}};
-        bool is_old = fr_has_weight(g, names[1][0]);
-        fr_experts_desc desc = {.activation = block->activation};
-        desc.gate_up =
-            fr_stack(g, names[is_old][0], block->count, 2 * (int64_t)block->width, d->hidden);
-        desc.down = fr_stack(g, names[is_old][1], block->count, d->hidden, block->width);
-        fr_alias(g, desc.gate_up, names[!is_old][0]);
-        fr_alias(g, desc.down, names[!is_old][1]);
-        fr_alias_rows(g, desc.gate_up, "experts.*.gate_proj.weight", block->width, 0);
-        fr_alias_rows(g, desc.gate_up, "experts.*.up_proj.weight", block->width, block->width);
-        fr_alias(g, desc.down, "experts.*.down_proj.weight");
-        y = fr_experts(g, x, routing, desc);
-    }
+    fr_value y = fr_has_weight(g, "experts.0.gate_proj.weight")
+                     ? fr_kit_gated_experts(g, x, routing, "experts", block)
+                     : fr_experts(g, x, routing, stacked_experts(g, block, d->hidden));
     fr_leave(g);
     return y;
 }

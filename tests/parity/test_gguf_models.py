@@ -101,7 +101,7 @@ def test_a_reload_after_deep_sleep_gives_the_same_bits(twins, device):
         assert outputs() == before
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "gemma3", "nemotron-h"])
+@pytest.mark.parametrize("name", ["llama-biased", "gemma3", "granite-moe", "nemotron-h"])
 def test_either_format_reloads_the_other(twins_of, name, device, tmp_path):
     twins = twins_of(name)
     architecture, keys, tensors = twins.parts
