@@ -282,8 +282,14 @@ def test_end_tokens_and_sampling_come_from_the_file(twins_of, tmp_path):
     assert described["warnings"][0].endswith("are not applied: mirostat")
 
 
-def test_dummy_weights_take_the_files_shape(twins):
+@pytest.mark.filterwarnings("ignore:dummy weights")
+def test_dummy_weights_take_the_files_shape_and_reload_from_it(twins):
     real = ferrule.inspect(twins.file)
     with ferrule.load(twins.file, "cpu", dummy_weights=True, **twins.options) as model:
         assert model.description["parameters"] == real["parameters"]
-        assert np.isfinite(model.logits(IDS[:3])).all()
+        warned = "stored in float32" in str(model.description["warnings"])
+        assert warned == ([*real["weight_formats"]] != ["float32"])
+        expected = logits(twins.file, "cpu", twins.options, dtype="float32")
+        assert oracle.error(model.logits(IDS), expected) > 0.1
+        model.reload()
+        oracle.assert_float32_parity(model.logits(IDS), expected)

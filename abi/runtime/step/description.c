@@ -217,6 +217,11 @@ static void report_warnings(report *out, const fr_model *model) {
                       "the model has a quantization_config, but only the weights say which "
                       "matrices it covers: this is the model without it");
     }
+    if (model->has_widened_gguf) {
+        report_string(out, NULL,
+                      "dummy weights do not take the GGUF file's types: this is the model as if "
+                      "it were stored in float32");
+    }
     report_warning(out, "these matrices are not quantised, as their width is not whole blocks: ",
                    model->left_plain.text);
     report_warning(out, "the model does not use these tensors of the checkpoint: ",

@@ -109,6 +109,7 @@ struct fr_model {
     generation_defaults generation;
     model_rewriter rewriter;
     bool has_unread_quantisation; /* declared, but there are no weights to show it */
+    bool has_widened_gguf;        /* its dummy weights stand for narrower types */
     name_list unused_tensors;
     name_list left_plain; /* in spite of the option quantize */
     int32_t vocabulary;

@@ -44,9 +44,6 @@ static fr_status read_gguf(fr_model *model, const char *path, fr_error *error) {
         gguf_translate(model->runtime, &model->gguf, &translation, &model->files, error);
     model->config = translation.config;
     model->unread_gguf_keys = translation.unread_keys;
-    if (model->settings.dummy_weights) {
-        checkpoint_close(&model->files);
-    }
     return blame_file(path, status, error);
 }
 
@@ -157,6 +154,14 @@ static fr_status compile(fr_model *model, fr_error *error) {
     return program_trace(&model->program, g, error);
 }
 
+/* Until the graph is built, they tell the plugin the layout in which a reload will bring them. */
+static void drop_gguf_tensors(fr_model *model) {
+    for (size_t i = 0; i < model->files.tensors.count; i++) {
+        model->has_widened_gguf |= model->files.tensors.items[i].type != FR_FLOAT32;
+    }
+    checkpoint_close(&model->files);
+}
+
 static fr_status build_model(fr_model *model, fr_error *error) {
     FR_TRY(runtime_find_architecture(model->runtime, model->config, &model->plugin,
                                      &model->architecture, error));
@@ -172,6 +177,9 @@ static fr_status build_model(fr_model *model, fr_error *error) {
                            .embeds = pooler_is_wanted(model),
                            .table = &model->table};
     FR_TRY(graph_build(&model->graph, model->architecture, error));
+    if (model->settings.dummy_weights) {
+        drop_gguf_tensors(model);
+    }
     model->vocabulary = model->graph.vocabulary;
     graph_mark_quantisable(&model->graph);
     FR_TRY(pooler_attach(model, error));
