@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import mmap
 import random
 import shutil
@@ -608,6 +609,64 @@ def test_the_memory_goes_back(checkpoints):
         awake = resident_bytes()
         model.sleep()
         assert awake - resident_bytes() > 0.99 * model.description["memory"]["cache"] > 1e8
+
+
+MEMORY_USE = """
+import ctypes, json, sys, numpy, ferrule
+from safetensors.numpy import load_file
+
+PR_SET_THP_DISABLE = 41  # one huge page would exceed the bounds
+ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+def status(key):
+    return next(1024 * int(x.split()[1]) for x in open("/proc/self/status") if x.startswith(key))
+
+def run(model, weights):
+    model.update_weights(weights)
+    model.generate([1, 2, 3], 2)
+
+options = {"threads": 1, "max_context": 64, "max_sequences": 1, "poison_cache": True}
+large, small = (load_file(folder + "/model.safetensors") for folder in sys.argv[1:])
+turned = {name: numpy.asfortranarray(array) for name, array in large.items()}
+used = {"largest": max(array.nbytes for array in large.values())}
+with ferrule.load(sys.argv[2], "cpu", **options) as model:
+    asleep = []
+    for cycle in range(100):
+        model.sleep(1 + cycle % 2)
+        asleep.append(status("VmRSS"))
+        model.wake()
+        run(model, small)
+    used["growth"] = asleep[-1] - asleep[9]
+unloaded = status("VmRSS")
+with ferrule.load(sys.argv[1], "cpu", **options) as model:
+    used["held"] = sum(model.description["memory"][key] for key in ("weight", "cache"))
+    model.generate([1, 2, 3], 2)
+    model.sleep(1)
+    used["left at level 1"] = status("VmRSS") - unloaded
+    model.wake()
+    run(model, large)
+    with open("/proc/self/clear_refs", "w") as peak:
+        peak.write("5")
+    awake = status("VmRSS")
+    run(model, turned)
+    used["update"] = status("VmHWM") - awake
+    model.sleep(2)
+    used["left at level 2"] = status("VmRSS") - unloaded
+print(json.dumps(used))
+"""
+
+
+def test_the_memory_of_the_weights(tmp_path):
+    """In a process of its own, where nothing else changes the resident set."""
+    large = SIZES | {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 4}
+    for name, sizes in [("large", large), ("small", SIZES)]:
+        oracle.random_model("llama", **sizes).save_pretrained(tmp_path / name)
+    command = [sys.executable, "-c", MEMORY_USE, tmp_path / "large", tmp_path / "small"]
+    used = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    print(used)
+    assert max(used["left at level 1"], used["left at level 2"]) < 0.01 * used["held"]
+    assert used["growth"] < 90 * mmap.PAGESIZE  # under a page a cycle: Python's heap still settles
+    assert round(used["update"] / used["largest"]) == 1  # the copy that turns one tensor
 
 
 FAILING_WAKE = """
