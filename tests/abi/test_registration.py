@@ -204,6 +204,11 @@ def test_the_dtypes_hook_steers_auto_and_refuses_by_name(probe, plugins):
     assert ferrule.inspect(folder, plugins=plugins)["dtype"] == "bfloat16"
     with pytest.raises(ferrule.Error, match="probe does not allow dtype float32"):
         ferrule.load(folder, plugins=plugins, dtype="float32")
+    narrow = {name: weight.bfloat16() for name, weight in WEIGHTS.items()}
+    for forbidden, chosen in [(FLOAT16, "bfloat16"), (BFLOAT16, "float32")]:
+        folder = probe(bad_dtype=forbidden)
+        save_file(narrow, folder / "model.safetensors")
+        assert ferrule.inspect(folder, plugins=plugins)["dtype"] == chosen
 
 
 def test_a_tap_by_number_needs_the_hook(probe, plugins):
