@@ -19,7 +19,10 @@ elseif(FERRULE_CUDA)
 endif()
 
 if(FERRULE_HAS_CUDA)
+    # The kernels that only sm_90 runs need a target of their own, which leaves no PTX for later GPUs.
     set(CMAKE_CUDA_ARCHITECTURES ${FERRULE_CUDA_ARCHITECTURES})
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
     enable_language(CUDA)
     find_package(CUDAToolkit ${oldest_cuda} REQUIRED)
 endif()

@@ -306,6 +306,7 @@ typedef struct frk_settings {
     const char *cpu_isa; /* "auto", or an instruction set's name */
     fr_dtype compute;    /* bfloat16 allows, but does not require, rounding a product's inputs */
     bool exact; /* a row's bits must not depend on the rest of the step; always so on CPU */
+    bool portable_cuda; /* use only what sm_80 has */
 } frk_settings;
 
 typedef struct frk_device_info {

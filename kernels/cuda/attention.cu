@@ -1,4 +1,4 @@
-// Dividing a step's attention among the two kernels and their blocks.
+// Dividing a step's attention among the kernels and their blocks.
 #include "attention.cuh"
 
 namespace {
@@ -7,6 +7,39 @@ constexpr int32_t shortest_piece = 64; // below this, merging costs more than sp
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
     return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
+}
+
+enum class prefill_kernel { none, faithful, portable, warpgroup };
+
+prefill_kernel choose_prefill(const frk_device *device, const frk_cache_group &group) {
+    bool fixed = device->settings.exact || group.split_is_fixed;
+    if (!runs_on_tensor_cores(device, group) || !prefill_fits(device, group.head_size, fixed)) {
+        return prefill_kernel::none;
+    }
+    if (fixed) {
+        bool has_whole_rounds = group.split_tokens % (16 * decode_warps(group.head_size)) == 0;
+        return has_whole_rounds && knob("FAITHFUL", 1) ? prefill_kernel::faithful : prefill_kernel::none;
+    }
+    return device->has_warpgroups && knob("WIDE_ATTENTION", 1) ? prefill_kernel::warpgroup : prefill_kernel::portable;
+}
+
+// The items with the most keys go first, so that the last to start are short.
+int32_t write_prefill_items(const frk_cache_group &group, const frk_row *rows, int32_t count,
+                            int32_t tile_pairs, const group_data &work) {
+    int32_t group_heads = group.heads / group.kv_heads;
+    prefill_item *end = work.prefill_items;
+    for_each_run(rows, count, [&](int32_t first, int32_t length) {
+        for (int32_t pair = 0; length > max_decode_run && pair < length * group_heads;
+             pair += tile_pairs) {
+            *end++ = {first, length, rows[first].position, work.table_starts[first], pair};
+        }
+    });
+    auto reach = [&](const prefill_item &item) {
+        return (int64_t)item.first_position * group_heads + item.first_pair;
+    };
+    std::sort(work.prefill_items, end,
+              [&](const prefill_item &a, const prefill_item &b) { return reach(a) > reach(b); });
+    return (int32_t)(end - work.prefill_items);
 }
 
 // Looks no further than it must.
@@ -92,8 +125,8 @@ class decode_planner {
 
 attention_load plan_attention(const frk_device *device, const frk_cache_group &group,
                               const frk_row *rows, int32_t count, const group_data &work) {
-    bool may_prefill = runs_on_tensor_cores(device, group) && !device->settings.exact &&
-                       !group.split_is_fixed && prefill_fits(device, group.head_size);
+    prefill_kernel prefill = choose_prefill(device, group);
+    bool may_prefill = prefill != prefill_kernel::none;
     bool may_pair = decodes_twins_together(group, runs_on_tensor_cores(device, group), count);
     // Twins that are both decoded make one item, in the place of the first.
     auto for_each_decode_row = [&](auto visit) {
@@ -114,18 +147,11 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
         [&](int32_t row, int32_t twin) { decodes.add(row, twin, rows[row].position); });
     *work.decode_count = decodes.items;
 
-    int32_t prefill_items = 0;
-    for_each_run(rows, count, [&](int32_t first, int32_t length) {
-        int32_t pairs =
-            may_prefill && length > max_decode_run ? length * (group.heads / group.kv_heads) : 0;
-        // The tiles with the most keys go first, so that the last blocks to start are short.
-        for (int32_t tile = divide_up(pairs, prefill_tile_pairs) - 1; tile >= 0; tile--) {
-            work.prefill_items[prefill_items++] = {first, length, rows[first].position,
-                                                   work.table_starts[first],
-                                                   tile * prefill_tile_pairs};
-        }
-    });
-    return {decodes.items, prefill_items};
+    int32_t tile_pairs = prefill == prefill_kernel::warpgroup
+                             ? warpgroup_attention_pairs(group.head_size)
+                             : prefill_tile_pairs;
+    return {decodes.items,
+            may_prefill ? write_prefill_items(group, rows, count, tile_pairs, work) : 0};
 }
 
 void add_attention_needs(const frk_program &program, workspace_needs &needs) {
@@ -139,6 +165,9 @@ void add_attention_needs(const frk_program &program, workspace_needs &needs) {
 
 cudaError_t configure_attention_kernels(const frk_device *device) {
     cudaError_t result = configure_decode_kernels();
+    if (result == cudaSuccess && device->has_warpgroups) {
+        result = configure_warpgroup_attention();
+    }
     return result == cudaSuccess ? configure_prefill_kernels(device) : result;
 }
 
@@ -155,6 +184,7 @@ void enqueue_attention(pass &p, const frk_attention &op) {
                                      group.heads_per_task,
                                      group.head_size,
                                      group.window,
+                                     group.split_tokens,
                                      op.scale,
                                      op.soft_cap,
                                      group_in_step(program, p.data, op.cache.group, p.set),
@@ -164,7 +194,10 @@ void enqueue_attention(pass &p, const frk_attention &op) {
     if (load.decode_items != 0) {
         launch_decode(p, arguments, load.decode_items, runs_on_tensor_cores(p.device, group));
     }
-    if (load.prefill_items > 0) {
-        launch_prefill(p, arguments, load.prefill_items);
+    prefill_kernel prefill = choose_prefill(p.device, group);
+    if (load.prefill_items > 0 && prefill == prefill_kernel::warpgroup) {
+        launch_warpgroup_attention(p, arguments, load.prefill_items);
+    } else if (load.prefill_items > 0) {
+        launch_prefill(p, arguments, load.prefill_items, prefill == prefill_kernel::faithful);
     }
 }

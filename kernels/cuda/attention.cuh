@@ -1,6 +1,6 @@
 // Paged attention. The decode kernel takes one query row at a time, and can share its keys among
-// several blocks. The prefill kernel takes a long run of one sequence's rows together, which rounds
-// differently, so exact mode, or a fixed split, sends every row to the decode kernel.
+// several blocks. The prefill kernels take a long run of one sequence's rows together. Only the
+// faithful one rounds as the decode kernel does, which exact mode and a fixed split need.
 #ifndef FERRULE_CUDA_ATTENTION_CUH
 #define FERRULE_CUDA_ATTENTION_CUH
 
@@ -21,6 +21,7 @@ struct attention_arguments {
     int32_t heads_per_task;
     int32_t head_size;
     int32_t window;
+    int32_t split_tokens;
     float scale;
     float soft_cap;
     group_data work;
@@ -54,6 +55,38 @@ __device__ inline float power_of_two(float exponent) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
     return power;
 }
+
+// The highest score before any key is seen. It is finite, so two such states can be folded.
+constexpr float no_score = -1e30F;
+
+// Brings two states, each relative to its own highest score, together.
+struct fold_factors {
+    float top, mine, theirs;
+
+    __device__ fold_factors(float highest, float next_highest)
+        : top(fmaxf(highest, next_highest)), mine(power_of_two(highest - top)),
+          theirs(power_of_two(next_highest - top)) {}
+
+    __device__ float of(float value, float next) const { return fmaf(next, theirs, value * mine); }
+};
+
+// Turns a lane's scores among 16 keys into weights. Returns the factor for what was summed before.
+__device__ inline float weigh_four(float (&scores)[4], float &highest, float &weight) {
+    float top = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
+    top = fmaxf(highest, warp_reduce<4>(top, larger()));
+    float decay = power_of_two(highest - top);
+    highest = top;
+    weight *= decay;
+#pragma unroll
+    for (float &score : scores) {
+        score = power_of_two(score - top);
+        weight += score;
+    }
+    return decay;
+}
+
+// Warp w of the decode kernel takes every tile of 16 keys whose number is w modulo this.
+__host__ __device__ constexpr int decode_warps(int head_size) { return head_size <= 128 ? 8 : 4; }
 
 // Eight elements of a query as bfloat16.
 __device__ inline uint4 load_query_chunk(const view &queries, int32_t row, int32_t first) {
@@ -90,7 +123,11 @@ void launch_decode(pass &p, const attention_arguments &arguments, int32_t items,
                    bool on_tensor_cores);
 
 cudaError_t configure_prefill_kernels(const frk_device *device);
-bool prefill_fits(const frk_device *device, int32_t head_size);
-void launch_prefill(pass &p, const attention_arguments &arguments, int32_t items);
+bool prefill_fits(const frk_device *device, int32_t head_size, bool faithful);
+void launch_prefill(pass &p, const attention_arguments &arguments, int32_t items, bool faithful);
+
+cudaError_t configure_warpgroup_attention();
+int32_t warpgroup_attention_pairs(int32_t head_size); // in an item
+void launch_warpgroup_attention(pass &p, const attention_arguments &arguments, int32_t items);
 
 #endif

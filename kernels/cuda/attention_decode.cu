@@ -38,7 +38,7 @@ struct head_state {
     float highest;
     float weight;
 
-    __device__ static head_state empty() { return {{}, -INFINITY, 0}; }
+    __device__ static head_state empty() { return {{}, no_score, 0}; }
 
     __device__ static head_state load(const float *from, int32_t head_size) {
         head_state state = {{}, from[head_size], from[head_size + 1]};
@@ -69,17 +69,14 @@ struct head_state {
         }
     }
 
-    // At least one of the two has seen a key.
     __device__ void fold(const head_state &next) {
-        float top = fmaxf(highest, next.highest);
-        float mine = power_of_two(highest - top);
-        float theirs = power_of_two(next.highest - top);
+        fold_factors factors(highest, next.highest);
 #pragma unroll
         for (int i = 0; i < size / 32; i++) {
-            values[i] = fmaf(next.values[i], theirs, values[i] * mine);
+            values[i] = factors.of(values[i], next.values[i]);
         }
-        weight = fmaf(next.weight, theirs, weight * mine);
-        highest = top;
+        weight = factors.of(weight, next.weight);
+        highest = factors.top;
     }
 };
 
@@ -161,9 +158,10 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
     int g = threadIdx.x % 32 / 4;
     int t = threadIdx.x % 4;
     float sums[octets][size / 16][4] = {};
-    float highest[2] = {-INFINITY, -INFINITY};
+    float highest[2] = {no_score, no_score};
     float weight[octets] = {};
-    int32_t tile = (range.begin / tile_keys + threadIdx.x / 32) * tile_keys;
+    int32_t tile = range.begin / tile_keys;
+    tile = (tile + (threadIdx.x / 32 - tile) % warps) * tile_keys;
     size_t next_offset = lane_key_offset(a, range, tile);
     for (; tile < range.end; tile += warps * tile_keys) {
         size_t offset = next_offset;
@@ -217,23 +215,13 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
 #pragma unroll
         for (int r = 0; r < octets; r++) {
             float p[4];
-            float top = highest[r];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int32_t key = tile + 2 * t + i % 2 + i / 2 * 8;
                 p[i] = key >= range.begin && key < range.end ? a.score(scores[i / 2][2 * r + i % 2])
                                                              : -INFINITY;
-                top = fmaxf(top, p[i]);
             }
-            top = warp_reduce<4>(top, larger());
-            float decay = power_of_two(highest[r] - top);
-            highest[r] = top;
-            weight[r] *= decay;
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                p[i] = power_of_two(p[i] - top);
-                weight[r] += p[i];
-            }
+            float decay = weigh_four(p, highest[r], weight[r]);
             near[r] = pack_bfloat16(p[0], p[1]);
             far[r] = pack_bfloat16(p[2], p[3]);
             decays[r][0] = __shfl_sync(whole_warp, decay, 8 * t);
@@ -453,7 +441,7 @@ struct variant {
     }
 };
 
-template <int size, int warps>
+template <int size, int warps = decode_warps(size)>
 constexpr variant make_variant() {
     variant made = {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>},
                     {decode_kernel<size, warps, true, true>},
@@ -465,8 +453,7 @@ constexpr variant make_variant() {
     return made;
 }
 
-const variant variants[] = {make_variant<64, 8>(), make_variant<128, 8>(), make_variant<256, 4>(),
-                            make_variant<512, 4>()};
+const variant variants[] = {make_variant<64>(), make_variant<128>(), make_variant<256>(), make_variant<512>()};
 
 // Null if twins go apart. Two octets save reads but take about 4 us longer, which a few rows lose
 // by. The count may be real or padded, since padding takes none from 4 rows or fewer to more.
@@ -512,6 +499,7 @@ void launch_decode(pass &p, const attention_arguments &a, int32_t items, bool on
     int32_t blocks = items == any_decode_items
                          ? std::max(wave, p.rows() / (for_twins ? 2 : 1) * tasks)
                          : items * tasks;
+    if (knob("CARVE", 0)) cudaFuncSetAttribute(chosen.kernels[1], cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", 0)); // KNOB
     p.launch(for_twins ? for_twins : chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
              chosen.shared_bytes((for_twins ? 2 : 1) * a.heads_per_task, a.head_size), a);
 }

@@ -1,185 +1,283 @@
 // Attention for a long run of one sequence's rows. A block takes 64 (row, query head) pairs of one
 // key head, 16 to a warp, and streams the keys and values past them through shared memory.
-#include "attention.cuh"
+//
+// The faithful kernel repeats every rounding of the decode kernel, so a row gets the same bits from
+// either.
+#include "attention_prefill.cuh"
 
 namespace {
 
 constexpr int threads = prefill_tile_pairs / 16 * 32;
 
-// A head of 512 is summed in two halves by two blocks, to fit in registers.
-template <int size, int tile_keys>
+// Where a head's sums would not fit in registers, several blocks each take some of its elements.
+template <int size_, int tile_keys_, bool faithful>
 struct tiling {
-    static constexpr int value_size = size < 256 ? size : 256;
-    // Rows are padded by 16 bytes, which spreads eight of them over all the banks.
-    static constexpr int key_row = size * 2 + 16;
+    static constexpr int size = size_;
+    static constexpr int tile_keys = tile_keys_;
+    static constexpr int value_size = std::min(size, faithful ? 128 : 256);
+    // Rows are padded to spread those that are read together over all the banks.
+    static constexpr int key_row = size * 2 + (faithful ? 64 : 16);
     static constexpr int value_row = value_size * 2 + 16;
     static constexpr int query_bytes = prefill_tile_pairs * key_row;
     static constexpr int stage_bytes = tile_keys * (key_row + value_row);
     static constexpr int shared_bytes = query_bytes + 2 * stage_bytes;
+
+    __device__ static int keys_in(int stage) { return query_bytes + stage * stage_bytes; }
+    __device__ static int values_in(int stage) { return keys_in(stage) + tile_keys * key_row; }
 };
 
-template <int size, int tile_keys>
+// Eight lanes fetch a key, and a sweep 16 keys, of which first_key(sweep) names the first.
+template <typename Tiling, typename FirstKey>
+__device__ void fetch_keys(const prefill_job &job, uint32_t base, int stage, FirstKey first_key) {
+    int32_t first_element = blockIdx.y * Tiling::value_size;
+    int last = job.a.head_size - 8;
+#pragma unroll
+    for (int sweep = 0; sweep < Tiling::tile_keys / 16; sweep++) {
+        int row = sweep * 16 + threadIdx.x / 8;
+        const char *stored = job.key_at(first_key(sweep) + threadIdx.x / 8);
+#pragma unroll
+        for (int first = 0; first < Tiling::size; first += 64) {
+            int element = first + threadIdx.x % 8 * 8;
+            copy_async(base + Tiling::keys_in(stage) + row * Tiling::key_row + element * 2,
+                       stored + min(element, last) * 2, element <= last);
+            if (first < Tiling::value_size) {
+                copy_async(base + Tiling::values_in(stage) + row * Tiling::value_row + element * 2,
+                           stored + job.a.to_values + min(first_element + element, last) * 2,
+                           first_element + element <= last);
+            }
+        }
+    }
+    commit_copies();
+}
+
+template <typename Tiling>
+__device__ void stage_queries(const prefill_job &job, char *shared) {
+    for (int i = threadIdx.x; i < prefill_tile_pairs * Tiling::size / 8; i += threads) {
+        int index = i / (Tiling::size / 8);
+        int element = i % (Tiling::size / 8) * 8;
+        *reinterpret_cast<uint4 *>(shared + index * Tiling::key_row + element * 2) =
+            job.query_chunk(index, element);
+    }
+}
+
+__device__ void multiply_add_at(float *c, uint4 a, uint32_t b_low, uint32_t b_high) {
+    multiply_add(*reinterpret_cast<float(*)[4]>(c), a, b_low, b_high);
+}
+
+// For the 16 keys whose values start at this address.
+template <typename Tiling>
+__device__ __forceinline__ void blend(float (&sums)[Tiling::value_size / 2], uint4 weights,
+                                      uint32_t values) {
+    int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int element = 0; element < Tiling::value_size; element += 16) {
+        uint4 v = load_matrices_transposed(values + lane % 16 * Tiling::value_row +
+                                           (element + lane / 16 * 8) * 2);
+        multiply_add_at(sums + element / 2, weights, v.x, v.y);
+        multiply_add_at(sums + element / 2 + 4, weights, v.z, v.w);
+    }
+}
+
+template <typename Tiling>
 __global__
 __launch_bounds__(threads) void prefill_kernel(const __grid_constant__ attention_arguments a) {
-    using layout = tiling<size, tile_keys>;
-    constexpr int value_size = layout::value_size;
+    constexpr int tile_keys = Tiling::tile_keys;
     extern __shared__ __align__(128) char shared[];
     let_next_kernel_start();
     wait_for_earlier_kernels();
-
-    int32_t kv_heads = a.heads / a.group_heads;
-    int32_t kv_head = blockIdx.x % kv_heads;
-    prefill_item item = a.work.prefill_items[blockIdx.x / kv_heads];
-    int32_t first_element = blockIdx.y * value_size;
-    int32_t pairs = item.row_count * a.group_heads;
-    auto pair_at = [&](int index) { return min(item.first_pair + index, pairs - 1); };
-    auto position_of = [&](int index) {
-        return item.first_position + pair_at(index) / a.group_heads;
-    };
-    auto start_in_row = [&](int32_t pair) {
-        return (kv_head * a.group_heads + pair % a.group_heads) * a.head_size;
-    };
-    int32_t begin = frk_first_visible(a.window, position_of(0));
-    int32_t end = position_of(prefill_tile_pairs - 1) + 1;
-
-    // Eight lanes fetch a key. Those past the end repeat the last, so nothing else is read.
+    prefill_job job(a, blockIdx.x, prefill_tile_pairs);
     uint32_t base = shared_address(shared);
-    const char *head = a.keys.first_head + kv_head * a.keys.head_bytes;
     auto fetch = [&](int32_t tile, int stage) {
-        uint32_t keys = base + layout::query_bytes + stage * layout::stage_bytes;
-        uint32_t values = keys + tile_keys * layout::key_row;
-#pragma unroll
-        for (int sweep = 0; sweep < tile_keys; sweep += threads / 8) {
-            int key = sweep + threadIdx.x / 8;
-            const char *stored = head + a.keys.offset(item.table_start, min(tile + key, end - 1));
-#pragma unroll
-            for (int first = 0; first < size; first += 64) {
-                int element = first + threadIdx.x % 8 * 8;
-                int last = a.head_size - 8;
-                copy_async(keys + key * layout::key_row + element * 2,
-                           stored + min(element, last) * 2, element <= last);
-                if (first < value_size) {
-                    copy_async(values + key * layout::value_row + element * 2,
-                               stored + a.to_values + min(first_element + element, last) * 2,
-                               first_element + element <= last);
-                }
-            }
-        }
-        commit_copies();
+        fetch_keys<Tiling>(job, base, stage, [&](int sweep) { return tile + 16 * sweep; });
     };
-    fetch(begin, 0);
-    for (int i = threadIdx.x; i < prefill_tile_pairs * size / 8; i += threads) {
-        int index = i / (size / 8);
-        int element = i % (size / 8) * 8;
-        int32_t pair = pair_at(index);
-        *reinterpret_cast<uint4 *>(shared + index * layout::key_row + element * 2) =
-            element < a.head_size
-                ? load_query_chunk(a.queries, item.first_row + pair / a.group_heads,
-                                   start_in_row(pair) + element)
-                : uint4{};
-    }
+    fetch(job.begin, 0);
+    stage_queries<Tiling>(job, shared);
 
     int lane = threadIdx.x % 32;
     int first_index = threadIdx.x / 32 * 16;
-    int32_t positions[2] = {position_of(first_index + lane / 4),
-                            position_of(first_index + lane / 4 + 8)};
-    // Tiles that lie within this range need no mask for any of the warp's pairs.
-    int32_t seen_from = frk_first_visible(a.window, position_of(first_index + 15));
-    int32_t seen_to = position_of(first_index) + 1;
-    float sums[value_size / 8][4] = {};
-    float highest[2] = {-1e30F, -1e30F}; // finite, as a pair may see no key in its first tiles
-    float weights[2] = {};
-    for (int32_t tile = begin, stage = 0; tile < end; tile += tile_keys, stage ^= 1) {
+    running_softmax softmax(job, first_index);
+    float sums[Tiling::value_size / 2] = {};
+    for (int32_t tile = job.begin, stage = 0; tile < job.end; tile += tile_keys, stage ^= 1) {
         await_copies<0>();
         __syncthreads();
-        if (tile + tile_keys < end) {
+        if (tile + tile_keys < job.end) {
             fetch(tile + tile_keys, stage ^ 1);
         }
-        uint32_t keys = base + layout::query_bytes + stage * layout::stage_bytes;
-        uint32_t values = keys + tile_keys * layout::key_row;
-
-        float scores[tile_keys / 8][4] = {};
+        uint32_t keys = base + Tiling::keys_in(stage);
+        float scores[tile_keys / 2] = {};
 #pragma unroll
-        for (int element = 0; element < size; element += 16) {
-            uint4 q = load_matrices(base + (first_index + lane % 16) * layout::key_row +
+        for (int element = 0; element < Tiling::size; element += 16) {
+            uint4 q = load_matrices(base + (first_index + lane % 16) * Tiling::key_row +
                                     (element + lane / 16 * 8) * 2);
 #pragma unroll
             for (int key = 0; key < tile_keys; key += 16) {
-                uint4 k = load_matrices(keys + (key + lane / 16 * 8 + lane % 8) * layout::key_row +
+                uint4 k = load_matrices(keys + (key + lane / 16 * 8 + lane % 8) * Tiling::key_row +
                                         (element + lane / 8 % 2 * 8) * 2);
-                multiply_add(scores[key / 8], q, k.x, k.y);
-                multiply_add(scores[key / 8 + 1], q, k.z, k.w);
+                multiply_add_at(scores + key / 2, q, k.x, k.y);
+                multiply_add_at(scores + key / 2 + 4, q, k.z, k.w);
             }
         }
-        auto for_each_score = [&](auto visit) {
-#pragma unroll
-            for (int i = 0; i < tile_keys / 2; i++) {
-                visit(scores[i / 4][i % 4], i / 2 % 2, tile + i / 4 * 8 + lane % 4 * 2 + i % 2);
-            }
-        };
-        if (a.soft_cap != 0) {
-            for_each_score([&](float &score, int, int32_t) { score = a.capped_score(score); });
-        } else {
-            for_each_score([&](float &score, int, int32_t) { score = a.plain_score(score); });
-        }
-        if (tile < seen_from || tile + tile_keys > seen_to) {
-            for_each_score([&](float &score, int half, int32_t key) {
-                if (key > positions[half] || key < frk_first_visible(a.window, positions[half])) {
-                    score = -INFINITY;
-                }
-            });
-        }
-        float top[2] = {highest[0], highest[1]};
-        for_each_score(
-            [&](float &score, int half, int32_t) { top[half] = fmaxf(top[half], score); });
-        float decays[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            top[half] = warp_reduce<4>(top[half], larger());
-            decays[half] = power_of_two(highest[half] - top[half]);
-            highest[half] = top[half];
-            weights[half] *= decays[half];
-        }
-        for_each_score([&](float &score, int half, int32_t) {
-            score = power_of_two(score - top[half]);
-            weights[half] += score;
-        });
-#pragma unroll
-        for (int i = 0; i < value_size / 2; i++) {
-            sums[i / 4][i % 4] *= decays[i / 2 % 2];
-        }
+        softmax.weigh(scores, tile);
+        softmax.rescale(sums);
 #pragma unroll
         for (int key = 0; key < tile_keys; key += 16) {
-            const float(&near)[4] = scores[key / 8];
-            const float(&far)[4] = scores[key / 8 + 1];
-            uint4 p = {pack_bfloat16(near[0], near[1]), pack_bfloat16(near[2], near[3]),
-                       pack_bfloat16(far[0], far[1]), pack_bfloat16(far[2], far[3])};
+            blend<Tiling>(sums, rounded_weights(scores + key / 2),
+                          base + Tiling::values_in(stage) + key * Tiling::value_row);
+        }
+    }
 #pragma unroll
-            for (int element = 0; element < value_size; element += 16) {
-                uint4 v = load_matrices_transposed(values + (key + lane % 16) * layout::value_row +
-                                                   (element + lane / 16 * 8) * 2);
-                multiply_add(sums[element / 8], p, v.x, v.y);
-                multiply_add(sums[element / 8 + 1], p, v.z, v.w);
+    for (int half = 0; half < 2; half++) {
+        float scale = softmax.final_scale(half);
+        job.store(sums, softmax.mask.index_of(half), half, blockIdx.y * Tiling::value_size,
+                  [&](float sum) { return sum * scale; });
+    }
+}
+
+// The decode kernel's head_state, for a lane's two pairs.
+template <int count>
+struct pair_states {
+    float sums[count] = {};
+    float highest[2] = {no_score, no_score};
+    float weights[2] = {};
+
+    // Leaves `next` empty.
+    __device__ __forceinline__ void fold(pair_states &next) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            fold_factors factors(highest[half], next.highest[half]);
+#pragma unroll
+            for (int i = 0; i < count / 2; i++) {
+                int at = i / 2 * 4 + half * 2 + i % 2;
+                sums[at] = factors.of(sums[at], next.sums[at]);
+            }
+            weights[half] = factors.of(weights[half], next.weights[half]);
+            highest[half] = factors.top;
+        }
+        next = {};
+    }
+};
+
+// The columns go to the instructions as in the decode kernel.
+template <typename Tiling>
+__device__ __forceinline__ void score_faithfully(float (&scores)[8], const char *queries,
+                                                 const char *keys) {
+    int in_rows = threadIdx.x % 32 / 4 * Tiling::key_row + threadIdx.x % 4 * 16;
+#pragma unroll
+    for (int element = 0; element < Tiling::size; element += 32) {
+        auto chunk = [&](const char *rows, int half) {
+            return *reinterpret_cast<const uint4 *>(rows + in_rows + half * 8 * Tiling::key_row +
+                                                    element * 2);
+        };
+        uint4 upper = chunk(queries, 0);
+        uint4 lower = chunk(queries, 1);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint4 k = chunk(keys, half);
+            multiply_add_at(scores + 4 * half, {upper.x, lower.x, upper.y, lower.y}, k.x, k.y);
+            multiply_add_at(scores + 4 * half, {upper.z, lower.z, upper.w, lower.w}, k.z, k.w);
+        }
+    }
+}
+
+template <int count>
+__device__ __forceinline__ void weigh_faithfully(float (&scores)[8], pair_states<count> &state) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float p[] = {scores[2 * half], scores[2 * half + 1], scores[2 * half + 4],
+                     scores[2 * half + 5]};
+        float decay = weigh_four(p, state.highest[half], state.weights[half]);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            scores[2 * half + i / 2 * 4 + i % 2] = p[i];
+        }
+#pragma unroll
+        for (int i = 0; i < count / 2; i++) {
+            state.sums[i / 2 * 4 + half * 2 + i % 2] *= decay;
+        }
+    }
+}
+
+// Walks each piece's tiles of 16 keys in the order of the decode kernel's warps. Tiles that a pair
+// does not see change none of its bits.
+template <int warps>
+struct tile_walk {
+    int32_t piece, split, warp, tile;
+
+    __device__ tile_walk(int32_t begin, int32_t split)
+        : piece(begin / split * split), split(split), warp(0), tile(piece) {}
+
+    __device__ bool ends_warp() const { return tile + 16 * warps >= piece + split; }
+    __device__ bool ends_piece() const { return ends_warp() && warp == warps - 1; }
+
+    // Returns the tile that it leaves.
+    __device__ int32_t advance() {
+        int32_t left = tile;
+        if (ends_warp()) {
+            piece += warp == warps - 1 ? split : 0;
+            warp = (warp + 1) % warps;
+            tile = piece + 16 * warp;
+        } else {
+            tile += 16 * warps;
+        }
+        return left;
+    }
+};
+
+template <typename Tiling>
+__global__ __launch_bounds__(threads) void faithful_prefill_kernel(
+    const __grid_constant__ attention_arguments a) {
+    extern __shared__ __align__(128) char shared[];
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+    prefill_job job(a, blockIdx.x, prefill_tile_pairs);
+    uint32_t base = shared_address(shared);
+    tile_walk<decode_warps(Tiling::size)> walk(job.begin, a.split_tokens), ahead = walk;
+    auto fetch = [&](int stage) {
+        fetch_keys<Tiling>(job, base, stage, [&](int) { return ahead.advance(); });
+    };
+    fetch(0);
+    stage_queries<Tiling>(job, shared);
+
+    int first_index = threadIdx.x / 32 * 16;
+    causal_mask mask(job, first_index);
+    pair_states<Tiling::value_size / 2> of_warp, of_piece, total;
+    for (int stage = 0; walk.piece < job.end; stage ^= 1) {
+        await_copies<0>();
+        __syncthreads();
+        if (ahead.piece < job.end) {
+            fetch(stage ^ 1);
+        }
+#pragma unroll 1
+        for (int key = 0; key < Tiling::tile_keys; key += 16, walk.advance()) {
+            if (walk.tile < job.end && walk.tile + 16 > job.begin) {
+                float scores[8] = {};
+                score_faithfully<Tiling>(scores, shared + first_index * Tiling::key_row,
+                                         shared + Tiling::keys_in(stage) + key * Tiling::key_row);
+#pragma unroll
+                for (float &score : scores) {
+                    score = a.score(score);
+                }
+                mask.apply(scores, walk.tile);
+                weigh_faithfully(scores, of_warp);
+                blend<Tiling>(of_warp.sums, rounded_weights(scores),
+                              base + Tiling::values_in(stage) + key * Tiling::value_row);
+            }
+            if (walk.ends_warp()) {
+#pragma unroll
+                for (float &weight : of_warp.weights) {
+                    weight = warp_reduce<4>(weight, add());
+                }
+                of_piece.fold(of_warp);
+            }
+            if (walk.ends_piece()) {
+                total.fold(of_piece);
             }
         }
     }
-
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        float scale = 1 / warp_reduce<4>(weights[half], add());
-        int32_t pair = item.first_pair + first_index + lane / 4 + half * 8;
-        if (pair >= pairs) {
-            continue;
-        }
-        char *to = a.out.row(item.first_row + pair / a.group_heads);
-        int32_t start = start_in_row(pair);
-#pragma unroll
-        for (int i = 0; i < value_size / 4; i++) {
-            int element = first_element + i / 2 * 8 + lane % 4 * 2 + i % 2;
-            if (element < a.head_size) {
-                frk_store(to, a.out.type, start + element, sums[i / 2][half * 2 + i % 2] * scale);
-            }
-        }
+        job.store(total.sums, mask.index_of(half), half, blockIdx.y * Tiling::value_size,
+                  [&](float sum) { return sum / total.weights[half]; });
     }
 }
 
@@ -189,35 +287,45 @@ struct variant {
     size_t shared_bytes;
 };
 
-template <int size, int tile_keys>
+template <int size, int tile_keys, bool faithful, typename Tiling = tiling<size, tile_keys, faithful>>
 constexpr variant make_variant() {
-    using layout = tiling<size, tile_keys>;
-    return {prefill_kernel<size, tile_keys>, layout::value_size, layout::shared_bytes};
+    if constexpr (faithful) {
+        return {faithful_prefill_kernel<Tiling>, Tiling::value_size, Tiling::shared_bytes};
+    } else {
+        return {prefill_kernel<Tiling>, Tiling::value_size, Tiling::shared_bytes};
+    }
 }
 
-const variant variants[] = {make_variant<64, 64>(), make_variant<128, 64>(),
-                            make_variant<256, 32>(), make_variant<512, 32>()};
+template <bool faithful>
+const variant variants[] = {make_variant<64, 64, faithful>(), make_variant<128, 64, faithful>(),
+                            make_variant<256, 32, faithful>(), make_variant<512, 32, faithful>()};
+
+const variant &variant_for(int32_t head_size, bool faithful) {
+    return (faithful ? variants<true> : variants<false>)[size_class(head_size)];
+}
 
 } // namespace
 
-bool prefill_fits(const frk_device *device, int32_t head_size) {
-    return variants[size_class(head_size)].shared_bytes <=
+bool prefill_fits(const frk_device *device, int32_t head_size, bool faithful) {
+    return variant_for(head_size, faithful).shared_bytes <=
            device->properties.sharedMemPerBlockOptin;
 }
 
 cudaError_t configure_prefill_kernels(const frk_device *device) {
     cudaError_t result = cudaSuccess;
-    for (const variant &each : variants) {
-        if (result == cudaSuccess &&
-            each.shared_bytes <= device->properties.sharedMemPerBlockOptin) {
-            result = allow_shared(each.kernel, each.shared_bytes);
+    for (int32_t size = 64; size <= FRK_MAX_HEAD_SIZE; size *= 2) {
+        for (bool faithful : {false, true}) {
+            const variant &each = variant_for(size, faithful);
+            if (result == cudaSuccess && prefill_fits(device, size, faithful)) {
+                result = allow_shared(each.kernel, each.shared_bytes);
+            }
         }
     }
     return result;
 }
 
-void launch_prefill(pass &p, const attention_arguments &a, int32_t items) {
-    const variant &chosen = variants[size_class(a.head_size)];
+void launch_prefill(pass &p, const attention_arguments &a, int32_t items, bool faithful) {
+    const variant &chosen = variant_for(a.head_size, faithful);
     dim3 grid(items * (a.heads / a.group_heads), divide_up(a.head_size, chosen.value_size));
     p.launch(chosen.kernel, grid, threads, chosen.shared_bytes, a);
 }

@@ -1,6 +1,7 @@
 // Opening and closing a GPU, and the table that the runtime loads.
 #include "blas.cuh"
 #include "device.cuh"
+#include "warpgroup.cuh"
 
 #include <cstdlib>
 
@@ -46,7 +47,8 @@ fr_status load_driver(driver_functions &d, fr_error *error) {
                  find_symbol(library, "cuMemRelease", d.release) &&
                  find_symbol(library, "cuMemMap", d.map) &&
                  find_symbol(library, "cuMemUnmap", d.unmap) &&
-                 find_symbol(library, "cuMemSetAccess", d.set_access);
+                 find_symbol(library, "cuMemSetAccess", d.set_access) &&
+                 find_symbol(library, "cuTensorMapEncodeTiled", d.encode_tensor_map);
     dlclose(library);
     return found ? FR_OK : FR_FAIL(error, FR_DEVICE_ERROR, "the NVIDIA driver is too old");
 }
@@ -80,7 +82,8 @@ fr_status find_gpu(frk_device *device, fr_error *error) {
                         error);
 }
 
-__global__ void probe_kernel() {}
+// Its attributes tell which of the build's forms the driver chose.
+__global__ __launch_bounds__(compiled_for_warpgroups ? warpgroup_threads : 1) void probe_kernel() {}
 
 fr_status start(frk_device *device, fr_error *error) {
     FR_TRY(find_gpu(device, error));
@@ -96,8 +99,9 @@ fr_status start(frk_device *device, fr_error *error) {
                        device->properties.name, device->properties.major, device->properties.minor);
     }
     // Code that was compiled for an older GPU lacks the waits that make overlapping safe.
-    device->overlaps_launches = compiled.ptxVersion >= 90;
-    device->kernel_generation = compiled.ptxVersion;
+    bool portable = device->settings.portable_cuda;
+    device->kernel_generation = portable ? 80 : compiled.ptxVersion;
+    device->has_warpgroups = !portable && compiled.maxThreadsPerBlock == warpgroup_threads;
     CUDA_TRY(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
     for (int slot = 0; slot < FRK_ALL_SLOTS; slot++) {
         CUDA_TRY(cudaEventCreateWithFlags(&device->finished[slot], cudaEventDisableTiming));
@@ -151,7 +155,8 @@ fr_status describe(frk_device *device, frk_device_info *info, fr_error *error) {
     CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
     *info = {"", "", 1, total_bytes, free_bytes};
     snprintf(info->name, sizeof info->name, "%.127s", device->properties.name);
-    snprintf(info->kernels, sizeof info->kernels, "sm_%d", device->kernel_generation);
+    snprintf(info->kernels, sizeof info->kernels, "sm_%d%s", device->kernel_generation,
+             device->has_warpgroups ? "a" : "");
     return FR_OK;
 }
 

@@ -26,6 +26,7 @@ struct driver_functions {
     decltype(&cuMemMap) map;
     decltype(&cuMemUnmap) unmap;
     decltype(&cuMemSetAccess) set_access;
+    decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
 };
 
 struct blas_library;
@@ -78,8 +79,8 @@ struct frk_device {
     CUdevice handle;
     CUcontext context;
     cudaDeviceProp properties;
-    int kernel_generation;
-    bool overlaps_launches;
+    int kernel_generation; // the newest whose features may be used
+    bool has_warpgroups;   // the kernels that only sm_90 runs
     cudaStream_t stream;
     cudaEvent_t finished[FRK_ALL_SLOTS];
     cudaEvent_t staging_free[FRK_ALL_SLOTS];

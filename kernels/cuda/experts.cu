@@ -6,7 +6,7 @@ namespace {
 constexpr int threads = 256;
 constexpr int warps = threads / 32;
 constexpr int32_t least_part_rows = 64;
-constexpr int32_t most_part_rows = 4096;
+constexpr int32_t most_part_rows = 8192;
 constexpr size_t most_part_bytes = size_t{512} << 20;
 
 // The rows of a step that go through the experts at once.
@@ -175,6 +175,7 @@ __global__ __launch_bounds__(threads) void arrange_kernel(const __grid_constant_
     }
 }
 
+template <bool narrow>
 __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ expert_part part,
                                                       view residual, float scale, view out) {
     let_next_kernel_start();
@@ -194,8 +195,9 @@ __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ ex
     for (int32_t c = 0; c < terms; c++) {
         int32_t place = part.places[row * part.chosen + c];
         float weight = weights[c];
-        float4 result =
-            reinterpret_cast<const float4 *>(part.results.row(max(place, 0)))[feature / 4];
+        const char *from = part.results.row(max(place, 0));
+        float4 result = narrow ? unpack_bfloat16(reinterpret_cast<const uint2 *>(from)[feature / 4])
+                               : reinterpret_cast<const float4 *>(from)[feature / 4];
         sum = sum + result * (place < 0 ? NAN : weight);
     }
     store_four(out.row(part.first_row + row), out.type, feature, out.width - feature,
@@ -242,7 +244,7 @@ expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_
     part.sources = block.take<int32_t>(choices);
     part.staged = take_rows(block, rows, op.in.width, input_type);
     part.hidden = take_rows(block, choices, op.up.first.rows, input_type);
-    part.results = take_rows(block, choices, op.out.width, FR_FLOAT32);
+    part.results = take_rows(block, choices, op.out.width, device->settings.exact ? FR_FLOAT32 : input_type);
     return part;
 }
 
@@ -265,9 +267,9 @@ void launch_products(pass &p, const frk_experts &op, const expert_part &part) {
     view inputs = part.staged;
     inputs.gather = part.sources;
     launch_expert_product(p, {part.tiles, part.tile_count, part.tile_rows, gated ? op.gate : op.up,
-                              gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden});
+                              gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden}, op.count);
     launch_expert_product(p, {part.tiles, part.tile_count, part.tile_rows, op.down, frk_stack{},
-                              FR_IDENTITY, part.hidden, part.results});
+                              FR_IDENTITY, part.hidden, part.results}, op.count);
 }
 
 } // namespace
@@ -294,7 +296,7 @@ void enqueue_experts(pass &p, const frk_experts &op) {
         part.positions = p.positions();
         p.launch(arrange_kernel, 1 + part.rows, threads, 0, part, p.resolve(op.in), op.norm);
         launch_products(p, op, part);
-        p.launch(mix_kernel, dim3(part.rows, divide_up(op.out.width, 4 * threads)), threads, 0,
+        p.launch(part.results.type == FR_BFLOAT16 ? mix_kernel<true> : mix_kernel<false>, dim3(part.rows, divide_up(op.out.width, 4 * threads)), threads, 0,
                  part, p.resolve(op.residual), op.scale, p.resolve(op.out));
     }
 }

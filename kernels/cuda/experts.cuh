@@ -33,12 +33,15 @@ struct expert_product {
 };
 
 void add_expert_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
-cudaError_t configure_expert_kernels();
+cudaError_t configure_expert_kernels(const frk_device *device);
 void enqueue_route(pass &p, const frk_route &op);
 void enqueue_experts(pass &p, const frk_experts &op);
 
 // On tensor cores if the input is bfloat16. The matrices then are both that, in aligned rows, or
 // both packed.
-void launch_expert_product(pass &p, const expert_product &product);
+void launch_expert_product(pass &p, const expert_product &product, int32_t experts);
+
+cudaError_t configure_wide_experts();
+void launch_wide_experts(pass &p, const expert_product &product, int32_t experts);
 
 #endif

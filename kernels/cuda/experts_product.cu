@@ -370,18 +370,21 @@ const tensor_variant tensor_variants[] = {
 
 } // namespace
 
-cudaError_t configure_expert_kernels() {
-    cudaError_t result = cudaSuccess;
+cudaError_t configure_expert_kernels(const frk_device *device) {
+    cudaError_t result = device->has_warpgroups ? configure_wide_experts() : cudaSuccess;
     for (const tensor_variant &each : tensor_variants) {
         result = result == cudaSuccess ? allow_shared(each.kernel, each.shared_bytes) : result;
     }
     return result;
 }
 
-void launch_expert_product(pass &p, const expert_product &a) {
+void launch_expert_product(pass &p, const expert_product &a, int32_t experts) {
     if (a.in.type != FR_BFLOAT16) {
         p.launch(general_experts_kernel, grid_for(a, general_weight_rows), general_threads, 0, a);
         return;
+    }
+    if (p.device->has_warpgroups && a.tile_rows == tall_tile_rows && knob("WIDE_EXPERTS", 1)) {
+        return launch_wide_experts(p, a, experts);
     }
     const tensor_variant &chosen =
         tensor_variants[2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows)];

@@ -66,17 +66,25 @@ struct head_steps {
         return table_starts ? cache.type : out.type;
     }
 
-    __device__ char *destination(const view &out, int32_t row, row_place place,
-                                 int32_t head) const {
-        return table_starts ? cache.first_head + head * cache.head_bytes +
-                                  cache.offset_in(place.block, place.position)
-                            : out.row(row) + head * head_size * frk_type_size(out.type);
+    __device__ size_t head_distance(const view &out) const {
+        return table_starts ? cache.head_bytes : head_size * frk_type_size(out.type);
     }
 
+    __device__ char *destination(const view &out, int32_t row, row_place place,
+                                 int32_t head) const {
+        return (table_starts ? cache.first_head + cache.offset_in(place.block, place.position)
+                             : out.row(row)) +
+               head * head_distance(out);
+    }
+
+    // Whole turns come off the angle exactly. The quick sine is then within 6e-7.
     __device__ void turn(float &a, float &b, int32_t position, float frequency) const {
+        float angle = (float)position * frequency;
+        float turns = rintf(angle * 0.15915494F);
+        angle = fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle));
         float sine;
         float cosine;
-        sincosf((float)position * frequency, &sine, &cosine);
+        __sincosf(angle, &sine, &cosine);
         float turned_a = (a * cosine - b * sine) * rope.magnitude;
         b = (b * cosine + a * sine) * rope.magnitude;
         a = turned_a;
@@ -137,7 +145,7 @@ __device__ void finish_head(const head_steps &steps, const view &out, int32_t ro
 // row, and so reads the vectors once.
 class head_quads {
   public:
-    __device__ static bool suit(const head_steps &steps) {
+    __host__ __device__ static bool suit(const head_steps &steps) {
         int32_t size = steps.head_size;
         return size >= 8 && size <= 256 && (size & (size - 1)) == 0 && steps.rope.pairs % 4 == 0;
     }

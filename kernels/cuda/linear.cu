@@ -364,11 +364,39 @@ fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
     });
 }
 
+// Exact mode adds deltas to each split's sums, which only the kernel for few rows does.
+bool suits_wide_kernel(const pass &p, const frk_linear &op, const linear_arguments &a) {
+    return p.device->has_warpgroups && runs_on_tensor_cores(p.device, op) && !is_packed(op) &&
+           p.rows() > knob("WIDE_FROM", tile_rows) && !(p.device->settings.exact && a.deltas.progress);
+}
+
+fr_status enqueue_wide(pass &p, linear_arguments whole) {
+    whole.splits = 1;
+    bool may_round = !p.device->settings.exact && ends_as_bfloat16(whole);
+    whole.partial_type = may_round ? FR_BFLOAT16 : FR_FLOAT32;
+    return for_each_launch(p, whole, [&](linear_arguments a) {
+        if (!launch_wide_product(p, a)) {
+            launch_finish(p, a);
+        }
+        return FR_OK;
+    });
+}
+
+bool suits_narrow_kernel(const pass &p, const frk_linear &op, const linear_arguments &a) {
+    return p.device->has_warpgroups && runs_on_tensor_cores(p.device, op) &&
+           p.rows() <= knob("NARROW", narrow_rows) && !p.device->settings.exact && !a.deltas.progress;
+}
+
 } // namespace
 
 cudaError_t configure_linear_kernels(const frk_device *device) {
     cudaError_t result = configure_plain_products(device);
-    return result == cudaSuccess ? configure_packed_products(device) : result;
+    result = result == cudaSuccess ? configure_packed_products(device) : result;
+    if (device->has_warpgroups) {
+        result = result == cudaSuccess ? configure_narrow_products() : result;
+        result = result == cudaSuccess ? configure_wide_products() : result;
+    }
+    return result;
 }
 
 handover handover_from(const pass &p, int32_t op_index) {
@@ -422,6 +450,15 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
     bind_deltas(p, op_index, whole);
     whole.partials = p.device->workspace.partials;
     whole.counters = p.device->workspace.counters;
+    if (suits_wide_kernel(p, op, whole)) {
+        return enqueue_wide(p, whole);
+    }
+    if (suits_narrow_kernel(p, op, whole)) {
+        whole.row_count = p.rows();
+        if (try_narrow_product(p, whole)) {
+            return FR_OK;
+        }
+    }
     if (suits_blas(p.device, op, p.rows()) && find_blas(p.device)) {
         fr_error cause;
         fr_status status = enqueue_with_blas(p, whole, &cause);

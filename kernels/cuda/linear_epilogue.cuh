@@ -2,6 +2,7 @@
 #ifndef FERRULE_CUDA_LINEAR_EPILOGUE_CUH
 #define FERRULE_CUDA_LINEAR_EPILOGUE_CUH
 
+#include "activation.cuh"
 #include "delta_up.cuh"
 #include "linear.cuh"
 
@@ -74,22 +75,38 @@ __device__ inline void find_row_places(const linear_arguments &a, const work_uni
     }
 }
 
-// The norm's scale for each row, from four threads a row. Valid after the next barrier.
-__device__ inline void compute_row_scales(const linear_arguments &a, const work_unit &unit,
-                                          row_facts *facts) {
-    int32_t r = threadIdx.x / 4;
+// The epilogue would otherwise wait for each of these in turn to come from memory.
+__device__ inline void prefetch_vectors(const linear_arguments &a, bool by_this_block) {
+    if (by_this_block && threadIdx.x < a.segment_count) {
+        const segment_arguments &segment = a.segments[threadIdx.x];
+        prefetch_to_l2(segment.bias, segment.weight.rows * sizeof(float));
+        prefetch_to_l2(a.next.gain, segment.weight.rows * sizeof(float));
+        prefetch_to_l2(segment.heads.norm.gain, segment.heads.head_size * sizeof(float));
+    }
+}
+
+// The norm's scale, from four neighbouring threads. By whole warps.
+__device__ inline float row_scale(const linear_arguments &a, int32_t row, bool wanted) {
+    wanted = wanted && a.square_sums;
     float squares = 0;
-    if (a.square_sums && r < unit.row_count) {
-        const float *sums =
-            a.square_sums + (size_t)(a.first_row + unit.first_row + r) * a.sums_per_row;
+    if (wanted) {
+        const float *sums = a.square_sums + (size_t)row * a.sums_per_row;
 #pragma unroll 8
         for (int32_t i = threadIdx.x % 4; i < a.sums_per_row; i += 4) {
             squares += sums[i];
         }
     }
     squares = warp_reduce<4>(squares, add());
+    return wanted ? rsqrtf(squares / a.in.width + a.epsilon) : 1;
+}
+
+// Valid after the next barrier.
+__device__ inline void compute_row_scales(const linear_arguments &a, const work_unit &unit,
+                                          row_facts *facts) {
+    int32_t r = threadIdx.x / 4;
+    float scale = row_scale(a, a.first_row + unit.first_row + r, r < unit.row_count);
     if (threadIdx.x % 4 == 0) {
-        facts[r].scale = a.square_sums ? rsqrtf(squares / a.in.width + a.epsilon) : 1;
+        facts[r].scale = scale;
     }
 }
 
@@ -143,29 +160,6 @@ __device__ void gather_partials(const linear_arguments &a, const work_unit &unit
             }
         }
     }
-}
-
-__device__ inline float4 activate(fr_unary_function function, float4 y) {
-    if (function == FR_SILU) {
-        auto silu = [](float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80))); };
-        return {silu(y.x), silu(y.y), silu(y.z), silu(y.w)};
-    }
-    if (function == FR_GELU_TANH) { // (1 + tanh(u)) / 2 is sigmoid(2u)
-        auto gelu = [](float x) {
-            float twice_u = x * fmaf(x * x, 2 * 0.79788456F * 0.044715F, 2 * 0.79788456F);
-            return __fdividef(x, 1 + __expf(fminf(-twice_u, 80)));
-        };
-        return {gelu(y.x), gelu(y.y), gelu(y.z), gelu(y.w)};
-    }
-    if (function == FR_GELU) {
-        auto gelu = [](float x) { return frk_apply_unary(FR_GELU, x, 0); };
-        return {gelu(y.x), gelu(y.y), gelu(y.z), gelu(y.w)};
-    }
-#pragma unroll 1
-    for (int i = 0; function != FR_IDENTITY && i < 4; i++) {
-        y = {y.y, y.z, y.w, frk_apply_unary(function, y.x, 0)};
-    }
-    return y;
 }
 
 __device__ inline void finish_any_heads(const linear_arguments &a, const work_unit &unit,

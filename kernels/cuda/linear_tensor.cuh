@@ -32,17 +32,6 @@ __host__ __device__ int32_t total_steps(const linear_arguments &a) {
     return a.units * (a.unit_features / tile_features) * a.steps_per_tile;
 }
 
-// The instruction takes only a constant.
-template <int most = max_stages - 2>
-__device__ void await_all_copies_but(int pending) {
-    if constexpr (most > 0) {
-        if (pending < most) {
-            return await_all_copies_but<most - 1>(pending);
-        }
-    }
-    await_copies<most>();
-}
-
 // A block starts while the kernel before it runs its epilogue, perhaps on the same multiprocessor.
 // A burst of fetches would hold up all that kernel's loads and stores, so the first ones are spaced
 // at about the rate at which memory answers them.
@@ -65,16 +54,6 @@ __device__ tile_place find_tile(const linear_arguments &a, int32_t tile) {
     int32_t tiles_per_unit = a.unit_features / tile_features;
     return {find_unit(a, tile / tiles_per_unit, blockIdx.y * tile_rows, tile_rows),
             tile / tiles_per_unit, tile % tiles_per_unit * tile_features};
-}
-
-// The epilogue would otherwise wait for each of these in turn to come from memory.
-__device__ void prefetch_vectors(const linear_arguments &a) {
-    if (blockIdx.x == 0 && threadIdx.x < a.segment_count) {
-        const segment_arguments &segment = a.segments[threadIdx.x];
-        prefetch_to_l2(segment.bias, segment.weight.rows * sizeof(float));
-        prefetch_to_l2(a.next.gain, segment.weight.rows * sizeof(float));
-        prefetch_to_l2(segment.heads.norm.gain, segment.heads.head_size * sizeof(float));
-    }
 }
 
 // Two warps have the sums of the same 32 features, which add up to the whole.
@@ -155,7 +134,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         }
         operands.fetch_weights(a);
     }
-    prefetch_vectors(a);
+    prefetch_vectors(a, blockIdx.x == 0);
     wait_for_earlier_kernels();
     for (int i = 0; i < stages - 1; i++) {
         operands.fetch_inputs(a, rows);
@@ -188,7 +167,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         int32_t deltas_after = steps > early_delta_steps ? steps - 4 : steps - 1;
         operands.begin_tile(a, tile, step);
         for (int32_t i = 0; i < steps; i++) {
-            await_all_copies_but(stages - 2);
+            await_all_copies_but<max_stages - 2>(stages - 2);
             __syncthreads();
             operands.fetch_weights(a);
             operands.fetch_inputs(a, rows);

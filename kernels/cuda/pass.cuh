@@ -5,6 +5,9 @@
 #include "device.cuh"
 #include "primitives.cuh"
 
+#include <cstdlib>
+inline int knob(const char *name, int usual) { const char *v = getenv(name); return v ? atoi(v) : usual; } // KNOB
+
 // One query row against the keys [begin, end), which it takes in pieces cut at multiples of split.
 // If other items share the row, this one is `index` of `count` and leaves a partial result.
 struct decode_item {
@@ -120,14 +123,28 @@ struct pass {
     }
 
     // The first failure sticks.
-    template <typename... Parameters, typename... Arguments>
-    void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes,
+    template <typename Kernel, typename... Arguments>
+    void launch(Kernel kernel, dim3 grid, int threads, size_t shared_bytes,
                 Arguments... arguments) {
-        cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-        overlap.val.programmaticStreamSerializationAllowed = 1;
-        cudaLaunchConfig_t config = {grid,           dim3(threads), shared_bytes,
-                                     device->stream, &overlap,      0};
-        config.numAttrs = follows_kernel && device->overlaps_launches;
+        launch_in_clusters(0, kernel, grid, threads, shared_bytes, arguments...);
+    }
+
+    // A cluster of 0 blocks is none.
+    template <typename... Parameters, typename... Arguments>
+    void launch_in_clusters(dim3 cluster, void (*kernel)(Parameters...), dim3 grid, int threads,
+                            size_t shared_bytes, Arguments... arguments) {
+        cudaLaunchAttribute attributes[2] = {};
+        cudaLaunchConfig_t config = {grid, dim3(threads), shared_bytes, device->stream, attributes};
+        if (follows_kernel && device->kernel_generation >= 90) {
+            cudaLaunchAttribute &overlap = attributes[config.numAttrs++];
+            overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+            overlap.val.programmaticStreamSerializationAllowed = 1;
+        }
+        if (cluster.x > 0) {
+            cudaLaunchAttribute &shape = attributes[config.numAttrs++];
+            shape.id = cudaLaunchAttributeClusterDimension;
+            shape.val.clusterDim = {cluster.x, cluster.y, cluster.z};
+        }
         if (failure == cudaSuccess) {
             failure = cudaLaunchKernelEx(&config, kernel, arguments...);
         }

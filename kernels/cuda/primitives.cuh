@@ -111,6 +111,16 @@ __device__ inline void store_four(void *row, fr_dtype type, int32_t first, int32
     }
 }
 
+// To an address that is aligned to the quad.
+__device__ inline void store_quad(void *to, fr_dtype type, float4 values) {
+    if (type == FR_FLOAT32) {
+        *static_cast<float4 *>(to) = values;
+    } else {
+        *static_cast<uint2 *>(to) = {pack_bfloat16(values.x, values.y),
+                                     pack_bfloat16(values.z, values.w)};
+    }
+}
+
 __device__ inline float4 operator+(float4 a, float4 b) {
     return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
@@ -247,6 +257,17 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int still_pending>
 __device__ void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(still_pending) : "memory");
+}
+
+// The instruction takes only a constant.
+template <int most>
+__device__ void await_all_copies_but(int pending) {
+    if constexpr (most > 0) {
+        if (pending < most) {
+            return await_all_copies_but<most - 1>(pending);
+        }
+    }
+    await_copies<most>();
 }
 
 // A hint, which GPUs before sm_90 ignore: they cannot start a kernel early to make use of it.

@@ -81,7 +81,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
     CUDA_TRY(configure_cross_kernels(device));
     CUDA_TRY(configure_attention_kernels(device));
     CUDA_TRY(configure_bidirectional_kernels(device));
-    CUDA_TRY(configure_expert_kernels());
+    CUDA_TRY(configure_expert_kernels(device));
     CUDA_TRY(configure_latent_kernels());
     CUDA_TRY(configure_mamba2_kernels(device));
     return FR_OK;
@@ -90,6 +90,7 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
 fr_status forward(frk_device *device, const frk_step *step, bool *replayed_graph, fr_error *error) {
     context_scope scope(device);
     const frk_program &program = *device->program;
+    static int epoch; if (epoch != knob("EPOCH", 0)) { epoch = knob("EPOCH", 0); cudaStreamSynchronize(device->stream); forget_graphs(device); } // KNOB
     bool use_graph = suits_a_graph(*step);
     step_shape shape = {{}, kind_of(*step)};
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {

@@ -90,6 +90,11 @@ void rig_use_threads(void **state, int32_t threads);
 void rig_label(kernel_rig *rig, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 bool rig_promises_same_bits(const kernel_rig *rig);
+/* For sizes that matter only to the GPU's own kernels for bfloat16, and are slow to check. */
+static inline bool rig_has_newest_gpu_kernels(const kernel_rig *rig) {
+    return !rig->backend->uses_host_memory && rig->settings.compute == FR_BFLOAT16 &&
+           !rig->settings.portable_cuda;
+}
 /* bfloat16 if the backend takes such views where narrows_activations says, or else float32. */
 fr_dtype rig_narrow_type(const kernel_rig *rig);
 

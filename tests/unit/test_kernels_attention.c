@@ -163,6 +163,27 @@ static void long_prompts(void **state) {
     }
 }
 
+/* More tiles than a GPU has multiprocessors, each with keys enough to go round its stages. */
+static void prompts_that_fill_a_gpu(void **state) {
+    if (!rig_has_newest_gpu_kernels(*state)) {
+        skip();
+    }
+    const int32_t cases[][3] = {{64, 24, 0}, {128, 7, 300}, {96, 2, 0}, {256, 2, 170}, {512, 1, 0}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        kernel_rig *rig = rig_start(state, (rig_limits){400, 2, 900});
+        frk_cache_group group = geometry(cases[i][0], cases[i][1], 1);
+        group.window = cases[i][2];
+        group.split_tokens = 256;
+        frk_attention *op = add_attention(rig, group);
+        if (i == 2) {
+            op->queries = rig_input(rig, op->queries.width, FR_FLOAT32);
+            op->out = rig_output(rig, op->queries.width, FR_FLOAT32);
+        }
+        rig_prepare(rig);
+        check_chunks(rig, (rig_chunk[]){{0, 0, 330, 1}, {1, 701, 70, 1}}, 2);
+    }
+}
+
 static void many_sequences(void **state) {
     enum { SEQUENCES = 65 };
     kernel_rig *rig = rig_start(state, (rig_limits){SEQUENCES, SEQUENCES, 150});
@@ -200,6 +221,7 @@ int main(void) {
         rig_test(scores_far_from_zero),
         rig_test(gathered_queries),
         rig_test(long_prompts),
+        rig_test(prompts_that_fill_a_gpu),
         rig_test(many_sequences),
         rig_test(hundreds_of_splits),
     };

@@ -27,6 +27,17 @@ static void build_decoder(kernel_rig *rig, const void *shape, int32_t block_size
     add_decoder(rig, 96, geometries, COUNT_OF(geometries));
 }
 
+/* On CUDA, long runs of these go to a kernel of their own. */
+static void build_long_splits(kernel_rig *rig, const void *shape, int32_t block_size) {
+    const frk_cache_group geometries[] = {
+        {NULL, 0, block_size, FR_BFLOAT16, 3, 1, 128, 0, 256, 3},
+        {NULL, 0, block_size, FR_BFLOAT16, 2, 2, 40, 37, 128, 1},
+        {NULL, 0, block_size, FR_BFLOAT16, 2, 1, 256, 90, 128, 2},
+    };
+    (void)shape;
+    add_decoder(rig, 96, geometries, COUNT_OF(geometries));
+}
+
 typedef struct linear_shape {
     int32_t inputs;
     int32_t outputs;
@@ -135,6 +146,9 @@ static void check_same_bits(void **state, program_builder *builder, const void *
 
 static void a_decoder_gives_the_same_bits_in_any_batch(void **state) {
     check_same_bits(state, build_decoder, NULL);
+    if (!((kernel_rig *)*state)->backend->uses_host_memory) {
+        check_same_bits(state, build_long_splits, NULL);
+    }
 }
 
 static void a_product_gives_the_same_bits_in_any_batch(void **state) {

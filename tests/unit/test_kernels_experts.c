@@ -133,6 +133,21 @@ static void aligned_experts(void **state) {
     }
 }
 
+/* More tiles than a GPU has multiprocessors, of every height. */
+static void experts_that_fill_a_gpu(void **state) {
+    if (!rig_has_newest_gpu_kernels(*state)) {
+        skip();
+    }
+    kernel_rig *rig = rig_start(state, (rig_limits){1100, 1, 1100});
+    frk_experts experts = make_routed_experts(rig, (expert_shape){328, 296, 40, 4, FR_BFLOAT16});
+    add_experts(rig, FRK_ALL_ROWS, experts);
+    experts.gate = (frk_stack){0};
+    experts.out = rig_output(rig, experts.out.width, FR_FLOAT32);
+    add_experts(rig, FRK_ALL_ROWS, experts);
+    rig_prepare(rig);
+    check_rows(rig, 0, 1100);
+}
+
 static void gate_norm_gain_and_residual_are_optional(void **state) {
     const expert_shape shape = {72, 88, 4, 2, FR_BFLOAT16};
     kernel_rig *rig = rig_start(state, (rig_limits){65, 1, 65});
@@ -203,7 +218,7 @@ static void an_expert_that_no_row_chose_is_not_read(void **state) {
 }
 
 static void more_rows_than_go_at_once(void **state) {
-    enum { ROWS = 4200 };
+    enum { ROWS = 8300 };
     kernel_rig *rig = rig_start(state, (rig_limits){ROWS, 2, ROWS});
     frk_experts experts = make_routed_experts(rig, (expert_shape){16, 8, 5, 2, FR_BFLOAT16});
     add_experts(rig, FRK_ALL_ROWS, experts);
@@ -296,6 +311,7 @@ int main(void) {
         rig_test(bad_scores_spoil_only_their_row),
         rig_test(odd_experts_in_every_type),
         rig_test(aligned_experts),
+        rig_test(experts_that_fill_a_gpu),
         rig_test(gate_norm_gain_and_residual_are_optional),
         rig_test(ids_may_repeat_or_name_no_expert),
         rig_test(an_expert_that_no_row_chose_is_not_read),

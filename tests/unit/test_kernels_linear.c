@@ -200,6 +200,33 @@ static void one_matrix_gives_keys_and_values(void **state) {
     }
 }
 
+/* From one wave of the GPU's widest tiles to several, with ragged edges. */
+static void products_that_fill_a_gpu(void **state) {
+    if (!rig_has_newest_gpu_kernels(*state)) {
+        skip();
+    }
+    const int32_t cases[][3] = {{500, 328, 4424}, {2300, 40, 3336}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        int32_t rows = cases[i][0];
+        int32_t outputs = cases[i][2];
+        kernel_rig *rig = rig_start(state, (rig_limits){rows, 1, rows});
+        frk_view in = rig_input(rig, cases[i][1], FR_FLOAT32);
+        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_PLAIN, in, outputs, FR_BFLOAT16));
+        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_GATED, in, outputs / 2, FR_BFLOAT16));
+        frk_view stream =
+            add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_RESIDUAL, in, outputs, FR_BFLOAT16));
+        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_PLAIN, stream, 8, FR_BFLOAT16));
+        for (int32_t size = 64; size <= 256 && i == 0; size *= 4) {
+            frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 3840 / size, 1, size, 0, 64, 1};
+            geometry.kv_heads = 3;
+            frk_cache_layer cache = {rig_group(rig, geometry), 1};
+            add_linear(rig, FRK_ALL_ROWS, make_projections(rig, in, cache, FR_BFLOAT16));
+        }
+        rig_prepare(rig);
+        check_rows(rig, 0, rows);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(odd_shapes_in_every_type_and_epilogue),
@@ -214,6 +241,7 @@ int main(void) {
         rig_test(heads_of_every_size_reach_the_cache),
         rig_test(each_segment_has_its_own_steps),
         rig_test(one_matrix_gives_keys_and_values),
+        rig_test(products_that_fill_a_gpu),
     };
     return rig_run_tests(tests, COUNT_OF(tests));
 }

@@ -31,6 +31,7 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     static const frk_format formats[] = {0, FRK_FP8_ROW, FRK_Q8_0, FRK_Q4_0};
     static const char *const instruction_sets[] = {"auto",        "portable",    "avx2", "avx512",
                                                    "avx512_vnni", "avx512_bf16", NULL};
+    static const char *const cuda_sets[] = {"auto", "portable", NULL};
     static const char *const tasks[] = {"auto", "generate", "embed", NULL};
     options_reader r;
     options_start(&r, options, error);
@@ -41,6 +42,7 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     settings->backend.exact = options_bool(&r, "exact", false);
     settings->backend.threads = options_integer(&r, "threads", 1, MAX_THREADS, 0);
     settings->backend.cpu_isa = instruction_sets[options_choice(&r, "cpu_isa", instruction_sets)];
+    settings->backend.portable_cuda = options_choice(&r, "cuda_isa", cuda_sets) == 1;
     settings->dummy_weights = options_bool(&r, "dummy_weights", false);
     settings->memory_fraction = options_fraction(&r, "memory_fraction", 0);
     settings->max_context = options_integer(&r, "max_context", 1, MAX_CONTEXT, 0);

@@ -1,0 +1,375 @@
+// Attention for long runs on sm_90. Each block works through its share of the jobs, a job being
+// some (row, query head) pairs of one key head. One warpgroup gathers queries, keys and values into
+// shared memory. The other two take turns at the tensor cores, so one's softmax hides behind the
+// other's products.
+#include "attention_prefill.cuh"
+#include "warpgroup.cuh"
+
+namespace {
+
+using registers = register_shares<40>;
+
+// The two warpgroups share out the pairs or, where a head's sums would not fit, its elements.
+template <int size_, int tile_keys_, int slots_>
+struct tiling {
+    static constexpr int size = size_;
+    static constexpr int tile_keys = tile_keys_;
+    static constexpr int slots = slots_; // each holds a tile's keys, or its values
+    static constexpr bool shares_elements = size > 256;
+    static constexpr int pairs = shares_elements ? warpgroup_rows : 2 * warpgroup_rows;
+    static constexpr int value_size = shares_elements ? size / 2 : size;
+    static constexpr int query_panel = pairs * panel_row_bytes;
+    static constexpr int key_panel = tile_keys * panel_row_bytes;
+    static constexpr int query_bytes = size / panel_columns * query_panel;
+    static constexpr int slot_bytes = size / panel_columns * key_panel;
+    static constexpr int barriers = query_bytes + slots * slot_bytes;
+    static constexpr int shared_bytes = barriers + (slots + 1) * slot_ring<1>::barrier_bytes;
+};
+
+template <typename Tiling>
+struct channels {
+    uint32_t queries;
+    slot_ring<1> query_ring;
+    slot_ring<Tiling::slots> ring;
+
+    __device__ explicit channels(uint32_t shared)
+        : queries(shared), query_ring(shared + Tiling::barriers),
+          ring(shared + Tiling::barriers + slot_ring<1>::barrier_bytes) {}
+
+    __device__ uint32_t slot() const {
+        return queries + Tiling::query_bytes + ring.slot * Tiling::slot_bytes;
+    }
+};
+
+// The longest jobs come first, so the blocks take every other round in reverse.
+template <typename Tiling, typename Visit>
+__device__ void for_each_job(const attention_arguments &a, int32_t jobs, Visit visit) {
+#pragma unroll 1
+    for (int32_t first = 0, turn = blockIdx.x; first + turn < jobs;
+         first += gridDim.x, turn = gridDim.x - 1 - turn) {
+        visit(prefill_job(a, first + turn, Tiling::pairs));
+    }
+}
+
+__device__ bool has_bfloat16_chunks(const view &v) {
+    return v.type == FR_BFLOAT16 && is_aligned(v.data, 16) && v.stride % 16 == 0;
+}
+
+// Eight lanes fetch a row of a panel. A warp takes a quarter of the rows, whose starts its lanes
+// find together.
+template <typename Tiling>
+class job_fetcher {
+  public:
+    __device__ job_fetcher(const attention_arguments &a, const prefill_job &job,
+                           channels<Tiling> &to)
+        : a(a), job(job), to(to) {}
+
+    __device__ void run() {
+        const char *keys = find_keys(job.begin);
+        fetch_tile(keys);
+        fetch_queries();
+#pragma unroll 1
+        for (int32_t tile = job.begin; tile < job.end; tile += Tiling::tile_keys) {
+            const char *values = keys + a.to_values;
+            if (tile + Tiling::tile_keys < job.end) {
+                keys = find_keys(tile + Tiling::tile_keys);
+                fetch_tile(keys);
+            }
+            fetch_tile(values);
+        }
+    }
+
+  private:
+    template <int rows>
+    __device__ static int row_of_lane() {
+        return threadIdx.x / 32 % 4 * (rows / 4) + threadIdx.x % (rows / 4);
+    }
+
+    __device__ const char *find_keys(int32_t tile) const {
+        return job.key_at(tile + row_of_lane<Tiling::tile_keys>());
+    }
+
+    template <int rows>
+    __device__ void copy_rows(uint32_t panels, const char *of_lane) const {
+        int chunk = threadIdx.x % 8;
+#pragma unroll
+        for (int sweep = 0; sweep < rows / 4; sweep += 4) {
+            int in_warp = sweep + threadIdx.x % 32 / 8;
+            auto from = (const char *)__shfl_sync(whole_warp, (uintptr_t)of_lane, in_warp);
+            uint32_t row = panels + threadIdx.x / 32 % 4 * (rows / 4) * panel_row_bytes +
+                           offset_in_panel(in_warp, chunk);
+#pragma unroll
+            for (int panel = 0; panel < Tiling::size / panel_columns; panel++) {
+                int element = panel * panel_columns + chunk * 8;
+                copy_async(row + panel * rows * panel_row_bytes, from + element * 2,
+                           element < a.head_size);
+            }
+        }
+    }
+
+    __device__ void fetch_tile(const char *of_lane) {
+        to.ring.await_emptied();
+        copy_rows<Tiling::tile_keys>(to.slot(), of_lane);
+        to.ring.filled().arrive_after_copies();
+        to.ring.advance();
+    }
+
+    __device__ void convert_queries() const {
+        constexpr int row_chunks = Tiling::size / 8;
+#pragma unroll 1
+        for (int i = threadIdx.x % warpgroup_threads; i < Tiling::pairs * row_chunks;
+             i += warpgroup_threads) {
+            uint32_t at = to.queries + i % row_chunks / 8 * Tiling::query_panel +
+                          offset_in_panel(i / row_chunks, i % 8);
+            *static_cast<uint4 *>(__cvta_shared_to_generic(at)) =
+                job.query_chunk(i / row_chunks, i % row_chunks * 8);
+        }
+    }
+
+    __device__ void fetch_queries() {
+        int32_t pair = job.pair_at(row_of_lane<Tiling::pairs>());
+        const char *of_lane = a.queries.row(job.row_of(pair)) + job.start_in_row(pair) * 2;
+        to.query_ring.await_emptied();
+        if (has_bfloat16_chunks(a.queries)) {
+            copy_rows<Tiling::pairs>(to.queries, of_lane);
+            to.query_ring.filled().arrive_after_copies();
+        } else {
+            convert_queries();
+            to.query_ring.filled().arrive();
+        }
+        to.query_ring.advance();
+    }
+
+    const attention_arguments &a;
+    const prefill_job &job;
+    channels<Tiling> &to;
+};
+
+__device__ void await_turn(int warpgroup) {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(computing_threads) : "memory");
+}
+
+__device__ void pass_turn(int warpgroup) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(computing_threads) : "memory");
+}
+
+// Lane t of each four gets word t of the four lanes.
+__device__ uint4 transpose_in_quad(uint4 words) {
+    auto exchange = [](uint32_t &low, uint32_t &high, int distance) {
+        bool is_high = threadIdx.x & distance;
+        uint32_t received = __shfl_xor_sync(whole_warp, is_high ? low : high, distance);
+        low = is_high ? received : low;
+        high = is_high ? high : received;
+    };
+    exchange(words.x, words.y, 1);
+    exchange(words.z, words.w, 1);
+    exchange(words.x, words.z, 2);
+    exchange(words.y, words.w, 2);
+    return words;
+}
+
+template <typename Tiling>
+class job_computer {
+  public:
+    __device__ job_computer(const attention_arguments &a, const prefill_job &job,
+                            channels<Tiling> &from, int warpgroup)
+        : a(a), job(job), from(from), warpgroup(warpgroup),
+          first_pair(Tiling::shares_elements ? 0 : warpgroup * warpgroup_rows),
+          first_element(Tiling::shares_elements ? warpgroup * Tiling::value_size : 0),
+          softmax(job, first_pair + threadIdx.x / 32 % 4 * 16) {}
+
+    // A tile's scores are computed beside the blend of the tile before it.
+    __device__ __forceinline__ void run() {
+        from.query_ring.await_filled();
+        shared_barrier keys = start_scores();
+        await_products<0>();
+        weigh(job.begin, keys);
+        round_weights();
+#pragma unroll 1
+        for (int32_t tile = job.begin + Tiling::tile_keys; tile < job.end;
+             tile += Tiling::tile_keys) {
+            await_turn(warpgroup);
+            keys = start_scores();
+            shared_barrier values = start_blend();
+            pass_turn(warpgroup);
+            await_products<1>();
+            weigh(tile, keys);
+            end_blend(values);
+            softmax.rescale(sums);
+            round_weights();
+        }
+        release(from.query_ring.emptied());
+        from.query_ring.advance();
+        end_blend(start_blend());
+        store();
+    }
+
+  private:
+    __device__ static void release(shared_barrier emptied) {
+        if (threadIdx.x % 32 == 0) {
+            emptied.arrive();
+        }
+    }
+
+    __device__ uint32_t await_slot() const {
+        from.ring.await_filled();
+        publish_to_products();
+        return from.slot();
+    }
+
+    __device__ shared_barrier leave_slot() {
+        commit_products();
+        shared_barrier emptied = from.ring.emptied();
+        from.ring.advance();
+        return emptied;
+    }
+
+    __device__ __forceinline__ shared_barrier start_scores() {
+        uint64_t keys = describe_panel(await_slot());
+        uint64_t queries = describe_panel(from.queries + first_pair * panel_row_bytes);
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < Tiling::size / 16; i++) {
+            start_product(scores, queries + (i / 4 * Tiling::query_panel + i % 4 * 32) / 16,
+                          keys + (i / 4 * Tiling::key_panel + i % 4 * 32) / 16, i > 0);
+        }
+        return leave_slot();
+    }
+
+    __device__ __forceinline__ void weigh(int32_t tile, shared_barrier keys) {
+        pin(scores);
+        release(keys);
+        softmax.weigh(scores, tile);
+        pin(scores);
+    }
+
+    __device__ __forceinline__ void round_weights() {
+#pragma unroll
+        for (int i = 0; i < Tiling::tile_keys / 16; i++) {
+            weights[i] = rounded_weights(scores + 8 * i);
+        }
+    }
+
+    __device__ __forceinline__ shared_barrier start_blend() {
+        uint64_t values = describe_panel(
+            await_slot() + first_element / panel_columns * Tiling::key_panel, Tiling::key_panel);
+        pin(sums);
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < Tiling::tile_keys / 16; i++) {
+            start_transposed_product(sums, weights[i], values + i * panel_row_bytes, true);
+        }
+        return leave_slot();
+    }
+
+    __device__ __forceinline__ void end_blend(shared_barrier values) {
+        await_products<0>();
+        pin(sums);
+        release(values);
+    }
+
+    __device__ __forceinline__ void store() {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float scale = softmax.final_scale(half);
+            int index = softmax.mask.index_of(half);
+            if (!has_bfloat16_chunks(a.out)) {
+                job.store(sums, index, half, first_element, [&](float sum) { return sum * scale; });
+                continue;
+            }
+            int32_t pair = job.item.first_pair + index;
+            int32_t existing = min(pair, job.pairs - 1);
+            char *to = a.out.row(job.row_of(existing)) + job.start_in_row(existing) * 2;
+#pragma unroll
+            for (int i = 0; i < Tiling::value_size / 32; i++) {
+                auto word = [&](int group) {
+                    const float *two = sums + (4 * i + group) * 4 + half * 2;
+                    return pack_bfloat16(two[0] * scale, two[1] * scale);
+                };
+                uint4 chunk = transpose_in_quad({word(0), word(1), word(2), word(3)});
+                int element = first_element + i * 32 + threadIdx.x % 4 * 8;
+                if (pair < job.pairs && element < a.head_size) {
+                    *reinterpret_cast<uint4 *>(to + element * 2) = chunk;
+                }
+            }
+        }
+    }
+
+    const attention_arguments &a;
+    const prefill_job &job;
+    channels<Tiling> &from;
+    int warpgroup, first_pair, first_element;
+    running_softmax softmax;
+    float scores[Tiling::tile_keys / 2];
+    uint4 weights[Tiling::tile_keys / 16];
+    float sums[Tiling::value_size / 2] = {};
+};
+
+template <typename Tiling>
+__global__ __launch_bounds__(specialised_threads, 1) void warpgroup_attention_kernel(
+    const __grid_constant__ attention_arguments a, int32_t jobs) {
+    if constexpr (compiled_for_warpgroups) {
+        extern __shared__ __align__(1024) char panels[];
+        channels<Tiling> between(shared_address(panels));
+        let_next_kernel_start();
+        if (threadIdx.x == 0) {
+            between.query_ring.initialise(warpgroup_threads, computing_threads / 32);
+            between.ring.initialise(warpgroup_threads, computing_threads / 32);
+        }
+        __syncthreads();
+        wait_for_earlier_kernels();
+        int warpgroup = warpgroup_index();
+        if (warpgroup == 2) {
+            registers::take_for_fetching();
+            for_each_job<Tiling>(a, jobs, [&](const prefill_job &job) {
+                job_fetcher<Tiling>(a, job, between).run();
+            });
+            between.ring.await_all_emptied();
+        } else {
+            registers::take_for_computing();
+            if (warpgroup == 1) {
+                pass_turn(warpgroup);
+            }
+            for_each_job<Tiling>(a, jobs, [&](const prefill_job &job) {
+                job_computer<Tiling>(a, job, between, warpgroup).run();
+            });
+            if (warpgroup == 0) {
+                await_turn(warpgroup);
+            }
+        }
+    }
+}
+
+struct variant {
+    void (*kernel)(attention_arguments, int32_t);
+    int pairs;
+    size_t shared_bytes;
+};
+
+template <typename Tiling>
+constexpr variant variant_of = {warpgroup_attention_kernel<Tiling>, Tiling::pairs,
+                                Tiling::shared_bytes};
+
+const variant variants[] = {variant_of<tiling<64, 128, 8>>, variant_of<tiling<128, 128, 6>>,
+                            variant_of<tiling<256, 64, 5>>, variant_of<tiling<512, 32, 5>>};
+
+} // namespace
+
+cudaError_t configure_warpgroup_attention() {
+    cudaError_t result = cudaSuccess;
+    for (const variant &each : variants) {
+        result = result == cudaSuccess ? allow_shared(each.kernel, each.shared_bytes) : result;
+    }
+    return result;
+}
+
+int32_t warpgroup_attention_pairs(int32_t head_size) {
+    return variants[size_class(head_size)].pairs;
+}
+
+void launch_warpgroup_attention(pass &p, const attention_arguments &a, int32_t items) {
+    const variant &chosen = variants[size_class(a.head_size)];
+    int32_t jobs = items * (a.heads / a.group_heads);
+    p.launch(chosen.kernel, std::min(jobs, p.device->properties.multiProcessorCount),
+             specialised_threads, chosen.shared_bytes, a, jobs);
+}
