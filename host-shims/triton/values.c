@@ -49,7 +49,8 @@ fr_status map_read_stream(FILE *stream, const char *origin, json_object **map, f
     char *text = NULL;
     size_t capacity = 0;
     ssize_t size = getdelim(&text, &capacity, '\0', stream);
-    fr_status status = size > 0 ? map_parse(text, (size_t)size, origin, map, error)
+    size_t mark = size > 0 && strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    fr_status status = size > 0 ? map_parse(text + mark, (size_t)size - mark, origin, map, error)
                                 : REFUSE(error, "nothing can be read from %s", origin);
     free(text);
     return status;

@@ -54,7 +54,7 @@ def test_adapters(server, serve, tiny_settings, tmp_path):
         "far": triton_models.save_lora(tmp_path / "far", 2),
     }
     (folder / "multi_lora.json").write_text(
-        json.dumps({"near": "near", "far": str(adapters["far"])})
+        json.dumps({"near": "near", "far": str(adapters["far"])}) + "\r\n", "utf-8-sig"
     )
     name = serve(settings)
     texts = set()
