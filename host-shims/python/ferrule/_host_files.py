@@ -25,7 +25,11 @@ _DESCRIBING_MODULES = (
     "sentence_*_config.json",
     "tokenizer_config.json",
 )
-_GGUF_LINK = "ferrule-model"
+
+
+def _link_to_gguf(folder: str) -> str:
+    """Beside the folder, where no model's own files can put one."""
+    return f"{os.path.abspath(folder)}.ferrule-gguf"
 
 
 def names_tagged_file(model: str) -> bool:
@@ -53,9 +57,10 @@ def folder_for(gguf_file: str, *, with_tokenizer: bool) -> str:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         contents["tokenizer_config.json"] = json.dumps(config)
         contents["tokenizer.json"] = _side_files.read_text(file, "tokenizer.json")
-    folder = tempfile.mkdtemp(prefix="ferrule-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    Path(folder, _GGUF_LINK).symlink_to(os.path.abspath(gguf_file))
+    parent = tempfile.mkdtemp(prefix="ferrule-")
+    atexit.register(shutil.rmtree, parent, ignore_errors=True)
+    os.mkdir(folder := os.path.join(parent, "model"))
+    os.symlink(os.path.abspath(gguf_file), _link_to_gguf(folder))
     for name, text in contents.items():
         Path(folder, name).write_text(text or "", encoding="utf-8")
     return folder
@@ -63,7 +68,7 @@ def folder_for(gguf_file: str, *, with_tokenizer: bool) -> str:
 
 def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
     """A folder, or a GGUF file."""
-    if os.path.islink(link := os.path.join(model, _GGUF_LINK)):
+    if os.path.islink(link := _link_to_gguf(model)):
         return os.readlink(link)
     if os.path.exists(model):
         return model
@@ -83,14 +88,14 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
             if Path(folder, name).exists():
                 break
             if index.exists():
-                shards = set(json.loads(index.read_text())["weight_map"].values())
+                shards = set(json.loads(index.read_bytes())["weight_map"].values())
                 download(*(os.path.join(within, each) for each in shards))
                 break
 
     folder = download(*_DESCRIBING, _MODULES)
     places = [""]
     if Path(folder, _MODULES).exists():
-        places = [each["path"] for each in json.loads(Path(folder, _MODULES).read_text())]
+        places = [each["path"] for each in json.loads(Path(folder, _MODULES).read_bytes())]
         names = (*_DESCRIBING, *_DESCRIBING_MODULES)
         download(*(os.path.join(within, name) for within in {"", *places} for name in names))
     for within in places if weights else ():
@@ -101,10 +106,10 @@ def fetch(model: str, *, weights: bool, **hub_options: Any) -> str:
 def _longest_context(folder: Path, default: int) -> int:
     """Some models give more than their default context to a host that asks for it."""
     offered = _side_files.read_map(bytes(folder), "config.json").get("max_position_embeddings")
-    if isinstance(offered, int) and offered > default:
-        with contextlib.suppress(Error):
-            inspect(folder, dummy_weights=True, max_context=offered)
-            return offered
+    if isinstance(offered, int | float) and offered > default:
+        with contextlib.suppress(Error, OverflowError):
+            inspect(folder, dummy_weights=True, max_context=int(offered))
+            return int(offered)
     return default
 
 

@@ -1,12 +1,15 @@
-"""Which of a repository's files a host's shim downloads."""
+"""Which files a host's shim downloads and reads."""
 
 import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import fake_hub
+import small_files as small
+import small_models
 from ferrule import _host_files
 
 FILES = {
@@ -56,6 +59,30 @@ def test_only_the_preferred_weights_are_downloaded(hub, tmp_path, first, weights
 
     assert fetched(weights=False) == set()
     assert fetched(weights=True) == {weights}
+
+
+def test_lists_of_files_may_have_a_byte_order_mark(hub, tmp_path):
+    index = "model.safetensors.index.json"
+    lists = {index: FILES[index], "modules.json": b'[{"path": ""}]'}
+    hub.files |= {name: b"\xef\xbb\xbf" + text for name, text in lists.items()}
+    options = {"cache_dir": tmp_path, "endpoint": hub.url, "token": False}
+    assert Path(_host_files.fetch(hub.name, weights=True, **options), "1.safetensors").exists()
+
+
+def test_the_longest_context_may_be_written_as_a_real(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
+    config = small.DECODERS["llama"] | {"head_dim": 8, "max_position_embeddings": 1e3}
+    config |= {"rope_scaling": rope | {"original_max_position_embeddings": 100}}
+    described = _host_files.describe(str(small.write(tmp_path, {"config.json": config})))
+    assert (described["max_context"], described["longest_context"]) == (100, 1000)
+
+
+def test_only_a_stand_in_for_a_gguf_file_leads_elsewhere(tmp_path):
+    file = str(small_models.write_gguf(tmp_path, "llama", "llama", {"*": "F32"}))
+    stand_in = Path(_host_files.folder_for(file, with_tokenizer=True))
+    assert _host_files.fetch(str(stand_in), weights=True) == file
+    copied = f"{shutil.copytree(stand_in, tmp_path / 'copy', symlinks=True)}/"
+    assert _host_files.fetch(copied, weights=True) == copied
 
 
 def test_the_side_file_of_a_quantised_model_is_downloaded(hub, tmp_path):
