@@ -217,6 +217,15 @@ def test_what_is_not_used_is_reported(twins_of, tmp_path):
     ]
 
 
+def test_yarns_ambiguous_factor_is_not_applied(twins_of, tmp_path):
+    twins = twins_of("qwen3-yarn")
+    file = changed(twins, tmp_path, {".rope.scaling.yarn_attn_factor": 0.878})
+    with pytest.warns(UserWarning, match="not applied: rope.scaling.yarn_attn_factor"):
+        model = ferrule.load(file, "cpu", **twins.options)
+    with model:
+        assert (model.logits(IDS) == logits(twins.file, "cpu", twins.options)).all()
+
+
 def test_a_plugin_may_ignore_tensors(twins_of, tmp_path):
     twins = twins_of("nemotron-h-moe")
     keys = {key: [*value, 2] for key, value in twins.parts[1].items() if key in LISTED}

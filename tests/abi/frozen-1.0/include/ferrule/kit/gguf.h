@@ -37,7 +37,6 @@
     {"rope.scaling.factor", "rope_scaling.factor"},                                                \
     {"rope.scaling.original_context_length", "rope_scaling.original_max_position_embeddings"},     \
     {"rope.scaling.attn_factor", "rope_scaling.attention_factor"},                                 \
-    {"rope.scaling.yarn_attn_factor", "rope_scaling.attention_factor"},                            \
     {"rope.scaling.yarn_beta_fast", "rope_scaling.beta_fast"},                                     \
     {"rope.scaling.yarn_beta_slow", "rope_scaling.beta_slow"},                                     \
     {"rope.scaling.yarn_truncate", "rope_scaling.truncate"},                                       \
