@@ -16,10 +16,9 @@ import statistics
 import subprocess
 from pathlib import Path
 
-import gguf
-import numpy as np
+import random_gguf
 
-SHAPE = Path(__file__).parent / "shapes" / "llama-3.2-1b" / "config.json"
+SHAPE = Path(__file__).parent / "shapes" / "llama-3.2-1b"
 BUILD = Path(os.environ.get("FERRULE_BUILD_DIR", Path(__file__).parents[2] / "build" / "dev"))
 PROMPT, REQUESTS, REQUEST_PROMPT = 512, 8, 64
 WORK = [
@@ -28,45 +27,6 @@ WORK = [
     f"{REQUESTS} requests, decode",
     f"{REQUESTS} requests, with prompts of {REQUEST_PROMPT}",
 ]
-
-
-def write_random_model(path):
-    config = json.loads(SHAPE.read_text())
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    keys = config["num_key_value_heads"] * config["head_dim"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(hidden)
-    writer.add_feed_forward_length(inner)
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-    layer = {
-        **dict.fromkeys(["attn_norm", "ffn_norm"], (hidden,)),
-        **dict.fromkeys(["attn_q", "attn_output"], (hidden, hidden)),
-        **dict.fromkeys(["attn_k", "attn_v"], (keys, hidden)),
-        **dict.fromkeys(["ffn_gate", "ffn_up"], (inner, hidden)),
-        "ffn_down": (hidden, inner),
-    }
-    shapes = {"token_embd": (config["vocab_size"], hidden), "output_norm": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
-    bfloat16 = gguf.GGMLQuantizationType.BF16
-    values = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float32)
-    halves = gguf.quantize(values, bfloat16).view(np.uint16)
-    for name, shape in shapes.items():
-        if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
-        else:
-            writer.add_tensor(f"{name}.weight", np.resize(halves, shape), raw_dtype=bfloat16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def output_of(*command):
@@ -85,7 +45,7 @@ def random_models(options):
         if path.exists():
             continue
         if name == "BF16":
-            write_random_model(unfinished)
+            random_gguf.write(SHAPE, unfinished)
         else:
             output_of(options.llama_bin / "llama-quantize", paths["BF16"], unfinished, name)
         unfinished.rename(path)
