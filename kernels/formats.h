@@ -75,9 +75,9 @@ FRK_INLINE frk_packing frk_packing_of(frk_format format) {
 }
 
 /* Where each plane starts in a row, in bytes and on a multiple of 16. The factors come first, with
- * four bytes each. A unit has two bytes of scales, and a word of each bit of its codes past the
- * fourth unless they are whole bytes. Codes of four bits pair with their neighbours, the even
- * column in the low half. The last unit's spare codes and scales are zero. */
+ * four bytes each. A unit has two bytes of scales, and a word for each bit of its codes past the
+ * fourth unless they are whole bytes. frk_nibble_of and frk_field_of give the order of both. The
+ * last unit's spare codes and scales are zero. */
 typedef struct frk_planes {
     int32_t scales;
     int32_t high_bits;
@@ -258,12 +258,22 @@ FRK_INLINE void frk_read_iq4_xs(const uint8_t *block, int j, frk_unit *unit) {
     frk_split_halves(block + (8 + 16 * j), 0, unit);
 }
 
-/* Which bit of a word of high bits belongs to a column. Four that a word of nibbles yields with one
- * mask are a byte apart. */
-FRK_INLINE int frk_high_bit_of(int column) {
-    return column % 8 / 2 * 8 + column / 8 * 2 + column % 2;
+FRK_INLINE bool frk_has_table(frk_format format) {
+    return format == FRK_IQ4_NL || format == FRK_IQ4_XS || format == FRK_NVFP4;
 }
 
+/* Where a column's field of `bits` starts among its unit's. Neighbours lie 16 bits apart, so that
+ * one mask yields both as halves of a word. */
+FRK_INLINE int frk_field_of(int column, int bits) {
+    int among_pairs = column / 2 * bits;
+    return among_pairs / 16 * 32 + among_pairs % 16 + column % 2 * 16;
+}
+
+FRK_INLINE int frk_nibble_of(frk_format format, int column) {
+    return frk_has_table(format) ? 4 * column : frk_field_of(column, 4);
+}
+
+/* Of a format that is stored in planes. */
 FRK_INLINE void frk_read_planar_unit(frk_format format, const uint8_t *row, int32_t columns,
                                      int32_t index, frk_unit *unit) {
     frk_packing packing = frk_packing_of(format);
@@ -278,12 +288,6 @@ FRK_INLINE void frk_read_planar_unit(frk_format format, const uint8_t *row, int3
     }
     for (int i = 0; i < FRK_UNIT; i++) {
         unit->codes[i] = row[at.codes + index * 16 + i / 2] >> i % 2 * 4 & 15;
-    }
-    for (int bit = 0, bits = packing.code_bits - 4; bit < bits; bit++) {
-        uint32_t word = frk_four_bytes(row + (at.high_bits + (index * bits + bit) * 4));
-        for (int i = 0; i < FRK_UNIT; i++) {
-            unit->codes[i] |= (uint8_t)((word >> frk_high_bit_of(i) & 1U) << (4 + bit));
-        }
     }
 }
 

@@ -97,7 +97,7 @@ typedef struct frk_head_steps {
 typedef struct frk_delta {
     const void *down;  /* [rank, inputs], dense */
     const void *up;    /* [outputs, rank] */
-    int32_t rank;      /* up to FRK_MAX_RANK; 0 is no delta, and changes no bit of the row */
+    int32_t rank;      /* up to FRK_MAX_RANK; 0 is no delta, as if the row had no adapter */
     int32_t up_stride; /* in elements */
     fr_dtype down_type;
     fr_dtype up_type;

@@ -88,16 +88,19 @@ FRK_INLINE void frk_write_planar_unit(frk_format format, uint8_t *row, int32_t c
         memcpy(row + (at.codes + index * FRK_UNIT), unit->codes, FRK_UNIT);
         return;
     }
-    for (int i = 0; i < FRK_UNIT; i += 2) {
-        row[at.codes + index * 16 + i / 2] =
-            (uint8_t)((unit->codes[i] & 15) | unit->codes[i + 1] << 4);
+    int high_bits = packing.code_bits - 4;
+    uint32_t nibbles[4] = {0};
+    uint32_t high[2] = {0};
+    for (int i = 0; i < FRK_UNIT; i++) {
+        int field = frk_field_of(i, high_bits);
+        nibbles[i / 8] |= (unit->codes[i] & 15U) << frk_nibble_of(format, i) % 32;
+        high[field / 32] |= (uint32_t)(unit->codes[i] >> 4) << field % 32;
     }
-    for (int bit = 0, bits = packing.code_bits - 4; bit < bits; bit++) {
-        uint32_t word = 0;
-        for (int i = 0; i < FRK_UNIT; i++) {
-            word |= (uint32_t)(unit->codes[i] >> (4 + bit) & 1) << frk_high_bit_of(i);
-        }
-        frk_put_bytes(row + (at.high_bits + (index * bits + bit) * 4), word, 4);
+    for (int i = 0; i < 4; i++) {
+        frk_put_bytes(row + (at.codes + index * 16 + 4 * i), nibbles[i], 4);
+    }
+    for (int i = 0; i < high_bits; i++) {
+        frk_put_bytes(row + (at.high_bits + (index * high_bits + i) * 4), high[i], 4);
     }
 }
 

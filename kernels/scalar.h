@@ -43,6 +43,11 @@ FRK_INLINE uint16_t frk_to_bfloat16(float value) {
 }
 
 FRK_INLINE float frk_from_float16(uint16_t bits) {
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#else
     uint32_t sign = (uint32_t)(bits & 0x8000U) << 16;
     uint32_t rest = bits & 0x7FFFU;
     if (rest < 0x400U) {
@@ -50,6 +55,7 @@ FRK_INLINE float frk_from_float16(uint16_t bits) {
     }
     uint32_t exponent_shift = rest >= 0x7C00U ? 224U : 112U;
     return frk_bits_float(sign | ((rest << 13) + (exponent_shift << 23)));
+#endif
 }
 
 /* Rounds to nearest even. */

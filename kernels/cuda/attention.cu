@@ -3,7 +3,6 @@
 
 namespace {
 
-constexpr int32_t shortest_piece = 64; // below this, merging costs more than splitting saves
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
     return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
@@ -107,8 +106,8 @@ class decode_planner {
         if (fixed) {
             return group.split_tokens;
         }
-        int64_t share = total_keys * (group.heads / group.heads_per_task) / resident_blocks;
-        share = std::max<int64_t>(share, shortest_piece);
+        int64_t share = total_keys * (group.heads / group.heads_per_task) / (resident_blocks * knob("WAVES", 100) / 100);
+        share = std::max<int64_t>(share, knob("SHORTEST", 256) * 16 * decode_warps(group.head_size) / 128);
         int32_t pieces = (int32_t)std::max<int64_t>(1, (keys + share / 3) / share);
         return (int32_t)frk_round_up(divide_up(keys + 15, pieces), 16);
     }
@@ -189,7 +188,7 @@ void enqueue_attention(pass &p, const frk_attention &op) {
                                      op.soft_cap,
                                      group_in_step(program, p.data, op.cache.group, p.set),
                                      reinterpret_cast<float *>(p.device->workspace.partials),
-                                     p.device->workspace.counters};
+                                     p.device->workspace.counters, knob("PF", 2)};
     attention_load load = p.loads[op.cache.group * FRK_ROW_SET_COUNT + p.set];
     if (load.decode_items != 0) {
         launch_decode(p, arguments, load.decode_items, runs_on_tensor_cores(p.device, group));

@@ -27,6 +27,7 @@ struct attention_arguments {
     group_data work;
     float *partials; // [partial][head][head_size + partial_extra]
     uint32_t *counters;
+    int knob;
 
     // Scores are kept as the base-2 logarithm of the weight.
     static constexpr float log2_e = 1.44269504F;
@@ -39,6 +40,22 @@ struct attention_arguments {
 
     __device__ float score(float product) const {
         return soft_cap != 0 ? capped_score(product) : plain_score(product);
+    }
+
+    // The same with one branch for all.
+    template <int count>
+    __device__ __forceinline__ void turn_into_scores(float (&products)[count]) const {
+        auto apply = [&](auto function) {
+#pragma unroll
+            for (float &each : products) {
+                each = function(each);
+            }
+        };
+        if (soft_cap != 0) {
+            apply([&](float x) { return capped_score(x); });
+        } else {
+            apply([&](float x) { return plain_score(x); });
+        }
     }
 };
 
@@ -90,6 +107,10 @@ __host__ __device__ constexpr int decode_warps(int head_size) { return head_size
 
 // Eight elements of a query as bfloat16.
 __device__ inline uint4 load_query_chunk(const view &queries, int32_t row, int32_t first) {
+    const char *start = queries.row(row) + first * frk_type_size(queries.type);
+    if (queries.type == FR_BFLOAT16 && is_aligned(start, 16)) {
+        return *reinterpret_cast<const uint4 *>(start);
+    }
     float4 low = load_four(queries.row(row), queries.type, first, 4);
     float4 high = load_four(queries.row(row), queries.type, first + 4, 4);
     return {pack_bfloat16(low.x, low.y), pack_bfloat16(low.z, low.w), pack_bfloat16(high.x, high.y),

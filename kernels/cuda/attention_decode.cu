@@ -1,5 +1,5 @@
 // Attention for one query row. A block takes one item for the heads of one task. Its warps take
-// turns at the tiles of 16 keys in a piece, reading the cache straight into registers; their
+// turns at the tiles of 16 keys in a piece, and each streams its own; their
 // results merge into the piece's, and the pieces' fold together in order.
 //
 // In a step with shadow rows, an item can have two rows, which share each read of the cache. Each
@@ -131,19 +131,99 @@ fold_pieces(first_pieces<heads> firsts, int32_t stride, int32_t count, int32_t h
     return totals;
 }
 
-__device__ inline uint4 load_if(bool exists, const char *address) {
-    uint4 words = {};
-    if (exists) {
-        words = __ldcs(reinterpret_cast<const uint4 *>(address));
-    }
-    return words;
-}
+// A warp's tiles, in chunks: a tile's keys span by span, and then its values. A lane copies just
+// what it will read, so the ring needs no barrier.
+template <int size, int warps>
+class tile_stream {
+  public:
+    static constexpr int span = size < 128 ? size : 128; // elements
+    static constexpr int spans = size / span;
+    static constexpr int loads = span / 16; // by a lane, for a chunk
+    static constexpr int depth = spans > 1 ? 4 : 2;
+    static constexpr int ring_bytes = depth * loads * 32 * 16;
 
-// Keys outside the range stand in for the nearest one inside, so nothing else is read.
-__device__ inline size_t lane_key_offset(const attention_arguments &a, const key_range &range,
-                                         int32_t tile) {
-    int32_t key = tile + threadIdx.x % tile_keys;
-    return a.keys.offset(range.table_start, min(max(key, range.begin), range.end - 1));
+    // Reads only the step's data.
+    __device__ tile_stream(const attention_arguments &a, const key_range &range, char *ring)
+        : tile(first_tile(range.begin / tile_keys)), a(a), range(range),
+          ring(reinterpret_cast<uint4 *>(ring) + threadIdx.x % 32), rows{find_row(0), find_row(1),
+                                                                       find_row(2)} {}
+
+    __device__ void start() const {
+#pragma unroll
+        for (int chunk = 0; chunk < depth; chunk++) {
+            fetch(chunk);
+        }
+    }
+
+    // For every chunk of a tile in order.
+    __device__ __forceinline__ void take(int chunk, uint4 (&words)[loads]) const {
+        await_copies<depth - 1>();
+#pragma unroll
+        for (int i = 0; i < loads; i++) {
+            words[i] = *place(chunk, i);
+        }
+        fetch(chunk + depth);
+    }
+
+    __device__ void advance() {
+        tile += warps * tile_keys;
+        rows[0] = rows[1];
+        rows[1] = rows[2];
+        rows[2] = find_row(2);
+    }
+
+    int32_t tile;
+
+  private:
+    __device__ static int32_t first_tile(int32_t earliest) {
+        return (earliest + (threadIdx.x / 32 - earliest) % warps) * tile_keys;
+    }
+
+    // Keys outside the range stand in for the nearest one inside, so nothing else is read.
+    __device__ const char *find_row(int tiles_ahead) const {
+        int32_t key = tile + tiles_ahead * warps * tile_keys + threadIdx.x % tile_keys;
+        return range.head +
+               a.keys.offset(range.table_start, min(max(key, range.begin), range.end - 1));
+    }
+
+    __device__ uint4 *place(int chunk, int i) const { return ring + (chunk % depth * loads + i) * 32; }
+
+    // Chunks past this tile's are the next one's.
+    __device__ __forceinline__ void fetch(int chunk) const {
+        int g = threadIdx.x % 32 / 4;
+        int t = threadIdx.x % 4;
+        int ahead = chunk / (2 * spans);
+        bool of_values = chunk / spans % 2;
+        if (tile + ahead * warps * tile_keys < range.end) {
+            const char *from[4];
+#pragma unroll
+            for (int i = 0; i < (of_values ? 4 : 2); i++) {
+                int key = of_values ? 2 * t + i % 2 + i / 2 * 8 : g + 8 * i;
+                from[i] = (const char *)__shfl_sync(whole_warp, (uintptr_t)rows[ahead], key) +
+                          (of_values ? a.to_values : 0);
+            }
+#pragma unroll
+            for (int i = 0; i < loads; i++) {
+                int element =
+                    chunk % spans * span + (of_values ? i / 4 * 64 + g * 8 : i / 2 * 32 + t * 8);
+                stream_async(shared_address(place(chunk, i)),
+                             from[of_values ? i % 4 : i % 2] + element * 2, element < a.head_size,
+                             streaming_policy());
+            }
+        }
+        commit_copies();
+    }
+
+    const attention_arguments &a;
+    const key_range &range;
+    uint4 *ring;
+    const char *rows[3]; // of the lane's key, in this tile and the next two
+};
+
+// A warp's part of shared memory, which holds its ring and then its results.
+__host__ __device__ inline int warp_bytes(int ring_bytes, int32_t heads, int32_t head_size) {
+    int results = (int)frk_round_up(heads * (head_size + partial_extra) * sizeof(float), 16);
+    return results > ring_bytes ? results : ring_bytes;
 }
 
 // Scores are Q K^T with the heads as rows, which leaves the weights laid out as the right operand
@@ -152,58 +232,26 @@ __device__ inline size_t lane_key_offset(const attention_arguments &a, const key
 // come in one or two octets.
 template <int size, int warps, int octets, bool twins>
 __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_range &range,
-                                       const uint4 *queries, const job_heads<twins> &heads,
-                                       float *results) {
-    constexpr int span = size < 128 ? size : 128; // elements whose loads are in flight together
+                                       tile_stream<size, warps> &stream, const uint4 *queries,
+                                       const job_heads<twins> &heads, float *results) {
+    constexpr int span = tile_stream<size, warps>::span;
     int g = threadIdx.x % 32 / 4;
     int t = threadIdx.x % 4;
     float sums[octets][size / 16][4] = {};
     float highest[2] = {no_score, no_score};
     float weight[octets] = {};
-    int32_t tile = range.begin / tile_keys;
-    tile = (tile + (threadIdx.x / 32 - tile) % warps) * tile_keys;
-    size_t next_offset = lane_key_offset(a, range, tile);
-    for (; tile < range.end; tile += warps * tile_keys) {
-        size_t offset = next_offset;
-        auto key_at = [&](int index) {
-            return range.head + __shfl_sync(whole_warp, offset, index);
-        };
-        const char *key_rows[2] = {key_at(g) + t * 16, key_at(g + 8) + t * 16};
-        const char *value_rows[4];
-        uint4 values[span / 64][4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            value_rows[i] = key_at(2 * t + i % 2 + i / 2 * 8) + a.to_values + g * 16;
-        }
-        auto load_values = [&](int first) {
-#pragma unroll
-            for (int i = 0; i < span / 16; i++) {
-                int element = first + i / 4 * 64;
-                values[i / 4][i % 4] =
-                    load_if(element + g * 8 < a.head_size, value_rows[i % 4] + element * 2);
-            }
-        };
-
+    for (; stream.tile < range.end; stream.advance()) {
         float scores[2][4] = {};
 #pragma unroll
         for (int first = 0; first < size; first += span) {
-            uint4 keys[span / 32][2];
-#pragma unroll
-            for (int i = 0; i < span / 16; i++) {
-                int element = first + i / 2 * 32;
-                keys[i / 2][i % 2] =
-                    load_if(element + t * 8 < a.head_size, key_rows[i % 2] + element * 2);
-            }
-            if (first + span == size) {
-                load_values(0);
-                next_offset = lane_key_offset(a, range, tile + warps * tile_keys);
-            }
+            uint4 keys[span / 16];
+            stream.take(first / span, keys);
 #pragma unroll
             for (int i = 0; i < span / 16; i++) {
                 uint32_t entry = (first / 32 + i / 2) * 32 + threadIdx.x % 32;
                 uint4 q = queries[entry];
                 uint4 lower = octets > 1 ? queries[size + entry] : uint4{};
-                uint4 k = keys[i / 2][i % 2];
+                uint4 k = keys[i];
                 multiply_add(scores[i % 2], {q.x, lower.x, q.y, lower.y}, k.x, k.y);
                 multiply_add(scores[i % 2], {q.z, lower.z, q.w, lower.w}, k.z, k.w);
             }
@@ -217,7 +265,7 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
             float p[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                int32_t key = tile + 2 * t + i % 2 + i / 2 * 8;
+                int32_t key = stream.tile + 2 * t + i % 2 + i / 2 * 8;
                 p[i] = key >= range.begin && key < range.end ? a.score(scores[i / 2][2 * r + i % 2])
                                                              : -INFINITY;
             }
@@ -229,13 +277,12 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
         }
 #pragma unroll
         for (int first = 0; first < size; first += span) {
-            if (first > 0) {
-                load_values(first);
-            }
+            uint4 values[span / 16];
+            stream.take((size + first) / span, values);
 #pragma unroll
             for (int i = 0; i < span / 16; i++) {
                 auto word = [&](int key) {
-                    const uint4 &v = values[i / 4][key];
+                    const uint4 &v = values[i / 4 * 4 + key];
                     return i % 4 == 0 ? v.x : i % 4 == 1 ? v.y : i % 4 == 2 ? v.z : v.w;
                 };
                 uint4 transposed = {
@@ -254,6 +301,7 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
         }
     }
 
+    __syncwarp();
     int32_t stride = a.head_size + partial_extra;
 #pragma unroll
     for (int r = 0; r < octets; r++, results += 8 * stride) {
@@ -312,6 +360,7 @@ __device__ void attend_in_float32(const attention_arguments &a, const key_range 
 template <int size, int threads, int octets, bool twins>
 __device__ void stage_queries(const attention_arguments &a, const job_heads<twins> &heads,
                               int32_t first_head, uint4 *queries) {
+#pragma unroll
     for (int i = threadIdx.x; i < octets * size; i += threads) {
         int octet = octets > 1 ? i / size : 0;
         int head = octet * 8 + i % 32 / 4;
@@ -330,8 +379,14 @@ __device__ void prefetch_first_keys(const attention_arguments &a, const key_rang
     int32_t key = range.begin + threadIdx.x;
     if (key < range.end) {
         const char *stored = range.head + a.keys.offset(range.table_start, key);
+        if (a.knob == 1) {
         prefetch_to_l2(stored, a.keys.token_bytes);
         prefetch_to_l2(stored + a.to_values, a.keys.token_bytes);
+        }
+        for (int32_t line = 0; a.knob == 2 && line < a.keys.token_bytes; line += 128) {
+            prefetch_line(stored + line);
+            prefetch_line(stored + a.to_values + line);
+        }
     }
 }
 
@@ -342,7 +397,6 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
     constexpr int heads_per_warp = octets * FRK_MAX_HEADS_PER_TASK / warps;
     extern __shared__ __align__(128) char shared[];
     __shared__ uint4 queries[octets * size];
-    float *results = reinterpret_cast<float *>(shared); // [warp][head][stride]
     let_next_kernel_start();
 
     int warp = threadIdx.x / 32;
@@ -368,29 +422,34 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
                            item.table_start, item.begin, item.end};
         if (job == blockIdx.x) {
             prefetch_first_keys<warps * 32>(a, range);
-            wait_for_earlier_kernels();
         }
-        if (on_tensor_cores) {
-            stage_queries<size, warps * 32, octets>(a, heads, first_head, queries);
-        }
+        int part = warp_bytes(on_tensor_cores ? tile_stream<size, warps>::ring_bytes : 0,
+                              heads.count(), a.head_size);
+        auto results = [&](int of_warp) { return reinterpret_cast<float *>(shared + of_warp * part); };
         state total[heads_per_warp];
         for_each_of_my_heads([&](int i, int) { total[i] = state::empty(); });
         for (; range.begin < item.end; range.begin = range.end) {
             range.end = min(item.end, (range.begin / item.split + 1) * item.split);
-            float *mine = results + warp * heads.count() * stride;
             __syncthreads();
             if constexpr (on_tensor_cores) {
-                attend_on_tensor_cores<size, warps, octets>(a, range, queries, heads, mine);
+                tile_stream<size, warps> stream(a, range, shared + warp * part);
+                wait_for_earlier_kernels();
+                stream.start();
+                if (range.begin == item.begin) {
+                    stage_queries<size, warps * 32, octets>(a, heads, first_head, queries);
+                    __syncthreads();
+                }
+                attend_on_tensor_cores<size, warps, octets>(a, range, stream, queries, heads, results(warp));
             } else {
-                attend_in_float32<size, warps>(a, range, item.row, first_head, mine);
+                wait_for_earlier_kernels();
+                attend_in_float32<size, warps>(a, range, item.row, first_head, results(warp));
             }
             __syncthreads();
             for_each_of_my_heads([&](int i, int head) {
-                state piece = state::load(results + head * stride, a.head_size);
+                state piece = state::load(results(0) + head * stride, a.head_size);
 #pragma unroll
                 for (int other = 1; other < warps; other++) {
-                    piece.fold(state::load(results + (other * heads.count() + head) * stride,
-                                           a.head_size));
+                    piece.fold(state::load(results(other) + head * stride, a.head_size));
                 }
                 total[i].fold(piece);
             });
@@ -435,9 +494,10 @@ struct variant {
     decode_function for_twins[2]; // by octets; only small heads leave the registers for two
     int size;
     int warps;
+    int ring_bytes;
 
     size_t shared_bytes(int32_t heads, int32_t head_size) const {
-        return (size_t)warps * heads * (head_size + partial_extra) * sizeof(float);
+        return warps * warp_bytes(ring_bytes, heads, head_size);
     }
 };
 
@@ -446,7 +506,7 @@ constexpr variant make_variant() {
     variant made = {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>},
                     {decode_kernel<size, warps, true, true>},
                     size,
-                    warps};
+                    warps, tile_stream<size, warps>::ring_bytes};
     if constexpr (size == 64) {
         made.for_twins[1] = decode_kernel<size, warps, true, true, 2>;
     }
@@ -474,8 +534,8 @@ cudaError_t configure_decode_kernels() {
             result = result == cudaSuccess ? allow_shared(kernel, bytes) : result;
         }
         for (int i = 0; i < 2 && each.for_twins[i]; i++) {
-            result =
-                result == cudaSuccess ? allow_shared(each.for_twins[i], (i + 1) * bytes) : result;
+            bytes = each.shared_bytes((i + 1) * FRK_MAX_HEADS_PER_TASK, each.size);
+            result = result == cudaSuccess ? allow_shared(each.for_twins[i], bytes) : result;
         }
     }
     return result;
@@ -499,7 +559,6 @@ void launch_decode(pass &p, const attention_arguments &a, int32_t items, bool on
     int32_t blocks = items == any_decode_items
                          ? std::max(wave, p.rows() / (for_twins ? 2 : 1) * tasks)
                          : items * tasks;
-    if (knob("CARVE", 0)) cudaFuncSetAttribute(chosen.kernels[1], cudaFuncAttributePreferredSharedMemoryCarveout, knob("CARVE", 0)); // KNOB
     p.launch(for_twins ? for_twins : chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
              chosen.shared_bytes((for_twins ? 2 : 1) * a.heads_per_task, a.head_size), a);
 }

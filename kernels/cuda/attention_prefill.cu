@@ -253,10 +253,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
                 float scores[8] = {};
                 score_faithfully<Tiling>(scores, shared + first_index * Tiling::key_row,
                                          shared + Tiling::keys_in(stage) + key * Tiling::key_row);
-#pragma unroll
-                for (float &score : scores) {
-                    score = a.score(score);
-                }
+                a.turn_into_scores(scores);
                 mask.apply(scores, walk.tile);
                 weigh_faithfully(scores, of_warp);
                 blend<Tiling>(of_warp.sums, rounded_weights(scores),

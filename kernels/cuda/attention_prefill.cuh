@@ -104,17 +104,8 @@ class running_softmax {
     template <int count>
     __device__ __forceinline__ void weigh(float (&scores)[count], int32_t first_key) {
         float factor = a.plain_score(1);
-        if (a.soft_cap != 0) {
-#pragma unroll
-            for (float &score : scores) {
-                score = a.capped_score(score);
-            }
-            factor = 1;
-        } else if (factor <= 0) {
-#pragma unroll
-            for (float &score : scores) {
-                score *= factor;
-            }
+        if (a.soft_cap != 0 || factor <= 0) { // otherwise the factor can wait
+            a.turn_into_scores(scores);
             factor = 1;
         }
         mask.apply(scores, first_key);

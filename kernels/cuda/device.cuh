@@ -45,6 +45,7 @@ struct workspace_parts {
     char *blas;
     uint16_t *expanded; // a part of a packed matrix, for cuBLASLt
     float *adjusted_logits;
+    unsigned long long *likeliest_tokens; // of each stretch of a row
 };
 
 // The most of each part that any operation needs.

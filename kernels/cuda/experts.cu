@@ -1,5 +1,7 @@
 // What comes before and after the experts' products, and the workspace that they share.
-#include "experts.cuh"
+#include "route.cuh"
+
+#include <type_traits>
 
 namespace {
 
@@ -7,6 +9,8 @@ constexpr int threads = 256;
 constexpr int warps = threads / 32;
 constexpr int32_t least_part_rows = 64;
 constexpr int32_t most_part_rows = 8192;
+constexpr int32_t choices_per_sorter = 1024;
+constexpr int32_t most_sorters = 32;
 constexpr size_t most_part_bytes = size_t{512} << 20;
 
 // The rows of a step that go through the experts at once.
@@ -14,6 +18,7 @@ struct expert_part {
     int32_t first_row, rows;
     int32_t experts, chosen;
     int32_t tile_count, tile_rows;
+    int32_t sorters; // blocks
     view routing;
     const int32_t *positions;
 
@@ -32,15 +37,14 @@ struct expert_part {
     __device__ bool is_padding(int32_t row) const { return positions[first_row + row] < 0; }
 };
 
-// Each warp walks its own stretch of the choices in order, and all its lanes call
+// Each warp walks its own stretch of these choices in order, and all its lanes call
 // visit(choice, expert, exists) together. The expert is -1 if there is none.
 template <typename Visit>
-__device__ void for_each_choice(const expert_part &part, Visit visit) {
-    constexpr int together = 4; // so that the loads overlap
-    int32_t choices = part.rows * part.chosen;
-    int32_t stretch = divide_up(choices, threads) * 32;
-    int32_t begin = threadIdx.x / 32 * stretch;
-    int32_t end = min(begin + stretch, choices);
+__device__ void for_each_choice(const expert_part &part, int32_t first, int32_t last, Visit visit) {
+    constexpr int together = 8; // so that the loads overlap
+    int32_t stretch = divide_up(last - first, threads) * 32;
+    int32_t begin = first + threadIdx.x / 32 * stretch;
+    int32_t end = min(begin + stretch, last);
     int lane = threadIdx.x % 32;
     for (int32_t start = begin; start < end; start += together * 32) {
         float ids[together];
@@ -83,7 +87,10 @@ __device__ int32_t sum_over_earlier_threads(int32_t value) {
     return sum - value;
 }
 
-// Turns each warp's count for each expert into its first place, and writes the tiles.
+// A count for the choices before the block's, for each of its warps, and for those after.
+constexpr int tallies = warps + 2;
+
+// Turns each count for each expert into its first place. The first block writes the tiles.
 __device__ void assign_places(const expert_part &part, int32_t (*counts)[FRK_MAX_EXPERTS]) {
     int32_t begin = threadIdx.x * divide_up(part.experts, threads);
     int32_t end = min(begin + divide_up(part.experts, threads), part.experts);
@@ -91,8 +98,8 @@ __device__ void assign_places(const expert_part &part, int32_t (*counts)[FRK_MAX
     int32_t my_tiles = 0;
     for (int32_t e = begin; e < end; e++) {
         int32_t count = 0;
-        for (int warp = 0; warp < warps; warp++) {
-            count += counts[warp][e];
+        for (int i = 0; i < tallies; i++) {
+            count += counts[i][e];
         }
         my_places += count;
         my_tiles += divide_up(count, part.tile_rows);
@@ -101,38 +108,47 @@ __device__ void assign_places(const expert_part &part, int32_t (*counts)[FRK_MAX
     int32_t tile = sum_over_earlier_threads(my_tiles);
     for (int32_t e = begin; e < end; e++) {
         int32_t first = place;
-        for (int warp = 0; warp < warps; warp++) {
-            int32_t count = counts[warp][e];
-            counts[warp][e] = place;
+        for (int i = 0; i < tallies; i++) {
+            int32_t count = counts[i][e];
+            counts[i][e] = place;
             place += count;
         }
-        for (; first < place; first += part.tile_rows) {
+        for (; blockIdx.x == 0 && first < place; first += part.tile_rows) {
             part.tiles[tile++] = {e, first, min(part.tile_rows, place - first)};
         }
     }
 }
 
-// A stable counting sort, by one block.
+// A stable counting sort. Each block counts all the choices, and places its own share of them.
 __device__ void sort_by_expert(const expert_part &part) {
-    __shared__ int32_t counts[warps][FRK_MAX_EXPERTS];
-    int32_t *mine = counts[threadIdx.x / 32];
+    __shared__ int32_t counts[tallies][FRK_MAX_EXPERTS];
+    int32_t *mine = counts[1 + threadIdx.x / 32];
     int lane = threadIdx.x % 32;
-    for (int32_t e = lane; e < part.experts; e += 32) {
-        mine[e] = 0;
+    for (int32_t i = threadIdx.x; i < tallies * part.experts; i += threads) {
+        counts[i % tallies][i / tallies] = 0;
     }
-    for (int32_t tile = threadIdx.x; tile < part.tile_count; tile += threads) {
+    for (int32_t tile = threadIdx.x; blockIdx.x == 0 && tile < part.tile_count; tile += threads) {
         part.tiles[tile] = {};
     }
     __syncthreads();
-    for_each_choice(part, [&](int32_t, int32_t expert, bool) {
-        if (expert >= 0) {
-            atomicAdd(&mine[expert], 1);
-        }
-    });
+    int32_t choices = part.rows * part.chosen;
+    int32_t share = divide_up(choices, part.sorters);
+    int32_t first = min((int32_t)blockIdx.x * share, choices);
+    int32_t end = min(first + share, choices);
+#pragma unroll 1
+    for (int side = 0; side < 3; side++) {
+        int32_t *tally = side == 0 ? counts[0] : side == 1 ? mine : counts[tallies - 1];
+        for_each_choice(part, side == 0 ? 0 : side == 1 ? first : end, side == 0 ? first : side == 1 ? end : choices,
+                        [&](int32_t, int32_t expert, bool) {
+            if (expert >= 0) {
+                atomicAdd(&tally[expert], 1);
+            }
+        });
+    }
     __syncthreads();
     assign_places(part, counts);
     __syncthreads();
-    for_each_choice(part, [&](int32_t choice, int32_t expert, bool exists) {
+    for_each_choice(part, first, end, [&](int32_t choice, int32_t expert, bool exists) {
         unsigned alike = __match_any_sync(whole_warp, expert);
         int32_t place = expert < 0 ? -1 : mine[expert] + __popc(alike & ((1U << lane) - 1));
         __syncwarp();
@@ -160,7 +176,12 @@ __device__ void stage_row(const expert_part &part, const view &in, const frk_nor
     }
 }
 
-// The first block sorts, and each of the others stages a row.
+__global__ __launch_bounds__(threads) void route_kernel(const __grid_constant__ route_arguments a) {
+    let_next_kernel_start();
+    route_row<threads>(a);
+}
+
+// The first blocks sort, and each of the others stages a row.
 __global__ __launch_bounds__(threads) void arrange_kernel(const __grid_constant__ expert_part part,
                                                           view in, frk_norm norm) {
     let_next_kernel_start();
@@ -168,37 +189,68 @@ __global__ __launch_bounds__(threads) void arrange_kernel(const __grid_constant_
         prefetch_to_l2(norm.gain, norm.size * sizeof(float));
     }
     wait_for_earlier_kernels();
-    if (blockIdx.x == 0) {
+    if (blockIdx.x < part.sorters) {
         sort_by_expert(part);
     } else {
-        stage_row(part, in, norm, blockIdx.x - 1);
+        stage_row(part, in, norm, blockIdx.x - part.sorters);
     }
 }
+
+// Both of those for a lone row, whose choices need no sorting: each is a tile.
+__global__ __launch_bounds__(threads) void route_and_arrange_kernel(
+    const __grid_constant__ route_arguments a, const __grid_constant__ expert_part part, view in,
+    frk_norm norm) {
+    let_next_kernel_start();
+    if (blockIdx.x > 0) {
+        prefetch_to_l2(threadIdx.x == 0 ? norm.gain : nullptr, norm.size * sizeof(float));
+        wait_for_earlier_kernels();
+        return stage_row(part, in, norm, 0);
+    }
+    int32_t choice = threadIdx.x;
+    if (int32_t expert = route_row<threads>(a); expert >= 0) {
+        part.tiles[choice] = {expert, choice, 1};
+        part.places[choice] = choice;
+        part.sources[choice] = 0;
+    }
+}
+
+__device__ float4 widened(uint2 quad) { return unpack_bfloat16(quad); }
+__device__ float4 widened(float4 quad) { return quad; }
 
 template <bool narrow>
 __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ expert_part part,
                                                       view residual, float scale, view out) {
+    constexpr int together = 8;
     let_next_kernel_start();
-    wait_for_earlier_kernels();
     int32_t row = blockIdx.x;
     int32_t feature = 4 * (blockIdx.y * threads + threadIdx.x);
-    if (feature >= out.width) {
-        return;
-    }
-    const float *weights = part.routing_of(row) + part.chosen;
+    bool exists = feature < out.width;
+    int lane = threadIdx.x % 32;
     int32_t terms = part.is_padding(row) ? 0 : part.chosen;
-    float4 before = residual.width ? load_four(residual.row(part.first_row + row), FR_FLOAT32,
+    int32_t my_place = lane < terms ? __ldcg(part.places + row * part.chosen + lane) : 0;
+    float my_weight = lane < terms ? __ldcg(part.routing_of(row) + part.chosen + lane) : 0;
+    wait_for_earlier_kernels();
+    float4 before = residual.width && exists ? load_four(residual.row(part.first_row + row), FR_FLOAT32,
                                                feature, out.width - feature)
                                    : float4{};
     float4 sum = {};
-#pragma unroll 8
-    for (int32_t c = 0; c < terms; c++) {
-        int32_t place = part.places[row * part.chosen + c];
-        float weight = weights[c];
-        const char *from = part.results.row(max(place, 0));
-        float4 result = narrow ? unpack_bfloat16(reinterpret_cast<const uint2 *>(from)[feature / 4])
-                               : reinterpret_cast<const float4 *>(from)[feature / 4];
-        sum = sum + result * (place < 0 ? NAN : weight);
+    for (int32_t first = 0; first < terms; first += together) {
+        std::conditional_t<narrow, uint2, float4> results[together] = {};
+#pragma unroll
+        for (int i = 0; i < together; i++) {
+            int32_t place = __shfl_sync(whole_warp, my_place, first + i);
+            if (exists && first + i < terms) {
+                results[i] = reinterpret_cast<decltype(&results[0])>(part.results.row(max(place, 0)))[feature / 4];
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < together; i++) {
+            float weight = __shfl_sync(whole_warp, my_place < 0 ? NAN : my_weight, first + i);
+            sum = sum + widened(results[i]) * weight;
+        }
+    }
+    if (!exists) {
+        return;
     }
     store_four(out.row(part.first_row + row), out.type, feature, out.width - feature,
                residual.width ? before + sum * scale : sum);
@@ -239,6 +291,7 @@ expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_
     int32_t tall_rows = is_packed ? tall_packed_tile_rows : tall_tile_rows;
     part.tile_rows = on_tensor_cores && crowded ? tall_rows : short_tile_rows;
     part.tile_count = most_tiles(choices, op.count, part.tile_rows);
+    part.sorters = std::min(divide_up(choices, choices_per_sorter), most_sorters);
     part.tiles = block.take<expert_tile>(most_tiles(choices, op.count, short_tile_rows));
     part.places = block.take<int32_t>(choices);
     part.sources = block.take<int32_t>(choices);
@@ -269,10 +322,35 @@ void launch_products(pass &p, const frk_experts &op, const expert_part &part) {
     launch_expert_product(p, {part.tiles, part.tile_count, part.tile_rows, gated ? op.gate : op.up,
                               gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden}, op.count);
     launch_expert_product(p, {part.tiles, part.tile_count, part.tile_rows, op.down, frk_stack{},
-                              FR_IDENTITY, part.hidden, part.results}, op.count);
+                              FR_IDENTITY, part.hidden, part.results, true}, op.count);
+}
+
+// Whether the operation is a route that the experts after it do for themselves.
+bool is_routed_by_experts(const pass &p, int32_t index) {
+    const frk_program &program = *p.device->program;
+    if (p.rows() != 1 || index < 0 || index + 1 >= program.op_count || !knob("LONE", 1)) {
+        return false;
+    }
+    const frk_op &route = program.ops[index];
+    const frk_op &next = program.ops[index + 1];
+    return route.kind == FRK_OP_ROUTE && next.kind == FRK_OP_EXPERTS && route.rows == next.rows &&
+           next.experts.routing.data == route.route.out.data &&
+           next.experts.routing.width == route.route.out.width &&
+           next.experts.count == route.route.scores.width && next.experts.in.data != route.route.out.data;
+}
+
+route_arguments resolve_route(const pass &p, int32_t index) {
+    const frk_route &op = p.device->program->ops[index].route;
+    return {p.resolve(op.scores), p.resolve(op.out), op};
 }
 
 } // namespace
+
+void enqueue_route(pass &p, int32_t op_index) {
+    if (!is_routed_by_experts(p, op_index)) {
+        p.launch(route_kernel, p.rows(), threads, 0, resolve_route(p, op_index));
+    }
+}
 
 void add_expert_needs(const frk_device *device, const frk_program &program,
                       workspace_needs &needs) {
@@ -285,7 +363,8 @@ void add_expert_needs(const frk_device *device, const frk_program &program,
     }
 }
 
-void enqueue_experts(pass &p, const frk_experts &op) {
+void enqueue_experts(pass &p, int32_t op_index) {
+    const frk_experts &op = p.device->program->ops[op_index].experts;
     int32_t at_once = rows_at_once(p.device, op);
     for (int32_t first_row = 0; first_row < p.rows(); first_row += at_once) {
         carver block = {p.device->workspace.partials, 0};
@@ -294,7 +373,11 @@ void enqueue_experts(pass &p, const frk_experts &op) {
         part.first_row = first_row;
         part.routing = p.resolve(op.routing);
         part.positions = p.positions();
-        p.launch(arrange_kernel, 1 + part.rows, threads, 0, part, p.resolve(op.in), op.norm);
+        if (is_routed_by_experts(p, op_index - 1)) {
+            p.launch(route_and_arrange_kernel, 2, threads, 0, resolve_route(p, op_index - 1), part, p.resolve(op.in), op.norm);
+        } else {
+            p.launch(arrange_kernel, part.sorters + part.rows, threads, 0, part, p.resolve(op.in), op.norm);
+        }
         launch_products(p, op, part);
         p.launch(part.results.type == FR_BFLOAT16 ? mix_kernel<true> : mix_kernel<false>, dim3(part.rows, divide_up(op.out.width, 4 * threads)), threads, 0,
                  part, p.resolve(op.residual), op.scale, p.resolve(op.out));

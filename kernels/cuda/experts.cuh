@@ -25,6 +25,26 @@ struct expert_product {
     frk_stack first, second;
     fr_unary_function activation;
     view in, out; // both by place
+    bool is_second;
+
+    // The first product lets the next kernel start only once the arranging has ended. So the second,
+    // and the weighted sum, may read what that wrote before they wait.
+    __device__ void start() const {
+        if (!is_second) {
+            wait_for_earlier_kernels();
+        }
+        let_next_kernel_start();
+    }
+
+    // The first tile's blocks wait even if it is empty, since some block must.
+    __device__ expert_tile start_tile(int32_t index) const {
+        start();
+        int4 words = __ldcg(reinterpret_cast<const int4 *>(tiles + index));
+        if (index == 0 && words.z == 0) {
+            wait_for_earlier_kernels();
+        }
+        return {words.x, words.y, words.z};
+    }
 
     // With two matrices, a block takes half of its rows of weights from each.
     __host__ __device__ int32_t features_per_block(int weight_rows) const {
@@ -34,8 +54,8 @@ struct expert_product {
 
 void add_expert_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
 cudaError_t configure_expert_kernels(const frk_device *device);
-void enqueue_route(pass &p, const frk_route &op);
-void enqueue_experts(pass &p, const frk_experts &op);
+void enqueue_route(pass &p, int32_t op_index);
+void enqueue_experts(pass &p, int32_t op_index);
 
 // On tensor cores if the input is bfloat16. The matrices then are both that, in aligned rows, or
 // both packed.

@@ -96,30 +96,36 @@ class step_fetcher {
         }
     }
 
+    __device__ void fetch_weights(int32_t step) const {
+#pragma unroll
+        for (int sweep = 0; step * step_columns < width && sweep < weight_sweeps; sweep++) {
+            stream_async(target(step, sweep), source(weights[sweep], step), column(step) < width, policy);
+        }
+    }
+
     // Commits a group even past the last step. Rows that the tile lacks keep what was there, which
     // reaches only their own sums.
-    __device__ void fetch(int32_t step) const {
-        if (step * step_columns < width) {
-            int32_t column = step * step_columns + threadIdx.x % chunks * 8;
-            int32_t offset = min(column, width - 8) * 2;
-            uint32_t to = first_target + step % Shape::stages * Shape::stage_bytes;
+    __device__ void fetch_inputs(int32_t step) const {
 #pragma unroll
-            for (int sweep = 0; sweep < weight_sweeps; sweep++) {
-                stream_async(to + sweep * sweep_bytes, weights[sweep] + offset, column < width,
-                             policy);
-            }
-#pragma unroll
-            for (int sweep = 0; sweep < input_sweeps; sweep++) {
-                if (inputs[sweep]) {
-                    copy_async(to + (weight_sweeps + sweep) * sweep_bytes, inputs[sweep] + offset,
-                               column < width);
-                }
+        for (int sweep = 0; step * step_columns < width && sweep < input_sweeps; sweep++) {
+            if (inputs[sweep]) {
+                copy_async(target(step, weight_sweeps + sweep), source(inputs[sweep], step), column(step) < width);
             }
         }
         commit_copies();
     }
 
   private:
+    __device__ static int32_t column(int32_t step) { return step * step_columns + threadIdx.x % chunks * 8; }
+
+    __device__ const char *source(const char *row, int32_t step) const {
+        return row + min(column(step), width - 8) * 2;
+    }
+
+    __device__ uint32_t target(int32_t step, int sweep) const {
+        return first_target + step % Shape::stages * Shape::stage_bytes + sweep * sweep_bytes;
+    }
+
     static constexpr int rows_per_sweep = Shape::threads / chunks;
     static constexpr int sweep_bytes = rows_per_sweep * row_bytes;
     static constexpr int weight_sweeps = Shape::weight_rows / rows_per_sweep;
@@ -177,23 +183,26 @@ template <typename Shape>
 __global__ __launch_bounds__(Shape::threads, Shape::resident_blocks) void tensor_experts_kernel(
     const __grid_constant__ expert_product a) {
     extern __shared__ __align__(128) char shared[];
-    let_next_kernel_start();
-    wait_for_earlier_kernels();
-    expert_tile tile = a.tiles[blockIdx.y];
+    expert_tile tile = a.start_tile(blockIdx.y);
     if (tile.places == 0) {
         return;
     }
     uint32_t ring = shared_address(shared);
     step_fetcher<Shape> fetcher(a, tile, ring);
     for (int32_t step = 0; step < Shape::stages - 1; step++) {
-        fetcher.fetch(step);
+        fetcher.fetch_weights(step);
+    }
+    wait_for_earlier_kernels();
+    for (int32_t step = 0; step < Shape::stages - 1; step++) {
+        fetcher.fetch_inputs(step);
     }
     warp_sums<Shape> products;
 #pragma unroll 1
     for (int32_t step = 0; step * step_columns < a.in.width; step++) {
         await_copies<Shape::stages - 2>();
         __syncthreads();
-        fetcher.fetch(step + Shape::stages - 1);
+        fetcher.fetch_weights(step + Shape::stages - 1);
+        fetcher.fetch_inputs(step + Shape::stages - 1);
         if (products.first_row < tile.places) {
             products.add_step(ring + step % Shape::stages * Shape::stage_bytes);
         }
@@ -228,9 +237,7 @@ template <typename Shape>
 __global__ __launch_bounds__(Shape::threads, Shape::resident_blocks) void packed_experts_kernel(
     const __grid_constant__ expert_product a) {
     extern __shared__ __align__(128) char shared[];
-    let_next_kernel_start();
-    wait_for_earlier_kernels();
-    expert_tile tile = a.tiles[blockIdx.y];
+    expert_tile tile = a.start_tile(blockIdx.y);
     if (tile.places == 0) {
         return;
     }
@@ -258,6 +265,7 @@ __global__ __launch_bounds__(Shape::threads, Shape::resident_blocks) void packed
         return shared + step % Shape::stages * Shape::stage_bytes + Shape::weight_bytes;
     };
 
+    wait_for_earlier_kernels();
     float values[Shape::tile_rows / 8][4] = {};
 #pragma unroll 1
     for (int32_t step = 1 - Shape::stages; step < steps; step++) {
@@ -304,12 +312,11 @@ __global__ __launch_bounds__(general_threads) void general_experts_kernel(
     __shared__ float4 weights[general_weight_rows][quads + 1];
     __shared__ float4 inputs[short_tile_rows][quads];
     __shared__ __align__(16) float sums[short_tile_rows * (general_weight_rows + sum_padding)];
-    let_next_kernel_start();
-    wait_for_earlier_kernels();
-    expert_tile tile = a.tiles[blockIdx.y];
+    expert_tile tile = a.start_tile(blockIdx.y);
     if (tile.places == 0) {
         return;
     }
+    wait_for_earlier_kernels();
     int loaded_row = threadIdx.x / quads;
     int loaded_quad = threadIdx.x % quads;
     const char *input_row = a.in.row(tile.first_place + min(loaded_row, tile.places - 1));
@@ -366,6 +373,9 @@ const tensor_variant tensor_variants[] = {
     variant_of<tall_shape>(tensor_experts_kernel<tall_shape>),
     variant_of<short_packed_shape>(packed_experts_kernel<short_packed_shape>),
     variant_of<tall_packed_shape>(packed_experts_kernel<tall_packed_shape>),
+    variant_of<block_shape<16, 1, 1, 11, 2>>(tensor_experts_kernel<block_shape<16, 1, 1, 11, 2>>),
+    variant_of<block_shape<16, 1, 1, 5, 4>>(tensor_experts_kernel<block_shape<16, 1, 1, 5, 4>>),
+    variant_of<block_shape<16, 1, 1, 7, 3>>(tensor_experts_kernel<block_shape<16, 1, 1, 7, 3>>),
 };
 
 } // namespace
@@ -387,7 +397,7 @@ void launch_expert_product(pass &p, const expert_product &a, int32_t experts) {
         return launch_wide_experts(p, a, experts);
     }
     const tensor_variant &chosen =
-        tensor_variants[2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows)];
+        tensor_variants[2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows) + (a.tile_rows > short_tile_rows ? 0 : knob(a.is_second ? "E2" : "E1", 0))];
     p.launch(chosen.kernel, grid_for(a, chosen.weight_rows), chosen.threads, chosen.shared_bytes,
              a);
 }

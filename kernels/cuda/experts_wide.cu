@@ -70,7 +70,7 @@ __device__ __forceinline__ void compute_job(const expert_product &a, const exper
         return ring.skip(steps, 1);
     }
     float sums[Tiling::half] = {};
-    ring.multiply<false, true>(sums, sums, warpgroup, steps, false, 1);
+    ring.multiply<false, true>(sums, sums, warpgroup, steps, 1);
     int32_t row = threadIdx.x / 32 * warp_rows;
     auto start = [&](int32_t feature) {
         feature += Tiling::quad_offset();
@@ -90,7 +90,7 @@ __global__ __launch_bounds__(specialised_threads, 1) void wide_experts_kernel(
     }
     extern __shared__ __align__(1024) char panels[];
     stage_ring<Tiling> ring(panels);
-    let_next_kernel_start();
+    a.start();
     if (threadIdx.x == 0) {
         ring.initialise(warpgroup_threads + 1, computing_threads / 32);
     }

@@ -56,8 +56,10 @@ struct head_steps {
 
     // Reads only the step's data.
     __device__ row_place place_of(int32_t row) const {
-        int32_t position = positions[row];
-        int32_t table_start = table_starts ? table_starts[row] : 0;
+        return place_at(positions[row], table_starts ? table_starts[row] : 0);
+    }
+
+    __device__ row_place place_at(int32_t position, int32_t table_start) const {
         return {position,
                 table_starts && position >= 0 ? cache.block_of(table_start, position) : 0};
     }
@@ -166,35 +168,63 @@ class head_quads {
         starts[4] = turns ? steps.rope.frequencies + 4 * index : nullptr;
     }
 
-    // By whole warps. The head is sums * scale + bias, and a null `to` drops it.
-    __device__ void finish(const float4 *vectors, const float *sums, float scale, int32_t position,
-                           char *to, fr_dtype type) const {
-        float4 a = *reinterpret_cast<const float4 *>(sums + first) * scale + vectors[0];
-        float4 b = *reinterpret_cast<const float4 *>(sums + second) * scale + vectors[1];
-        if (steps.norm.size) {
-            float squares = sum_of_squares(a) + sum_of_squares(b);
-            for (int distance = steps.head_size / 16; distance > 0; distance /= 2) {
-                squares += __shfl_xor_sync(whole_warp, squares, distance);
+    struct row {
+        const float *sums; // of the head, which is sums * scale + bias
+        float scale;
+        int32_t position;
+        char *to; // null drops it
+    };
+
+    // By whole warps. Each branch covers all the rows, so that their arithmetic overlaps.
+    template <int count>
+    __device__ __forceinline__ void finish(const float4 *vectors, const row (&rows)[count],
+                                           fr_dtype type) const {
+        float4 a[count], b[count];
+        auto for_each_row = [&](auto visit) {
+#pragma unroll
+            for (int r = 0; r < count; r++) {
+                visit(r);
             }
-            float unit = rsqrtf(squares / steps.head_size + steps.norm.epsilon);
-            a = a * unit * vectors[2];
-            b = b * unit * vectors[3];
+        };
+        for_each_row([&](int r) {
+            a[r] = *reinterpret_cast<const float4 *>(rows[r].sums + first) * rows[r].scale + vectors[0];
+            b[r] = *reinterpret_cast<const float4 *>(rows[r].sums + second) * rows[r].scale + vectors[1];
+        });
+        if (steps.norm.size) {
+            float squares[count];
+            for_each_row([&](int r) { squares[r] = sum_of_squares(a[r]) + sum_of_squares(b[r]); });
+#pragma unroll 1
+            for (int distance = steps.head_size / 16; distance > 0; distance /= 2) {
+                for_each_row([&](int r) { squares[r] += __shfl_xor_sync(whole_warp, squares[r], distance); });
+            }
+            float share = __fdividef(1, steps.head_size); // exact for a power of two
+            for_each_row([&](int r) {
+                float unit = rsqrtf(squares[r] * share + steps.norm.epsilon);
+                a[r] = a[r] * unit * vectors[2];
+                b[r] = b[r] * unit * vectors[3];
+            });
         }
-        if (!to) {
-            return;
+        if (halves) {
+            for_each_row([&](int r) {
+                steps.turn(a[r].x, b[r].x, rows[r].position, vectors[4].x);
+                steps.turn(a[r].y, b[r].y, rows[r].position, vectors[4].y);
+                steps.turn(a[r].z, b[r].z, rows[r].position, vectors[4].z);
+                steps.turn(a[r].w, b[r].w, rows[r].position, vectors[4].w);
+            });
+        } else if (turns) {
+            for_each_row([&](int r) {
+                steps.turn(a[r].x, a[r].y, rows[r].position, vectors[4].x);
+                steps.turn(a[r].z, a[r].w, rows[r].position, vectors[4].y);
+                steps.turn(b[r].x, b[r].y, rows[r].position, vectors[4].z);
+                steps.turn(b[r].z, b[r].w, rows[r].position, vectors[4].w);
+            });
         }
-        if (turns) {
-            float4 x = halves ? a : float4{a.x, a.z, b.x, b.z};
-            float4 y = halves ? b : float4{a.y, a.w, b.y, b.w};
-            steps.turn(x.x, y.x, position, vectors[4].x);
-            steps.turn(x.y, y.y, position, vectors[4].y);
-            steps.turn(x.z, y.z, position, vectors[4].z);
-            steps.turn(x.w, y.w, position, vectors[4].w);
-            a = halves ? x : float4{x.x, y.x, x.y, y.y};
-            b = halves ? y : float4{x.z, y.z, x.w, y.w};
-        }
-        store_four(to, type, first, 4, a);
-        store_four(to, type, second, 4, b);
+        for_each_row([&](int r) {
+            if (rows[r].to) {
+                store_four(rows[r].to, type, first, 4, a[r]);
+                store_four(rows[r].to, type, second, 4, b[r]);
+            }
+        });
     }
 
   private:

@@ -20,6 +20,9 @@ __global__ __launch_bounds__(staging_threads) void stage_input_kernel(view in, c
                                                                       uint16_t *staged,
                                                                       float *square_sums) {
     let_next_kernel_start();
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+        prefetch_to_l2(gain, in.width * sizeof(float));
+    }
     wait_for_earlier_kernels();
     const char *from = in.row(blockIdx.x);
     float squares = 0;

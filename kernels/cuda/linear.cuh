@@ -80,6 +80,8 @@ cudaError_t configure_linear_kernels(const frk_device *device);
 fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error);
 handover handover_from(const pass &p, int32_t op_index);
 void enqueue_add_norm(pass &p, int32_t op_index);
+// False for any other norm, or if its rows do not suit that kernel.
+bool try_whole_rms_norm(pass &p, const frk_normalise &op, uint16_t *staged);
 cudaError_t configure_cross_kernels(const frk_device *device);
 void enqueue_cross(pass &p, int32_t op_index);
 cudaError_t configure_cluster_cross_kernel(const frk_device *device);

@@ -85,26 +85,44 @@ __device__ inline void prefetch_vectors(const linear_arguments &a, bool by_this_
     }
 }
 
-// The norm's scale, from four neighbouring threads. By whole warps.
-__device__ inline float row_scale(const linear_arguments &a, int32_t row, bool wanted) {
-    wanted = wanted && a.square_sums;
-    float squares = 0;
-    if (wanted) {
-        const float *sums = a.square_sums + (size_t)row * a.sums_per_row;
-#pragma unroll 8
-        for (int32_t i = threadIdx.x % 4; i < a.sums_per_row; i += 4) {
-            squares += sums[i];
+// The norm's scale of a row, from four neighbouring threads. Making one only starts its loads.
+class row_scale {
+  public:
+    __device__ row_scale(const linear_arguments &a, int32_t row, bool wanted)
+        : sums(wanted && a.square_sums ? a.square_sums + (size_t)row * a.sums_per_row : nullptr) {
+#pragma unroll
+        for (int i = 0; i < together; i++) {
+            int32_t index = 4 * i + threadIdx.x % 4;
+            first[i] = sums && index < a.sums_per_row ? sums[index] : 0;
         }
     }
-    squares = warp_reduce<4>(squares, add());
-    return wanted ? rsqrtf(squares / a.in.width + a.epsilon) : 1;
-}
+
+    // By whole warps.
+    __device__ float value(const linear_arguments &a) const {
+        float squares = 0;
+#pragma unroll
+        for (float sum : first) {
+            squares += sum;
+        }
+#pragma unroll 4
+        for (int32_t i = 4 * together + threadIdx.x % 4; sums && i < a.sums_per_row; i += 4) {
+            squares += sums[i];
+        }
+        squares = warp_reduce<4>(squares, add());
+        return sums ? rsqrtf(squares / a.in.width + a.epsilon) : 1;
+    }
+
+  private:
+    static constexpr int together = 8;
+    const float *sums;
+    float first[together];
+};
 
 // Valid after the next barrier.
 __device__ inline void compute_row_scales(const linear_arguments &a, const work_unit &unit,
                                           row_facts *facts) {
     int32_t r = threadIdx.x / 4;
-    float scale = row_scale(a, a.first_row + unit.first_row + r, r < unit.row_count);
+    float scale = row_scale(a, a.first_row + unit.first_row + r, r < unit.row_count).value(a);
     if (threadIdx.x % 4 == 0) {
         facts[r].scale = scale;
     }
@@ -264,8 +282,8 @@ __device__ inline void finish_heads(const linear_arguments &a, const work_unit &
         char *to =
             kept ? steps.destination(segment.out, a.first_row + unit.first_row + r, place, head)
                  : nullptr;
-        quads.finish(vectors, sums + r * (a.unit_features + sum_padding) + offset, facts[r].scale,
-                     place.position, to, steps.stored_type(segment.out));
+        head_quads::row only[] = {{sums + r * (a.unit_features + sum_padding) + offset, facts[r].scale, place.position, to}};
+        quads.finish(vectors, only, steps.stored_type(segment.out));
     }
 }
 

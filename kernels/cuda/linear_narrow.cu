@@ -16,7 +16,7 @@ constexpr int warps = linear_threads / 32;
 constexpr int most_cluster_blocks = 8;
 constexpr int most_stages = 6;
 constexpr int most_input_bytes = 32 << 10;
-constexpr int most_shared_bytes = 160 << 10;
+constexpr int most_shared_bytes = 200 << 10;
 
 class plain_stream {
   public:
@@ -252,6 +252,9 @@ bool try_narrow_product(pass &p, linear_arguments a) {
     }
     int32_t blocks = packed ? knob("PACKED_BLOCKS", 396) : knob("BLOCKS", 264);
     int32_t splits = std::clamp(blocks / (a.units * unit_tiles), least_splits, most_splits);
+    char name[40]; snprintf(name, 40, "N%d_%d_%d", packed, a.in.width, a.units * unit_tiles); // KNOB
+    if (knob("LIST", 0)) { FILE *f = fopen("/tmp/shapes", "a"); fprintf(f, "%s %d %d\n", name, least_splits, most_splits); fclose(f); } // KNOB
+    int choice = knob(name, 0); if (choice < 0) return false; if (choice) splits = choice / 10; // KNOB
     a.steps_per_block = divide_up(a.steps_per_tile, splits);
     a.splits = divide_up(a.steps_per_tile, a.steps_per_block);
     a.warp_stage_bytes = packed ? largest_warp_stage(a) : 16 * row_bytes;
@@ -259,8 +262,9 @@ bool try_narrow_product(pass &p, linear_arguments a) {
     int32_t stage_bytes = warps * a.warp_stage_bytes;
     int32_t input_bytes = a.steps_per_block * step_bytes;
     int32_t sum_bytes = a.splits * a.row_count * (a.unit_features + sum_padding) * sizeof(float);
-    int32_t ring_bytes = (packed ? knob("PACKED_RING", 60) : knob("RING", 48)) << 10;
+    int32_t ring_bytes = (packed ? knob("PACKED_RING", 60) : knob("RING", 96)) << 10;
     narrow_layout layout = {std::clamp(ring_bytes / stage_bytes, 2, most_stages), knob("AHEAD", 0), knob("PAUSE", 0)};
+    if (choice) layout.stages = choice % 10; // KNOB
     layout.rings = input_bytes;
     layout.sums = layout.rings + layout.stages * stage_bytes;
     layout.end = layout.sums + sum_bytes;

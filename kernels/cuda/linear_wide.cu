@@ -231,23 +231,28 @@ class heads_epilogue {
         const float *starts[5];
         quads.find_vectors(exists ? offset_or_null(segment.bias, feature) : nullptr, starts);
         load_together(starts, 4, vectors);
-        if (int32_t r = threadIdx.x % 32; r < w.rows) {
-            row_place place = steps.place_of(w.first_row + r);
-            position = place.position;
-            first_head = steps.destination(segment.out, w.first_row + r, place, 0);
+        row = w.first_row + threadIdx.x % 32;
+        if ((int32_t)threadIdx.x % 32 < w.rows) {
+            position = steps.positions[row];
+            table_start = steps.table_starts ? steps.table_starts[row] : 0;
         }
     }
 
-    __device__ __forceinline__ void finish(int first, int32_t, const float *values) const {
-#pragma unroll 2
+    __device__ __forceinline__ void finish(int first, int32_t, const float *values) {
+        const head_steps &steps = segment.heads;
+        if (first == 0 && position >= 0) {
+            first_head = steps.destination(segment.out, row, steps.place_at(position, table_start), 0);
+        }
+        head_quads::row rows[4];
+#pragma unroll
         for (int k = 0; k < 4; k++) {
             int r = Tiling::row_in_pass(k);
             int32_t at = __shfl_sync(whole_warp, position, first + r);
             char *to = (char *)__shfl_sync(whole_warp, (uintptr_t)first_head, first + r);
-            quads.finish(vectors, values + r * Tiling::pass_stride + offset, 1, at,
-                         exists && at >= 0 ? to + to_head : nullptr,
-                         segment.heads.stored_type(segment.out));
+            rows[k] = {values + r * Tiling::pass_stride + offset, 1, at,
+                       exists && at >= 0 ? to + to_head : nullptr};
         }
+        quads.finish(vectors, rows, steps.stored_type(segment.out));
     }
 
   private:
@@ -257,28 +262,21 @@ class heads_epilogue {
     bool exists;
     size_t to_head;
     float4 vectors[5] = {{}, {}, {1, 1, 1, 1}, {1, 1, 1, 1}};
-    int32_t position = -1; // these two are of the row with the lane's number
+    int32_t row, position = -1, table_start = 0; // these four are of the row with the lane's number
     char *first_head = nullptr;
 };
-
-__device__ float2 row_scales(const warp_job &w) {
-    auto of_row = [&](int32_t r) {
-        return row_scale(w.a, w.first_row + r, r < w.rows && !w.plan.leaves_partials);
-    };
-    return {of_row(threadIdx.x % 32 / 4), of_row(threadIdx.x % 32 / 4 + 8)};
-}
 
 template <typename Tiling>
 __device__ __forceinline__ void multiply_split_by_split(const warp_job &w, stage_ring<Tiling> &ring,
                                                         int warpgroup,
                                                         float (&totals)[Tiling::half]) {
-    float early[Tiling::half];
-    float late[Tiling::half];
+    float early[Tiling::half] = {};
+    float late[Tiling::half] = {};
     int32_t step = w.job.tile * w.a.steps_per_tile;
 #pragma unroll 1
     for (int32_t end = step + w.a.steps_per_tile; step < end;) {
         int32_t steps = min(w.a.steps_per_block - step % w.a.steps_per_block, end - step);
-        ring.template multiply<true, false>(early, late, warpgroup, steps, false,
+        ring.template multiply<true, false>(early, late, warpgroup, steps,
                                             w.plan.cluster_blocks);
 #pragma unroll
         for (int i = 0; i < Tiling::half; i++) {
@@ -298,23 +296,18 @@ __device__ __forceinline__ void compute_job(const linear_arguments &a, const wid
     int32_t first = job.first_row + threadIdx.x / 32 * warp_rows;
     warp_job w = {a, plan, job, a.first_row + first, min(warp_rows, a.row_count - first)};
     float sums[Tiling::half] = {};
-    auto multiply = [&](int32_t steps, bool adds) {
-        ring.template multiply<false, false>(sums, sums, warpgroup, steps, adds,
-                                             plan.cluster_blocks);
-    };
-    // The warpgroups prepare their epilogues at different steps, each while the other multiplies.
-    int32_t later_steps = exact ? 0 : job.steps * (1 + warpgroup) / 3;
+    // The epilogue's loads travel during the product, unless that needs all the registers.
     if constexpr (exact) {
         multiply_split_by_split(w, ring, warpgroup, sums);
-    } else {
-        multiply(job.steps - later_steps, false);
     }
     Epilogue<Tiling> epilogue(w);
-    float2 scales = row_scales(w);
-    if (later_steps > 0) {
-        multiply(later_steps, true);
+    int32_t r = threadIdx.x % 32 / 4;
+    row_scale upper(a, w.first_row + r, r < w.rows && !plan.leaves_partials);
+    row_scale lower(a, w.first_row + r + 8, r + 8 < w.rows && !plan.leaves_partials);
+    if constexpr (!exact) {
+        ring.template multiply<false, false>(sums, sums, warpgroup, job.steps, plan.cluster_blocks);
     }
-    finish_in_passes<Tiling>(shared, sums, scales, w.rows, epilogue);
+    finish_in_passes<Tiling>(shared, sums, {upper.value(a), lower.value(a)}, w.rows, epilogue);
 }
 
 template <int features, template <typename> class Epilogue, bool exact>
@@ -364,12 +357,6 @@ constexpr variant variant_of = {{wide_product_kernel<features, plain_epilogue, e
 
 const variant variants[] = {variant_of<256, false>, variant_of<128, false>, variant_of<128, true>};
 
-bool has_whole_quads(const view &v) {
-    size_t quad = 4 * frk_type_size(v.type);
-    return v.width % 4 == 0 && reinterpret_cast<uintptr_t>(v.data) % quad == 0 &&
-           v.stride % quad == 0;
-}
-
 bool suits_epilogue(const linear_arguments &a, int features) {
     auto suits_heads = [&](const segment_arguments &s) {
         return head_quads::suit(s.heads) && s.heads.head_size <= features;
@@ -377,8 +364,8 @@ bool suits_epilogue(const linear_arguments &a, int features) {
     if (a.epilogue == FRK_HEADS) {
         return std::all_of(a.segments, a.segments + a.segment_count, suits_heads);
     }
-    return has_whole_quads(a.segments[0].out) &&
-           (a.epilogue != FRK_RESIDUAL || has_whole_quads(a.residual));
+    return a.segments[0].out.has_whole_quads() &&
+           (a.epilogue != FRK_RESIDUAL || a.residual.has_whole_quads());
 }
 
 // All but the maps.

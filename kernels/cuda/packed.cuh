@@ -29,7 +29,7 @@ struct packed_format {
 
     __device__ explicit packed_format(frk_format f = FRK_Q4_0) : format(f) {
         frk_packing packing = frk_packing_of(f);
-        bool has_table = f == FRK_IQ4_NL || f == FRK_IQ4_XS || f == FRK_NVFP4;
+        bool has_table = frk_has_table(f);
         kind = packing.code_bits == 8 ? (f == FRK_Q8_0 ? signed_bytes : fp8_bytes)
                : has_table            ? looked_up
                                       : code_kind(packing.code_bits - 4);
@@ -80,14 +80,31 @@ __device__ inline float4 byte_values(uint32_t bytes, float zero) {
             byte_value(bytes, 3, zero)};
 }
 
-// The table's entries for the four low nibbles, each raised by 128.
+// The table's signed bytes for the four low nibbles.
 __device__ inline uint32_t look_up(uint32_t nibbles, bool is_e2m1) {
-    constexpr uint64_t raise = 0x8080808080808080;
-    uint64_t low = is_e2m1 ? FRK_E2M1_LOW_VALUES ^ raise : FRK_IQ4_LOW_VALUES ^ raise;
-    uint64_t high = is_e2m1 ? FRK_E2M1_HIGH_VALUES ^ raise : FRK_IQ4_HIGH_VALUES ^ raise;
+    uint64_t low = is_e2m1 ? FRK_E2M1_LOW_VALUES : FRK_IQ4_LOW_VALUES;
+    uint64_t high = is_e2m1 ? FRK_E2M1_HIGH_VALUES : FRK_IQ4_HIGH_VALUES;
     return __byte_perm(__byte_perm(low, low >> 32, nibbles & 0x7777),
                        __byte_perm(high, high >> 32, nibbles & 0x7777),
                        0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+// (bits & mask) | rest, which the compiler would take two instructions for.
+__device__ inline uint32_t mask_onto(uint32_t bits, uint32_t mask, uint32_t rest) {
+    uint32_t merged;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(merged) : "r"(bits), "r"(mask), "r"(rest));
+    return merged;
+}
+
+// The codes of one of a unit's 16 pairs of columns, in the halves of `rest`. `nibbles` is the word
+// that has them.
+__device__ inline uint32_t pair_of_codes(uint32_t nibbles, uint2 high, int high_bits, int pair,
+                                         uint32_t rest) {
+    uint32_t codes = mask_onto(nibbles >> pair % 4 * 4, 0x000F000F, rest);
+    int field = frk_field_of(2 * pair, high_bits);
+    uint32_t word = field < 32 ? high.x : high.y;
+    word = field % 32 < 4 ? word << (4 - field % 32) : word >> (field % 32 - 4);
+    return high_bits ? mask_onto(word, ((1 << high_bits) - 1) * 0x00100010, codes) : codes;
 }
 
 __device__ inline float4 fp8_values(uint32_t bytes) {
@@ -107,22 +124,15 @@ __device__ __forceinline__ octet decode_octet(const packed_format &f, const frk_
         values = {byte_values(codes.x ^ 0x80808080, f.zero),
                   byte_values(codes.y ^ 0x80808080, f.zero)};
     } else if constexpr (kind == looked_up) {
-        values = {byte_values(look_up(codes.x, f.format == FRK_NVFP4), f.zero),
-                  byte_values(look_up(codes.x >> 16, f.format == FRK_NVFP4), f.zero)};
+        values = {byte_values(look_up(codes.x, f.format == FRK_NVFP4) ^ 0x80808080, f.zero),
+                  byte_values(look_up(codes.x >> 16, f.format == FRK_NVFP4) ^ 0x80808080, f.zero)};
     } else {
-        auto of_parity = [&](int odd) {
-            // Turns a byte's bit 2 * index + odd to the given place.
-            auto bit = [&](uint32_t word, int place) {
-                return __funnelshift_r(word, word, 2 * index + odd - place) & 0x01010101U << place;
-            };
-            return byte_values((codes.x >> 4 * odd & 0x0F0F0F0F) |
-                                   (kind >= five_bits ? bit(high.x, 4) : 0) |
-                                   (kind == six_bits ? bit(high.y, 5) : 0),
+        auto quad = [&](int pair) {
+            return byte_values(__byte_perm(pair_of_codes(codes.x, high, kind, pair, 0),
+                                           pair_of_codes(codes.x, high, kind, pair + 1, 0), 0x6420),
                                f.zero);
         };
-        float4 even = of_parity(0);
-        float4 odd = of_parity(1);
-        values = {{even.x, odd.x, even.y, odd.y}, {even.z, odd.z, even.w, odd.w}};
+        values = {quad(4 * index), quad(4 * index + 2)};
     }
     float scale = index < 2 ? scaling.scales[0] : scaling.scales[1];
     auto scaled = [&](float4 v) {

@@ -1,12 +1,11 @@
 // A warp's product with 16 packed rows on the tensor cores, in steps of four units.
 //
 // With g = lane / 4 and t = lane % 4, a lane decodes unit t of the rows g and g + 8. That gives the
-// instruction its columns in another order, so the lane reads the inputs in the same one. The
-// weights are rounded to bfloat16, as they would be in a plain copy of the matrix.
+// instruction its columns in another order, so the lane reads the inputs in the same one.
 #ifndef FERRULE_CUDA_PACKED_STEPS_CUH
 #define FERRULE_CUDA_PACKED_STEPS_CUH
 
-#include "packed.cuh"
+#include "packed_pairs.cuh"
 
 constexpr int packed_step_columns = 4 * FRK_UNIT;
 constexpr int packed_input_chunks = packed_step_columns / 8; // of 16 bytes, in a row of a step
@@ -114,7 +113,7 @@ class packed_fetcher {
 class packed_multiplier {
   public:
     __device__ void aim(const frk_matrix &matrix) {
-        f = packed_format(matrix.type);
+        format = matrix.type;
         units = frk_unit_count(matrix.columns);
     }
 
@@ -127,7 +126,7 @@ class packed_multiplier {
         int g = threadIdx.x % 32 / 4;
         int t = threadIdx.x % 4;
         uint4 weights[2][4];
-        decode(ring, stage, step, weights);
+        with_format(format, [&](auto constant) { decode(packed_format(decltype(constant)::value), ring, stage, step, weights); });
 #pragma unroll
         for (int group = 0; group < row_groups; group++) {
 #pragma unroll
@@ -148,8 +147,8 @@ class packed_multiplier {
         return *reinterpret_cast<const T *>(address);
     }
 
-    // What a format lacks is read all the same, and not used.
-    __device__ __forceinline__ void decode(const warp_ring<const char *> &ring, int stage,
+    // For a constant format, the reads of what it lacks compile to nothing.
+    __device__ __forceinline__ void decode(const packed_format &f, const warp_ring<const char *> &ring, int stage,
                                            int32_t step, uint4 (&weights)[2][4]) {
         int g = threadIdx.x % 32 / 4;
         int t = threadIdx.x % 4;
@@ -157,44 +156,25 @@ class packed_multiplier {
         factors.enter(step, f.factor_shift, ring.stages);
         scales.enter(step, 1, ring.stages);
         const char *factor =
-            ring[factors.stage] + factors_in_stage + (unit >> f.factor_shift) % 4 * 4;
-        const char *scale = ring[scales.stage] + scales_in_stage + unit % 8 * 2;
-        frk_scaling scalings[2];
+            ring[factors.stage] + factors_in_stage + (unit >> f.factor_shift & 3) * 4;
+        const char *scale = ring[scales.stage] + scales_in_stage + (unit & 7) * 2;
+        const char *codes = ring[stage] + codes_in_stage + threadIdx.x % 32 * 16;
+        const char *extra = ring[stage] + extra_in_stage;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             int row = (g + 8 * r) * 16;
-            scalings[r] = frk_scaling_of(f.format, unit < units ? at<uint16_t>(scale + row) : 0,
-                                         unit < units ? at<uint32_t>(factor + row) : 0);
+            frk_scaling scaling =
+                frk_scaling_of(f.format, unit < units ? at<uint16_t>(scale + row) : 0,
+                               unit < units ? at<uint32_t>(factor + row) : 0);
+            uint2 high = f.kind == five_bits
+                             ? uint2{at<uint32_t>(extra + row + t * 4)}
+                             : at<uint2>(extra + t / 2 * header_bytes + row + t % 2 * 8);
+            decode_pairs(f, scaling, at<uint4>(codes + r * 8 * 64),
+                         at<uint4>(extra + threadIdx.x % 32 * 16 + r * 8 * 64), high, weights[r]);
         }
-        const char *codes = ring[stage] + codes_in_stage + threadIdx.x % 32 * 16;
-        const char *extra = ring[stage] + extra_in_stage;
-        f.with_kind([&](auto constant) {
-            constexpr code_kind kind = decltype(constant)::value;
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                uint4 first = at<uint4>(codes + r * 8 * 64);
-                uint2 words[4] = {{first.x}, {first.y}, {first.z}, {first.w}};
-                uint2 high = {};
-                if constexpr (kind >= signed_bytes) {
-                    uint4 second = at<uint4>(extra + threadIdx.x % 32 * 16 + r * 8 * 64);
-                    words[0] = {first.x, first.y};
-                    words[1] = {first.z, first.w};
-                    words[2] = {second.x, second.y};
-                    words[3] = {second.z, second.w};
-                } else if constexpr (kind == five_bits) {
-                    high.x = at<uint32_t>(extra + (g + 8 * r) * 16 + t * 4);
-                } else if constexpr (kind == six_bits) {
-                    high = at<uint2>(extra + t / 2 * header_bytes + (g + 8 * r) * 16 + t % 2 * 8);
-                }
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    weights[r][i] = decode_octet<kind>(f, scalings[r], i, words[i], high).rounded();
-                }
-            }
-        });
     }
 
-    packed_format f;
+    frk_format format;
     int32_t units;
     header_cursor factors, scales;
 };

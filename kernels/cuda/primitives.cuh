@@ -35,6 +35,11 @@ struct view {
     __device__ char *row(int32_t index) const {
         return data + (gather ? gather[index] : index) * stride;
     }
+
+    bool has_whole_quads() const {
+        size_t quad = 4 * frk_type_size(type);
+        return width % 4 == 0 && reinterpret_cast<uintptr_t>(data) % quad == 0 && stride % quad == 0;
+    }
 };
 
 __device__ inline uint32_t pack_bfloat16(float low, float high) {
@@ -277,6 +282,10 @@ __device__ inline void prefetch_to_l2(const void *address, int32_t bytes) {
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes & ~15));
     }
 #endif
+}
+
+__device__ inline void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Four 8 by 8 matrices of bfloat16. Lanes 8i to 8i + 7 give the addresses of matrix i's rows.

@@ -1,9 +1,8 @@
-// Choosing experts: one block for each row, in which each expert counts those that beat it.
+// Choosing a row's experts, by one block, in which each expert counts those that beat it.
+#ifndef FERRULE_CUDA_ROUTE_CUH
+#define FERRULE_CUDA_ROUTE_CUH
+
 #include "experts.cuh"
-
-namespace {
-
-constexpr int threads = 128;
 
 struct route_arguments {
     view in, out;
@@ -11,6 +10,7 @@ struct route_arguments {
 };
 
 // Leaves a rank of 0, which no expert has, in the groups that are not kept. A warp takes a group.
+template <int threads>
 __device__ void drop_groups(const frk_route &rule, const float *merits, uint64_t *ranks) {
     __shared__ uint64_t of_group[FRK_MAX_EXPERT_GROUPS];
     int32_t size = rule.scores.width / rule.groups;
@@ -40,14 +40,15 @@ __device__ void drop_groups(const frk_route &rule, const float *merits, uint64_t
     __syncthreads();
 }
 
-__global__ __launch_bounds__(threads) void route_kernel(const __grid_constant__ route_arguments a) {
+// Waits for earlier kernels. Each of the first threads returns one choice, and the others -1.
+template <int threads>
+__device__ int32_t route_row(const route_arguments &a) {
     __shared__ uint64_t ranks[FRK_MAX_EXPERTS];
     __shared__ float scores[FRK_MAX_EXPERTS]; // after the sigmoid, if there is one
     __shared__ float merits[FRK_MAX_EXPERTS];
     __shared__ int32_t ids[FRK_MAX_CHOSEN_EXPERTS];
     const frk_route &rule = a.rule;
     int32_t count = a.in.width;
-    let_next_kernel_start();
     if (blockIdx.x == 0 && threadIdx.x == 0) {
         prefetch_to_l2(rule.expert_scales, count * sizeof(float));
     }
@@ -64,7 +65,7 @@ __global__ __launch_bounds__(threads) void route_kernel(const __grid_constant__ 
     }
     __syncthreads();
     if (rule.groups) {
-        drop_groups(rule, merits, ranks);
+        drop_groups<threads>(rule, merits, ranks);
     }
     // No two ranks of kept experts are equal, whatever the scores, so every id is written once.
     for (int32_t e = threadIdx.x; e < count; e += threads) {
@@ -80,7 +81,7 @@ __global__ __launch_bounds__(threads) void route_kernel(const __grid_constant__ 
     }
     __syncthreads();
     if (threadIdx.x >= 32) {
-        return;
+        return -1;
     }
     static_assert(FRK_MAX_CHOSEN_EXPERTS <= 32, "a lane takes one choice");
     int lane = threadIdx.x;
@@ -103,11 +104,7 @@ __global__ __launch_bounds__(threads) void route_kernel(const __grid_constant__ 
         to[lane] = (float)ids[lane];
         to[chosen + lane] = rule.factor != 0 ? weight * rule.factor : weight;
     }
+    return lane < chosen ? ids[lane] : -1;
 }
 
-} // namespace
-
-void enqueue_route(pass &p, const frk_route &op) {
-    p.launch(route_kernel, p.rows(), threads, 0,
-             route_arguments{p.resolve(op.scores), p.resolve(op.out), op});
-}
+#endif

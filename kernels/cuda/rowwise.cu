@@ -246,7 +246,7 @@ void enqueue_norm(pass &p, const frk_op &whole) {
         p.launch(width <= 512 ? short_norm_kernel<4> : short_norm_kernel<8>,
                  divide_up(p.rows(), warps), threads, 0, p.resolve(op.in), op.norm,
                  p.resolve(op.out), staged, p.rows());
-    } else {
+    } else if (!try_whole_rms_norm(p, op, staged)) {
         p.launch(op.norm.size > 512 ? norm_kernel<threads> : norm_kernel<32>, p.rows(), threads, 0,
                  p.resolve(op.in), op.norm, p.resolve(op.out), staged);
     }

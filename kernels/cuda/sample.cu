@@ -1,8 +1,7 @@
 // Sampling, by one block for each row. The settings are read from the host's memory and the results
 // written to it, so a step needs no copies. Nothing is sorted: the cuts are found by radix
 // selection over integer weights, whose sums do not depend on the order of the atomics.
-#include "device.cuh"
-#include "primitives.cuh"
+#include "pass.cuh"
 #include "sampling.h"
 
 namespace {
@@ -194,7 +193,24 @@ __device__ void report_logprobs(const logit_row &row, float highest, int32_t tok
     }
 }
 
+// A few rows' logits are first searched by several blocks each, in stretches of whole quads.
+__global__ __launch_bounds__(threads) void search_kernel(view logits, int32_t first_row,
+                                                         candidate *bests) {
+    let_next_kernel_start();
+    int32_t stretch = divide_up(logits.width, 4 * gridDim.x) * 4;
+    int32_t first = min((int32_t)blockIdx.x * stretch, logits.width);
+    logit_row part = {reinterpret_cast<const float *>(logits.row(first_row + blockIdx.y)) + first,
+                      min(stretch, logits.width - first)};
+    candidate best =
+        part.best([&](float x, int32_t token) { return make_candidate(x, first + token); });
+    if (threadIdx.x == 0) {
+        bests[blockIdx.y * gridDim.x + blockIdx.x] = best;
+    }
+}
+
+// `bests` has `searchers` entries for each row, perhaps none.
 __global__ __launch_bounds__(threads) void sample_kernel(frk_sampling s, view logits,
+                                                         const candidate *bests, int32_t searchers,
                                                          const float *token_offsets,
                                                          float *adjusted, int32_t *sampled) {
     __shared__ frk_sample_row settings;
@@ -206,7 +222,10 @@ __global__ __launch_bounds__(threads) void sample_kernel(frk_sampling s, view lo
                 reinterpret_cast<const uint32_t *>(s.rows + index)[threadIdx.x];
         }
         logit_row raw = {reinterpret_cast<const float *>(logits.row(index)), logits.width};
-        int32_t token = raw.likeliest();
+        wait_for_earlier_kernels();
+        candidate found = threadIdx.x < searchers ? bests[blockIdx.x * searchers + threadIdx.x] : 0;
+        int32_t token =
+            searchers ? token_of(block_reduce<threads>(found, larger())) : raw.likeliest();
         float raw_highest = raw.values[token];
         if (!isfinite(raw_highest)) {
             token = FR_NO_TOKEN;
@@ -245,9 +264,16 @@ fr_status submit_sampling(frk_device *device, const frk_sampling *sampling, fr_e
     view logits = {frk_view_data(&all, sampling->slot), all.stride, nullptr, all.width, FR_FLOAT32};
     int32_t *sampled =
         device->workspace.sampled_tokens + sampling->slot * program.max_rows[FRK_OUTPUT_ROWS];
-    sample_kernel<<<std::min(sampling->row_count, max_sampling_blocks), threads, 0,
-                    device->stream>>>(*sampling, logits, part.token_offsets,
-                                      device->workspace.adjusted_logits, sampled);
-    CUDA_TRY(cudaGetLastError());
-    return FR_OK;
+    pass p = {device};
+    candidate *bests = device->workspace.likeliest_tokens;
+    int32_t searchers = std::min(max_sampling_blocks / sampling->row_count, logits.width / (4 * threads));
+    searchers = searchers > 1 ? searchers : 0;
+    if (searchers) {
+        p.launch(search_kernel, dim3(searchers, sampling->row_count), threads, 0, logits,
+                 sampling->first_row, bests);
+    }
+    p.launch(sample_kernel, std::min(sampling->row_count, max_sampling_blocks), threads, 0,
+             *sampling, logits, bests, searchers, part.token_offsets,
+             device->workspace.adjusted_logits, sampled);
+    return check_cuda(p.failure, "the sampler's launch", error);
 }

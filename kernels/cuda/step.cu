@@ -36,6 +36,7 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
     parts.expanded = block.take<uint16_t>(needs.expanded_elements);
     size_t samplers = std::min(program.max_rows[FRK_OUTPUT_ROWS], max_sampling_blocks);
     parts.adjusted_logits = block.take<float>(samplers * program.logits.width);
+    parts.likeliest_tokens = block.take<unsigned long long>(max_sampling_blocks);
     return parts;
 }
 
@@ -170,9 +171,9 @@ fr_status enqueue_operation(pass &p, int32_t index, fr_error *error) {
     } else if (op.kind == FRK_OP_CROSS) {
         enqueue_cross(p, index);
     } else if (op.kind == FRK_OP_ROUTE) {
-        enqueue_route(p, op.route);
+        enqueue_route(p, index);
     } else if (op.kind == FRK_OP_EXPERTS) {
-        enqueue_experts(p, op.experts);
+        enqueue_experts(p, index);
     } else if (op.kind == FRK_OP_LATENT_STORE) {
         enqueue_latent_store(p, op.latent_store);
     } else if (op.kind == FRK_OP_LATENT_ATTENTION) {

@@ -59,15 +59,15 @@ struct stage_ring : slot_ring<Tiling::stages> {
         }
     }
 
-    // Adds one or more steps to `early` and `late`, which take the two halves of each step's
+    // Sums one or more steps into `early` and `late`, which take the two halves of each step's
     // columns and are usually the same array. `gathered` inputs came through copy_async.
     template <bool apart, bool gathered>
     __device__ __forceinline__ void multiply(float (&early)[Tiling::half],
                                              float (&late)[Tiling::half], int warpgroup,
-                                             int32_t steps, bool adds, int cluster_blocks) {
+                                             int32_t steps, int cluster_blocks) {
         shared_barrier previous = {};
 #pragma unroll 1
-        for (int32_t step = 0; step < steps; step++, adds = true) {
+        for (int32_t step = 0; step < steps; step++) {
             this->await_filled();
             if (gathered) {
                 publish_to_products();
@@ -75,9 +75,9 @@ struct stage_ring : slot_ring<Tiling::stages> {
             uint64_t x = describe_panel(inputs() + warpgroup * warpgroup_rows * panel_row_bytes);
             uint64_t w = describe_panel(weights(0));
             begin_products();
-            start_product(early, x, w, adds);
+            start_product(early, x, w, step > 0);
             start_product(early, x + 2, w + 2, true);
-            start_product(late, x + 4, w + 4, adds || !apart);
+            start_product(late, x + 4, w + 4, step > 0 || !apart);
             start_product(late, x + 6, w + 6, true);
             commit_products();
             await_products<1>();

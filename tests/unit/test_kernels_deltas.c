@@ -195,6 +195,10 @@ static void rows_without_deltas_keep_their_bits(void **state) {
         for (int32_t s = 0; s < 4; s++) {
             chunks[s] = (rig_chunk){s, 0, length, length};
         }
+        /* There, a step without any adapter has kernels of its own, which add in another order. */
+        if (rig_has_newest_gpu_kernels(rig) && !rig_promises_same_bits(rig)) {
+            chunks[0].deltas = empty;
+        }
         logit_record record = {0};
         run_and_record(rig, chunks, 4, &record);
         chunks[0] = (rig_chunk){4, 0, length, length, adapter};

@@ -51,7 +51,7 @@ _LIMITED = {
 }
 
 # The model options that no flag of SGLang's stands for.
-_OWN_OPTIONS = "threads quantize cpu_isa cuda_isa fuse poison_cache max_batch_tokens max_sequences"
+_OWN_OPTIONS = "threads quantize cpu_isa fuse poison_cache max_batch_tokens max_sequences"
 
 _DEFAULT_RUNNING_REQUESTS = 256  # SGLang would keep a slot table for thousands
 
