@@ -305,7 +305,7 @@ typedef struct frk_settings {
     int32_t threads;     /* 0 takes the cores that the process may use */
     const char *cpu_isa; /* "auto", or an instruction set's name */
     fr_dtype compute;    /* bfloat16 allows, but does not require, rounding a product's inputs */
-    bool exact; /* a row's bits must not depend on the rest of the step; always so on CPU */
+    bool exact;         /* a row's bits must not depend on the rest of the step; always so on CPU */
     bool portable_cuda; /* use only what sm_80 has */
 } frk_settings;
 

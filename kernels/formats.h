@@ -99,7 +99,11 @@ FRK_INLINE frk_planes frk_planes_of(frk_format format, int32_t columns) {
     at.scales = (frk_factor_count(format, columns) * 4 + 15) / 16 * 16;
     at.high_bits = at.scales + (packing.has_scales ? (units * 2 + 15) / 16 * 16 : 0);
     at.codes = at.high_bits + (units * (packing.code_bits % 4) * 4 + 15) / 16 * 16;
-    at.end = at.codes + units * (packing.code_bits / 4) * 16;
+    int32_t code_bytes = units * (packing.code_bits / 4) * 16;
+    if (code_bytes >= 1024 && code_bytes % 128 == 0) { /* a GPU fetches whole lines twice as fast */
+        at.codes = (at.codes + 127) / 128 * 128;
+    }
+    at.end = at.codes + code_bytes;
     return at;
 }
 

@@ -10,7 +10,9 @@ struct held_row {
 
     __device__ static int32_t first_of(int i) { return 4 * (i * threads + threadIdx.x); }
 
-    static bool suits(const view &v) { return v.width <= 4 * threads * count && v.has_whole_quads(); }
+    static bool suits(const view &v) {
+        return v.width <= 4 * threads * count && v.has_whole_quads();
+    }
 
     // In one trip to memory.
     __device__ held_row(const void *row, fr_dtype type, int32_t width) {
@@ -53,14 +55,15 @@ struct held_row {
 #pragma unroll
         for (int i = 0; i < count; i++) {
             if (first_of(i) < width) {
-                store_quad(static_cast<char *>(row) + first_of(i) * frk_type_size(type), type, quads[i]);
+                store_quad(static_cast<char *>(row) + first_of(i) * frk_type_size(type), type,
+                           quads[i]);
             }
         }
     }
 };
 
-// Its gains are loaded while the kernel before it ends, and all else in one trip. With fewer threads
-// than staging_threads, the bits are the same if each still has one quad at most.
+// Its gains are loaded while the kernel before it ends, and all else in one trip. With fewer
+// threads than staging_threads, the bits are the same if each still has one quad at most.
 template <int threads, int count>
 __global__ __launch_bounds__(threads) void held_norm_kernel(view in, frk_norm norm, view residual,
                                                             const float *scalar, view out,
@@ -76,7 +79,9 @@ __global__ __launch_bounds__(threads) void held_norm_kernel(view in, frk_norm no
     float scale = norm.size ? rsqrtf(x.sum_of_squares() / in.width + norm.epsilon) : 1;
 #pragma unroll
     for (int i = 0; i < count; i++) {
-        y.quads[i] = row::first_of(i) < out.width ? (y.quads[i] + x.quads[i] * scale * gain.quads[i]) * factor : float4{};
+        y.quads[i] = row::first_of(i) < out.width
+                         ? (y.quads[i] + x.quads[i] * scale * gain.quads[i]) * factor
+                         : float4{};
         staged.quads[i] = y.quads[i] * staged.quads[i];
     }
     y.store(out.row(blockIdx.x), out.type, out.width);
@@ -155,12 +160,13 @@ void enqueue_add_norm(pass &p, int32_t op_index) {
     view out = p.resolve(op.out);
     handover next = handover_from(p, op_index);
     if (!try_held_norms(p, in, op.norm, residual, op.scalar, out, next)) {
-        p.launch(add_norm_kernel<staging_threads>, p.rows(), staging_threads, 0, in, op.norm, residual, op.scalar, out, next);
+        p.launch(add_norm_kernel<staging_threads>, p.rows(), staging_threads, 0, in, op.norm,
+                 residual, op.scalar, out, next);
     }
 }
 
 bool try_whole_rms_norm(pass &p, const frk_normalise &op, uint16_t *staged) {
     return op.norm.size == op.in.width && !op.norm.centred && !op.norm.bias &&
-           try_held_norms(p, p.resolve(op.in), op.norm, view{nullptr, 0, nullptr, 0, FR_FLOAT32}, nullptr, p.resolve(op.out),
-                          handover{staged});
+           try_held_norms(p, p.resolve(op.in), op.norm, view{nullptr, 0, nullptr, 0, FR_FLOAT32},
+                          nullptr, p.resolve(op.out), handover{staged});
 }

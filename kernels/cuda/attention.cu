@@ -3,6 +3,12 @@
 
 namespace {
 
+// Below this, merging costs more than splitting saves.
+int32_t shortest_piece(int32_t head_size) { return head_size <= 128 ? 256 : 64; }
+
+int32_t decode_wave(const frk_device *device) {
+    return decode_blocks_per_processor * device->properties.multiProcessorCount;
+}
 
 bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
     return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
@@ -17,9 +23,9 @@ prefill_kernel choose_prefill(const frk_device *device, const frk_cache_group &g
     }
     if (fixed) {
         bool has_whole_rounds = group.split_tokens % (16 * decode_warps(group.head_size)) == 0;
-        return has_whole_rounds && knob("FAITHFUL", 1) ? prefill_kernel::faithful : prefill_kernel::none;
+        return has_whole_rounds ? prefill_kernel::faithful : prefill_kernel::none;
     }
-    return device->has_warpgroups && knob("WIDE_ATTENTION", 1) ? prefill_kernel::warpgroup : prefill_kernel::portable;
+    return device->has_warpgroups ? prefill_kernel::warpgroup : prefill_kernel::portable;
 }
 
 // The items with the most keys go first, so that the last to start are short.
@@ -58,7 +64,7 @@ class decode_planner {
   public:
     decode_planner(const frk_device *device, const frk_cache_group &group, const group_data &work)
         : group(group), work(work), fixed(device->settings.exact || group.split_is_fixed),
-          resident_blocks(decode_blocks_per_processor * device->properties.multiProcessorCount) {}
+          resident_blocks(decode_wave(device)) {}
 
     // Every row is counted before any is added.
     void count(int32_t position) { total_keys += position + 1 - first_key(position); }
@@ -106,8 +112,8 @@ class decode_planner {
         if (fixed) {
             return group.split_tokens;
         }
-        int64_t share = total_keys * (group.heads / group.heads_per_task) / (resident_blocks * knob("WAVES", 100) / 100);
-        share = std::max<int64_t>(share, knob("SHORTEST", 256) * 16 * decode_warps(group.head_size) / 128);
+        int64_t share = total_keys * (group.heads / group.heads_per_task) / resident_blocks;
+        share = std::max<int64_t>(share, shortest_piece(group.head_size));
         int32_t pieces = (int32_t)std::max<int64_t>(1, (keys + share / 3) / share);
         return (int32_t)frk_round_up(divide_up(keys + 15, pieces), 16);
     }
@@ -188,7 +194,8 @@ void enqueue_attention(pass &p, const frk_attention &op) {
                                      op.soft_cap,
                                      group_in_step(program, p.data, op.cache.group, p.set),
                                      reinterpret_cast<float *>(p.device->workspace.partials),
-                                     p.device->workspace.counters, knob("PF", 2)};
+                                     p.device->workspace.counters,
+                                     decode_wave(p.device)};
     attention_load load = p.loads[op.cache.group * FRK_ROW_SET_COUNT + p.set];
     if (load.decode_items != 0) {
         launch_decode(p, arguments, load.decode_items, runs_on_tensor_cores(p.device, group));

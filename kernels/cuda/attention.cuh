@@ -27,7 +27,7 @@ struct attention_arguments {
     group_data work;
     float *partials; // [partial][head][head_size + partial_extra]
     uint32_t *counters;
-    int knob;
+    int32_t wave; // of the decode kernel's blocks
 
     // Scores are kept as the base-2 logarithm of the weight.
     static constexpr float log2_e = 1.44269504F;

@@ -4,16 +4,9 @@
 //
 // In a step with shadow rows, an item can have two rows, which share each read of the cache. Each
 // gets the bits that it would get alone.
-#include "attention.cuh"
+#include "attention_stream.cuh"
 
 namespace {
-
-constexpr int tile_keys = 16;
-
-struct key_range {
-    const char *head; // in block 0
-    int32_t table_start, begin, end;
-};
 
 // The heads of one job: its row's in the task, and then its twin's.
 template <bool twins>
@@ -69,6 +62,19 @@ struct head_state {
         }
     }
 
+    __device__ void finish(char *row, fr_dtype type, int32_t first, int32_t head_size) const {
+        float scale = 1 / weight;
+        if (type == FR_FLOAT32) {
+            float *to = reinterpret_cast<float *>(row) + first;
+            for_each_value(head_size,
+                           [&](int element, float value) { to[element] = value * scale; });
+        } else {
+            auto *to = reinterpret_cast<__nv_bfloat16 *>(row) + first;
+            for_each_value(head_size,
+                           [&](int element, float value) { to[element] = value * scale; });
+        }
+    }
+
     __device__ void fold(const head_state &next) {
         fold_factors factors(highest, next.highest);
 #pragma unroll
@@ -95,7 +101,7 @@ struct first_pieces {
 template <int size, int heads>
 __device__ __noinline__ head_states<size, heads>
 fold_pieces(first_pieces<heads> firsts, int32_t stride, int32_t count, int32_t head_size) {
-    constexpr int together = size == 64 ? 16 : size == 128 ? 8 : 4;
+    constexpr int together = size <= 128 ? 16 : size == 256 ? 6 : 3;
     int lane = threadIdx.x % 32;
     head_states<size, heads> totals;
 #pragma unroll
@@ -108,8 +114,7 @@ fold_pieces(first_pieces<heads> firsts, int32_t stride, int32_t count, int32_t h
         head_state<size> pieces[heads][together];
 #pragma unroll
         for (int h = 0; h < heads; h++) {
-            const float *from =
-                firsts.of[h] + min(done + lane % together, count - 1) * stride + head_size;
+            const float *from = firsts.of[h] + min(done + lane, count - 1) * stride + head_size;
             scalars[h] = {from[0], from[1]};
 #pragma unroll
             for (int i = 0; i < together * size / 32; i++) {
@@ -130,95 +135,6 @@ fold_pieces(first_pieces<heads> firsts, int32_t stride, int32_t count, int32_t h
     }
     return totals;
 }
-
-// A warp's tiles, in chunks: a tile's keys span by span, and then its values. A lane copies just
-// what it will read, so the ring needs no barrier.
-template <int size, int warps>
-class tile_stream {
-  public:
-    static constexpr int span = size < 128 ? size : 128; // elements
-    static constexpr int spans = size / span;
-    static constexpr int loads = span / 16; // by a lane, for a chunk
-    static constexpr int depth = spans > 1 ? 4 : 2;
-    static constexpr int ring_bytes = depth * loads * 32 * 16;
-
-    // Reads only the step's data.
-    __device__ tile_stream(const attention_arguments &a, const key_range &range, char *ring)
-        : tile(first_tile(range.begin / tile_keys)), a(a), range(range),
-          ring(reinterpret_cast<uint4 *>(ring) + threadIdx.x % 32), rows{find_row(0), find_row(1),
-                                                                       find_row(2)} {}
-
-    __device__ void start() const {
-#pragma unroll
-        for (int chunk = 0; chunk < depth; chunk++) {
-            fetch(chunk);
-        }
-    }
-
-    // For every chunk of a tile in order.
-    __device__ __forceinline__ void take(int chunk, uint4 (&words)[loads]) const {
-        await_copies<depth - 1>();
-#pragma unroll
-        for (int i = 0; i < loads; i++) {
-            words[i] = *place(chunk, i);
-        }
-        fetch(chunk + depth);
-    }
-
-    __device__ void advance() {
-        tile += warps * tile_keys;
-        rows[0] = rows[1];
-        rows[1] = rows[2];
-        rows[2] = find_row(2);
-    }
-
-    int32_t tile;
-
-  private:
-    __device__ static int32_t first_tile(int32_t earliest) {
-        return (earliest + (threadIdx.x / 32 - earliest) % warps) * tile_keys;
-    }
-
-    // Keys outside the range stand in for the nearest one inside, so nothing else is read.
-    __device__ const char *find_row(int tiles_ahead) const {
-        int32_t key = tile + tiles_ahead * warps * tile_keys + threadIdx.x % tile_keys;
-        return range.head +
-               a.keys.offset(range.table_start, min(max(key, range.begin), range.end - 1));
-    }
-
-    __device__ uint4 *place(int chunk, int i) const { return ring + (chunk % depth * loads + i) * 32; }
-
-    // Chunks past this tile's are the next one's.
-    __device__ __forceinline__ void fetch(int chunk) const {
-        int g = threadIdx.x % 32 / 4;
-        int t = threadIdx.x % 4;
-        int ahead = chunk / (2 * spans);
-        bool of_values = chunk / spans % 2;
-        if (tile + ahead * warps * tile_keys < range.end) {
-            const char *from[4];
-#pragma unroll
-            for (int i = 0; i < (of_values ? 4 : 2); i++) {
-                int key = of_values ? 2 * t + i % 2 + i / 2 * 8 : g + 8 * i;
-                from[i] = (const char *)__shfl_sync(whole_warp, (uintptr_t)rows[ahead], key) +
-                          (of_values ? a.to_values : 0);
-            }
-#pragma unroll
-            for (int i = 0; i < loads; i++) {
-                int element =
-                    chunk % spans * span + (of_values ? i / 4 * 64 + g * 8 : i / 2 * 32 + t * 8);
-                stream_async(shared_address(place(chunk, i)),
-                             from[of_values ? i % 4 : i % 2] + element * 2, element < a.head_size,
-                             streaming_policy());
-            }
-        }
-        commit_copies();
-    }
-
-    const attention_arguments &a;
-    const key_range &range;
-    uint4 *ring;
-    const char *rows[3]; // of the lane's key, in this tile and the next two
-};
 
 // A warp's part of shared memory, which holds its ring and then its results.
 __host__ __device__ inline int warp_bytes(int ring_bytes, int32_t heads, int32_t head_size) {
@@ -262,12 +178,13 @@ __device__ void attend_on_tensor_cores(const attention_arguments &a, const key_r
         float decays[octets][2];
 #pragma unroll
         for (int r = 0; r < octets; r++) {
-            float p[4];
+            float p[] = {scores[0][2 * r], scores[0][2 * r + 1], scores[1][2 * r],
+                         scores[1][2 * r + 1]};
+            a.turn_into_scores(p);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int32_t key = stream.tile + 2 * t + i % 2 + i / 2 * 8;
-                p[i] = key >= range.begin && key < range.end ? a.score(scores[i / 2][2 * r + i % 2])
-                                                             : -INFINITY;
+                p[i] = key >= range.begin && key < range.end ? p[i] : -INFINITY;
             }
             float decay = weigh_four(p, highest[r], weight[r]);
             near[r] = pack_bfloat16(p[0], p[1]);
@@ -379,11 +296,7 @@ __device__ void prefetch_first_keys(const attention_arguments &a, const key_rang
     int32_t key = range.begin + threadIdx.x;
     if (key < range.end) {
         const char *stored = range.head + a.keys.offset(range.table_start, key);
-        if (a.knob == 1) {
-        prefetch_to_l2(stored, a.keys.token_bytes);
-        prefetch_to_l2(stored + a.to_values, a.keys.token_bytes);
-        }
-        for (int32_t line = 0; a.knob == 2 && line < a.keys.token_bytes; line += 128) {
+        for (int32_t line = 0; line < a.keys.token_bytes; line += 128) {
             prefetch_line(stored + line);
             prefetch_line(stored + a.to_values + line);
         }
@@ -420,12 +333,15 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
         };
         key_range range = {a.keys.first_head + first_head / a.group_heads * a.keys.head_bytes,
                            item.table_start, item.begin, item.end};
-        if (job == blockIdx.x) {
+        // A full first wave's hints would hold up the kernel before it.
+        if (2 * jobs < a.wave || job >= a.wave) {
             prefetch_first_keys<warps * 32>(a, range);
         }
         int part = warp_bytes(on_tensor_cores ? tile_stream<size, warps>::ring_bytes : 0,
                               heads.count(), a.head_size);
-        auto results = [&](int of_warp) { return reinterpret_cast<float *>(shared + of_warp * part); };
+        auto results = [&](int of_warp) {
+            return reinterpret_cast<float *>(shared + of_warp * part);
+        };
         state total[heads_per_warp];
         for_each_of_my_heads([&](int i, int) { total[i] = state::empty(); });
         for (; range.begin < item.end; range.begin = range.end) {
@@ -439,7 +355,8 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
                     stage_queries<size, warps * 32, octets>(a, heads, first_head, queries);
                     __syncthreads();
                 }
-                attend_on_tensor_cores<size, warps, octets>(a, range, stream, queries, heads, results(warp));
+                attend_on_tensor_cores<size, warps, octets>(a, range, stream, queries, heads,
+                                                            results(warp));
             } else {
                 wait_for_earlier_kernels();
                 attend_in_float32<size, warps>(a, range, item.row, first_head, results(warp));
@@ -478,11 +395,8 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
             }
         }
         for_each_of_my_heads([&](int i, int head) {
-            total[i].for_each_value(a.head_size, [&](int element, float value) {
-                frk_store(a.out.row(heads.row_of(head)), a.out.type,
-                          (first_head + heads.in_task(head)) * a.head_size + element,
-                          value / total[i].weight);
-            });
+            total[i].finish(a.out.row(heads.row_of(head)), a.out.type,
+                            (first_head + heads.in_task(head)) * a.head_size, a.head_size);
         });
     }
 }
@@ -506,14 +420,16 @@ constexpr variant make_variant() {
     variant made = {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>},
                     {decode_kernel<size, warps, true, true>},
                     size,
-                    warps, tile_stream<size, warps>::ring_bytes};
+                    warps,
+                    tile_stream<size, warps>::ring_bytes};
     if constexpr (size == 64) {
         made.for_twins[1] = decode_kernel<size, warps, true, true, 2>;
     }
     return made;
 }
 
-const variant variants[] = {make_variant<64>(), make_variant<128>(), make_variant<256>(), make_variant<512>()};
+const variant variants[] = {make_variant<64>(), make_variant<128>(), make_variant<256>(),
+                            make_variant<512>()};
 
 // Null if twins go apart. Two octets save reads but take about 4 us longer, which a few rows lose
 // by. The count may be real or padded, since padding takes none from 4 rows or fewer to more.
@@ -555,9 +471,8 @@ void launch_decode(pass &p, const attention_arguments &a, int32_t items, bool on
     // The blocks share out however many items the device finds. An idle block is not free: it
     // queues for a place behind the busy ones, and the next kernel cannot start before it has.
     int32_t tasks = a.heads / a.heads_per_task;
-    int32_t wave = decode_blocks_per_processor * p.device->properties.multiProcessorCount;
     int32_t blocks = items == any_decode_items
-                         ? std::max(wave, p.rows() / (for_twins ? 2 : 1) * tasks)
+                         ? std::max(a.wave, p.rows() / (for_twins ? 2 : 1) * tasks)
                          : items * tasks;
     p.launch(for_twins ? for_twins : chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
              chosen.shared_bytes((for_twins ? 2 : 1) * a.heads_per_task, a.head_size), a);

@@ -26,15 +26,27 @@ struct tiling {
     __device__ static int values_in(int stage) { return keys_in(stage) + tile_keys * key_row; }
 };
 
-// Eight lanes fetch a key, and a sweep 16 keys, of which first_key(sweep) names the first.
+// Eight lanes fetch a key, and a sweep 16 keys, of which first_key(sweep) names the first. Each
+// lane finds one of its warp's keys, a stage before they are fetched.
 template <typename Tiling, typename FirstKey>
-__device__ void fetch_keys(const prefill_job &job, uint32_t base, int stage, FirstKey first_key) {
+__device__ const char *find_key(const prefill_job &job, FirstKey first_key) {
+    int32_t mine = 0;
+#pragma unroll
+    for (int sweep = 0; sweep < Tiling::tile_keys / 16; sweep++) {
+        int32_t first = first_key(sweep);
+        mine = threadIdx.x % 8 == sweep ? first : mine;
+    }
+    return job.key_at(mine + threadIdx.x / 8);
+}
+
+template <typename Tiling>
+__device__ void fetch_keys(const prefill_job &job, uint32_t base, int stage, const char *found) {
     int32_t first_element = blockIdx.y * Tiling::value_size;
     int last = job.a.head_size - 8;
 #pragma unroll
     for (int sweep = 0; sweep < Tiling::tile_keys / 16; sweep++) {
         int row = sweep * 16 + threadIdx.x / 8;
-        const char *stored = job.key_at(first_key(sweep) + threadIdx.x / 8);
+        auto stored = (const char *)__shfl_sync(whole_warp, (uintptr_t)found, sweep, 8);
 #pragma unroll
         for (int first = 0; first < Tiling::size; first += 64) {
             int element = first + threadIdx.x % 8 * 8;
@@ -87,8 +99,13 @@ __launch_bounds__(threads) void prefill_kernel(const __grid_constant__ attention
     wait_for_earlier_kernels();
     prefill_job job(a, blockIdx.x, prefill_tile_pairs);
     uint32_t base = shared_address(shared);
+    auto find = [&](int32_t tile) {
+        return find_key<Tiling>(job, [&](int sweep) { return tile + 16 * sweep; });
+    };
+    const char *found = find(job.begin);
     auto fetch = [&](int32_t tile, int stage) {
-        fetch_keys<Tiling>(job, base, stage, [&](int sweep) { return tile + 16 * sweep; });
+        fetch_keys<Tiling>(job, base, stage, found);
+        found = find(tile + tile_keys);
     };
     fetch(job.begin, 0);
     stage_queries<Tiling>(job, shared);
@@ -127,9 +144,8 @@ __launch_bounds__(threads) void prefill_kernel(const __grid_constant__ attention
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        float scale = softmax.final_scale(half);
         job.store(sums, softmax.mask.index_of(half), half, blockIdx.y * Tiling::value_size,
-                  [&](float sum) { return sum * scale; });
+                  softmax.final_scale(half));
     }
 }
 
@@ -180,7 +196,8 @@ __device__ __forceinline__ void score_faithfully(float (&scores)[8], const char 
 }
 
 template <int count>
-__device__ __forceinline__ void weigh_faithfully(float (&scores)[8], pair_states<count> &state) {
+__device__ __forceinline__ void weigh_faithfully(float (&scores)[8], pair_states<count> &state,
+                                                 bool has_sums) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float p[] = {scores[2 * half], scores[2 * half + 1], scores[2 * half + 4],
@@ -191,7 +208,7 @@ __device__ __forceinline__ void weigh_faithfully(float (&scores)[8], pair_states
             scores[2 * half + i / 2 * 4 + i % 2] = p[i];
         }
 #pragma unroll
-        for (int i = 0; i < count / 2; i++) {
+        for (int i = 0; has_sums && i < count / 2; i++) {
             state.sums[i / 2 * 4 + half * 2 + i % 2] *= decay;
         }
     }
@@ -206,6 +223,7 @@ struct tile_walk {
     __device__ tile_walk(int32_t begin, int32_t split)
         : piece(begin / split * split), split(split), warp(0), tile(piece) {}
 
+    __device__ bool starts_warp() const { return tile < piece + 16 * warps; }
     __device__ bool ends_warp() const { return tile + 16 * warps >= piece + split; }
     __device__ bool ends_piece() const { return ends_warp() && warp == warps - 1; }
 
@@ -232,8 +250,13 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
     prefill_job job(a, blockIdx.x, prefill_tile_pairs);
     uint32_t base = shared_address(shared);
     tile_walk<decode_warps(Tiling::size)> walk(job.begin, a.split_tokens), ahead = walk;
+    auto find = [&] { return find_key<Tiling>(job, [&](int) { return ahead.advance(); }); };
+    const char *found = find();
+    bool has_more = true;
     auto fetch = [&](int stage) {
-        fetch_keys<Tiling>(job, base, stage, [&](int) { return ahead.advance(); });
+        fetch_keys<Tiling>(job, base, stage, found);
+        has_more = ahead.piece < job.end;
+        found = find();
     };
     fetch(0);
     stage_queries<Tiling>(job, shared);
@@ -244,7 +267,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
     for (int stage = 0; walk.piece < job.end; stage ^= 1) {
         await_copies<0>();
         __syncthreads();
-        if (ahead.piece < job.end) {
+        if (has_more) {
             fetch(stage ^ 1);
         }
 #pragma unroll 1
@@ -255,7 +278,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
                                          shared + Tiling::keys_in(stage) + key * Tiling::key_row);
                 a.turn_into_scores(scores);
                 mask.apply(scores, walk.tile);
-                weigh_faithfully(scores, of_warp);
+                weigh_faithfully(scores, of_warp, !walk.starts_warp());
                 blend<Tiling>(of_warp.sums, rounded_weights(scores),
                               base + Tiling::values_in(stage) + key * Tiling::value_row);
             }
@@ -274,7 +297,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         job.store(total.sums, mask.index_of(half), half, blockIdx.y * Tiling::value_size,
-                  [&](float sum) { return sum / total.weights[half]; });
+                  1 / total.weights[half]);
     }
 }
 
@@ -284,7 +307,8 @@ struct variant {
     size_t shared_bytes;
 };
 
-template <int size, int tile_keys, bool faithful, typename Tiling = tiling<size, tile_keys, faithful>>
+template <int size, int tile_keys, bool faithful,
+          typename Tiling = tiling<size, tile_keys, faithful>>
 constexpr variant make_variant() {
     if constexpr (faithful) {
         return {faithful_prefill_kernel<Tiling>, Tiling::value_size, Tiling::shared_bytes};

@@ -15,8 +15,8 @@ struct prefill_job {
     __device__ prefill_job(const attention_arguments &a, int32_t index, int tile_pairs)
         : a(a), kv_head(index % (a.heads / a.group_heads)),
           item(a.work.prefill_items[index / (a.heads / a.group_heads)]),
-          pairs(item.row_count * a.group_heads),
-          begin(frk_first_visible(a.window, position_of(0))), end(position_of(tile_pairs - 1) + 1) {
+          pairs(item.row_count * a.group_heads), begin(frk_first_visible(a.window, position_of(0))),
+          end(position_of(tile_pairs - 1) + 1) {
         // So that the compiler knows loops over the keys to be the same in every lane.
         begin = __shfl_sync(whole_warp, begin, 0);
         end = __shfl_sync(whole_warp, end, 0);
@@ -45,20 +45,27 @@ struct prefill_job {
     }
 
     // Stores a lane's sums of the pair at `index`, which is its first or its second `half`.
-    template <int count, typename Finish>
+    template <int count>
     __device__ __forceinline__ void store(const float (&sums)[count], int index, int half,
-                                          int32_t first_element, Finish finish) const {
+                                          int32_t first_element, float scale) const {
         int32_t pair = item.first_pair + index;
         if (pair >= pairs) {
             return;
         }
         char *to = a.out.row(row_of(pair)) + start_in_row(pair) * frk_type_size(a.out.type);
+        auto store_as = [&](auto *elements) {
 #pragma unroll
-        for (int i = 0; i < count / 2; i++) {
-            int element = first_element + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-            if (element < a.head_size) {
-                frk_store(to, a.out.type, element, finish(sums[i / 2 * 4 + half * 2 + i % 2]));
+            for (int i = 0; i < count / 2; i++) {
+                int element = first_element + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+                if (element < a.head_size) {
+                    elements[element] = sums[i / 2 * 4 + half * 2 + i % 2] * scale;
+                }
             }
+        };
+        if (a.out.type == FR_FLOAT32) {
+            store_as(reinterpret_cast<float *>(to));
+        } else {
+            store_as(reinterpret_cast<__nv_bfloat16 *>(to));
         }
     }
 };
@@ -68,12 +75,14 @@ struct prefill_job {
 class causal_mask {
   public:
     __device__ causal_mask(const prefill_job &job, int first_index)
-        : window(job.a.window), first_index(first_index),
-          positions{job.position_of(index_of(0)), job.position_of(index_of(1))},
+        : window(job.a.window), first_index(first_index), positions{job.position_of(index_of(0)),
+                                                                    job.position_of(index_of(1))},
           seen_from(frk_first_visible(window, job.position_of(first_index + 15))),
           seen_to(job.position_of(first_index) + 1) {}
 
-    __device__ int index_of(int half) const { return first_index + threadIdx.x % 32 / 4 + 8 * half; }
+    __device__ int index_of(int half) const {
+        return first_index + threadIdx.x % 32 / 4 + 8 * half;
+    }
 
     template <int count>
     __device__ __forceinline__ void apply(float (&scores)[count], int32_t first_key) const {

@@ -274,7 +274,7 @@ class job_computer {
             float scale = softmax.final_scale(half);
             int index = softmax.mask.index_of(half);
             if (!has_bfloat16_chunks(a.out)) {
-                job.store(sums, index, half, first_element, [&](float sum) { return sum * scale; });
+                job.store(sums, index, half, first_element, scale);
                 continue;
             }
             int32_t pair = job.item.first_pair + index;

@@ -40,7 +40,7 @@ static bool open_blas(blas_library &b) {
 }
 
 bool find_blas(frk_device *device) {
-    if (!device->blas_tried && may_use_blas(device)) {
+    if (!device->blas_tried && device->workspace.blas) {
         device->blas_tried = true;
         device->blas = static_cast<blas_library *>(malloc(sizeof(blas_library)));
         if (device->blas && !open_blas(*device->blas)) {
@@ -48,7 +48,7 @@ bool find_blas(frk_device *device) {
             device->blas = nullptr;
         }
     }
-    return device->blas != nullptr;
+    return device->blas && device->workspace.blas;
 }
 
 void close_blas(blas_library *library) {

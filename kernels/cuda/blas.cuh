@@ -23,7 +23,7 @@ inline bool may_use_blas(const frk_device *device) {
     return device->settings.compute == FR_BFLOAT16 && !device->settings.exact;
 }
 
-// Whether the device may use the library and has it.
+// Whether the program has a use for the library, and it is installed.
 bool find_blas(frk_device *device);
 
 // FR_UNSUPPORTED if the library has no kernel for the shape.

@@ -42,8 +42,8 @@ struct workspace_parts {
     uint16_t *staged_inputs[2]; // a product's input, times its gain; they take turns
     float *square_sums[2];      // likewise
     char *lowered;              // the first halves of one operation's deltas
-    char *blas;
-    uint16_t *expanded; // a part of a packed matrix, for cuBLASLt
+    char *blas;                 // null if no product would use cuBLASLt
+    uint16_t *expanded;         // a part of a packed matrix, for cuBLASLt
     float *adjusted_logits;
     unsigned long long *likeliest_tokens; // of each stretch of a row
 };
@@ -51,6 +51,7 @@ struct workspace_parts {
 // The most of each part that any operation needs.
 struct workspace_needs {
     size_t counters, partial_bytes, staged_elements, square_sums, lowered_bytes, expanded_elements;
+    bool blas;
 };
 
 inline void raise_to(size_t &need, size_t amount) { need = std::max(need, amount); }

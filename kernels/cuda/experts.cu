@@ -138,12 +138,18 @@ __device__ void sort_by_expert(const expert_part &part) {
 #pragma unroll 1
     for (int side = 0; side < 3; side++) {
         int32_t *tally = side == 0 ? counts[0] : side == 1 ? mine : counts[tallies - 1];
-        for_each_choice(part, side == 0 ? 0 : side == 1 ? first : end, side == 0 ? first : side == 1 ? end : choices,
+        for_each_choice(part,
+                        side == 0   ? 0
+                        : side == 1 ? first
+                                    : end,
+                        side == 0   ? first
+                        : side == 1 ? end
+                                    : choices,
                         [&](int32_t, int32_t expert, bool) {
-            if (expert >= 0) {
-                atomicAdd(&tally[expert], 1);
-            }
-        });
+                            if (expert >= 0) {
+                                atomicAdd(&tally[expert], 1);
+                            }
+                        });
     }
     __syncthreads();
     assign_places(part, counts);
@@ -197,9 +203,10 @@ __global__ __launch_bounds__(threads) void arrange_kernel(const __grid_constant_
 }
 
 // Both of those for a lone row, whose choices need no sorting: each is a tile.
-__global__ __launch_bounds__(threads) void route_and_arrange_kernel(
-    const __grid_constant__ route_arguments a, const __grid_constant__ expert_part part, view in,
-    frk_norm norm) {
+__global__
+__launch_bounds__(threads) void route_and_arrange_kernel(const __grid_constant__ route_arguments a,
+                                                         const __grid_constant__ expert_part part,
+                                                         view in, frk_norm norm) {
     let_next_kernel_start();
     if (blockIdx.x > 0) {
         prefetch_to_l2(threadIdx.x == 0 ? norm.gain : nullptr, norm.size * sizeof(float));
@@ -218,8 +225,9 @@ __device__ float4 widened(uint2 quad) { return unpack_bfloat16(quad); }
 __device__ float4 widened(float4 quad) { return quad; }
 
 template <bool narrow>
-__global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ expert_part part,
-                                                      view residual, float scale, view out) {
+__global__
+__launch_bounds__(threads, narrow ? 6 : 4) void mix_kernel(const __grid_constant__ expert_part part,
+                                                           view residual, float scale, view out) {
     constexpr int together = 8;
     let_next_kernel_start();
     int32_t row = blockIdx.x;
@@ -227,12 +235,12 @@ __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ ex
     bool exists = feature < out.width;
     int lane = threadIdx.x % 32;
     int32_t terms = part.is_padding(row) ? 0 : part.chosen;
-    int32_t my_place = lane < terms ? __ldcg(part.places + row * part.chosen + lane) : 0;
-    float my_weight = lane < terms ? __ldcg(part.routing_of(row) + part.chosen + lane) : 0;
+    int32_t my_place = lane < part.chosen ? __ldcg(part.places + row * part.chosen + lane) : 0;
+    float my_weight = lane < part.chosen ? __ldcg(part.routing_of(row) + part.chosen + lane) : 0;
     wait_for_earlier_kernels();
-    float4 before = residual.width && exists ? load_four(residual.row(part.first_row + row), FR_FLOAT32,
-                                               feature, out.width - feature)
-                                   : float4{};
+    float4 before = residual.width && exists ? load_four(residual.row(part.first_row + row),
+                                                         FR_FLOAT32, feature, out.width - feature)
+                                             : float4{};
     float4 sum = {};
     for (int32_t first = 0; first < terms; first += together) {
         std::conditional_t<narrow, uint2, float4> results[together] = {};
@@ -240,7 +248,8 @@ __global__ __launch_bounds__(threads) void mix_kernel(const __grid_constant__ ex
         for (int i = 0; i < together; i++) {
             int32_t place = __shfl_sync(whole_warp, my_place, first + i);
             if (exists && first + i < terms) {
-                results[i] = reinterpret_cast<decltype(&results[0])>(part.results.row(max(place, 0)))[feature / 4];
+                results[i] = reinterpret_cast<decltype(&results[0])>(
+                    part.results.row(max(place, 0)))[feature / 4];
             }
         }
 #pragma unroll
@@ -297,7 +306,8 @@ expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_
     part.sources = block.take<int32_t>(choices);
     part.staged = take_rows(block, rows, op.in.width, input_type);
     part.hidden = take_rows(block, choices, op.up.first.rows, input_type);
-    part.results = take_rows(block, choices, op.out.width, device->settings.exact ? FR_FLOAT32 : input_type);
+    part.results =
+        take_rows(block, choices, op.out.width, device->settings.exact ? FR_FLOAT32 : input_type);
     return part;
 }
 
@@ -319,16 +329,20 @@ void launch_products(pass &p, const frk_experts &op, const expert_part &part) {
     bool gated = op.gate.first.data != nullptr;
     view inputs = part.staged;
     inputs.gather = part.sources;
-    launch_expert_product(p, {part.tiles, part.tile_count, part.tile_rows, gated ? op.gate : op.up,
-                              gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden}, op.count);
-    launch_expert_product(p, {part.tiles, part.tile_count, part.tile_rows, op.down, frk_stack{},
-                              FR_IDENTITY, part.hidden, part.results, true}, op.count);
+    launch_expert_product(p,
+                          {part.tiles, part.tile_count, part.tile_rows, gated ? op.gate : op.up,
+                           gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden},
+                          op.count);
+    launch_expert_product(p,
+                          {part.tiles, part.tile_count, part.tile_rows, op.down, frk_stack{},
+                           FR_IDENTITY, part.hidden, part.results, true},
+                          op.count);
 }
 
 // Whether the operation is a route that the experts after it do for themselves.
 bool is_routed_by_experts(const pass &p, int32_t index) {
     const frk_program &program = *p.device->program;
-    if (p.rows() != 1 || index < 0 || index + 1 >= program.op_count || !knob("LONE", 1)) {
+    if (p.rows() != 1 || index < 0 || index + 1 >= program.op_count) {
         return false;
     }
     const frk_op &route = program.ops[index];
@@ -336,7 +350,8 @@ bool is_routed_by_experts(const pass &p, int32_t index) {
     return route.kind == FRK_OP_ROUTE && next.kind == FRK_OP_EXPERTS && route.rows == next.rows &&
            next.experts.routing.data == route.route.out.data &&
            next.experts.routing.width == route.route.out.width &&
-           next.experts.count == route.route.scores.width && next.experts.in.data != route.route.out.data;
+           next.experts.count == route.route.scores.width &&
+           next.experts.in.data != route.route.out.data;
 }
 
 route_arguments resolve_route(const pass &p, int32_t index) {
@@ -374,12 +389,15 @@ void enqueue_experts(pass &p, int32_t op_index) {
         part.routing = p.resolve(op.routing);
         part.positions = p.positions();
         if (is_routed_by_experts(p, op_index - 1)) {
-            p.launch(route_and_arrange_kernel, 2, threads, 0, resolve_route(p, op_index - 1), part, p.resolve(op.in), op.norm);
+            p.launch(route_and_arrange_kernel, 2, threads, 0, resolve_route(p, op_index - 1), part,
+                     p.resolve(op.in), op.norm);
         } else {
-            p.launch(arrange_kernel, part.sorters + part.rows, threads, 0, part, p.resolve(op.in), op.norm);
+            p.launch(arrange_kernel, part.sorters + part.rows, threads, 0, part, p.resolve(op.in),
+                     op.norm);
         }
         launch_products(p, op, part);
-        p.launch(part.results.type == FR_BFLOAT16 ? mix_kernel<true> : mix_kernel<false>, dim3(part.rows, divide_up(op.out.width, 4 * threads)), threads, 0,
-                 part, p.resolve(op.residual), op.scale, p.resolve(op.out));
+        p.launch(part.results.type == FR_BFLOAT16 ? mix_kernel<true> : mix_kernel<false>,
+                 dim3(part.rows, divide_up(op.out.width, 4 * threads)), threads, 0, part,
+                 p.resolve(op.residual), op.scale, p.resolve(op.out));
     }
 }

@@ -27,8 +27,8 @@ struct expert_product {
     view in, out; // both by place
     bool is_second;
 
-    // The first product lets the next kernel start only once the arranging has ended. So the second,
-    // and the weighted sum, may read what that wrote before they wait.
+    // The first product lets the next kernel start only once the arranging has ended. So the
+    // second, and the weighted sum, may read what that wrote before they wait.
     __device__ void start() const {
         if (!is_second) {
             wait_for_earlier_kernels();

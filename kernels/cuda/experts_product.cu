@@ -73,6 +73,7 @@ struct block_shape {
 
 // Small blocks, so that a single row's experts reach every multiprocessor.
 using short_shape = block_shape<short_tile_rows, 1, 1, 6, 3>;
+using deep_shape = block_shape<short_tile_rows, 1, 1, 11, 2>; // if those would leave room
 using tall_shape = block_shape<tall_tile_rows, 2, 2, 3, 2>;
 
 // A thread copies one chunk of every rows_per_sweep-th row.
@@ -99,7 +100,8 @@ class step_fetcher {
     __device__ void fetch_weights(int32_t step) const {
 #pragma unroll
         for (int sweep = 0; step * step_columns < width && sweep < weight_sweeps; sweep++) {
-            stream_async(target(step, sweep), source(weights[sweep], step), column(step) < width, policy);
+            stream_async(target(step, sweep), source(weights[sweep], step), column(step) < width,
+                         policy);
         }
     }
 
@@ -109,14 +111,17 @@ class step_fetcher {
 #pragma unroll
         for (int sweep = 0; step * step_columns < width && sweep < input_sweeps; sweep++) {
             if (inputs[sweep]) {
-                copy_async(target(step, weight_sweeps + sweep), source(inputs[sweep], step), column(step) < width);
+                copy_async(target(step, weight_sweeps + sweep), source(inputs[sweep], step),
+                           column(step) < width);
             }
         }
         commit_copies();
     }
 
   private:
-    __device__ static int32_t column(int32_t step) { return step * step_columns + threadIdx.x % chunks * 8; }
+    __device__ static int32_t column(int32_t step) {
+        return step * step_columns + threadIdx.x % chunks * 8;
+    }
 
     __device__ const char *source(const char *row, int32_t step) const {
         return row + min(column(step), width - 8) * 2;
@@ -367,15 +372,13 @@ constexpr tensor_variant variant_of(void (*kernel)(expert_product)) {
     return {kernel, Shape::weight_rows, Shape::threads, Shape::shared_bytes};
 }
 
-// Short and tall, plain and then packed.
+// Short and tall, plain and then packed; and the deep one.
 const tensor_variant tensor_variants[] = {
     variant_of<short_shape>(tensor_experts_kernel<short_shape>),
     variant_of<tall_shape>(tensor_experts_kernel<tall_shape>),
     variant_of<short_packed_shape>(packed_experts_kernel<short_packed_shape>),
     variant_of<tall_packed_shape>(packed_experts_kernel<tall_packed_shape>),
-    variant_of<block_shape<16, 1, 1, 11, 2>>(tensor_experts_kernel<block_shape<16, 1, 1, 11, 2>>),
-    variant_of<block_shape<16, 1, 1, 5, 4>>(tensor_experts_kernel<block_shape<16, 1, 1, 5, 4>>),
-    variant_of<block_shape<16, 1, 1, 7, 3>>(tensor_experts_kernel<block_shape<16, 1, 1, 7, 3>>),
+    variant_of<deep_shape>(tensor_experts_kernel<deep_shape>),
 };
 
 } // namespace
@@ -383,7 +386,10 @@ const tensor_variant tensor_variants[] = {
 cudaError_t configure_expert_kernels(const frk_device *device) {
     cudaError_t result = device->has_warpgroups ? configure_wide_experts() : cudaSuccess;
     for (const tensor_variant &each : tensor_variants) {
-        result = result == cudaSuccess ? allow_shared(each.kernel, each.shared_bytes) : result;
+        if (result == cudaSuccess &&
+            each.shared_bytes <= (int)device->properties.sharedMemPerBlockOptin) {
+            result = allow_shared(each.kernel, each.shared_bytes);
+        }
     }
     return result;
 }
@@ -393,11 +399,15 @@ void launch_expert_product(pass &p, const expert_product &a, int32_t experts) {
         p.launch(general_experts_kernel, grid_for(a, general_weight_rows), general_threads, 0, a);
         return;
     }
-    if (p.device->has_warpgroups && a.tile_rows == tall_tile_rows && knob("WIDE_EXPERTS", 1)) {
+    if (p.device->has_warpgroups && a.tile_rows == tall_tile_rows) {
         return launch_wide_experts(p, a, experts);
     }
-    const tensor_variant &chosen =
-        tensor_variants[2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows) + (a.tile_rows > short_tile_rows ? 0 : knob(a.is_second ? "E2" : "E1", 0))];
+    int index = 2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows);
+    int32_t blocks = grid_for(a, deep_shape::weight_rows).x * a.tile_count;
+    bool has_room =
+        blocks <= deep_shape::resident_blocks * p.device->properties.multiProcessorCount &&
+        deep_shape::shared_bytes <= p.device->properties.sharedMemPerBlockOptin;
+    const tensor_variant &chosen = tensor_variants[index == 0 && has_room ? 4 : index];
     p.launch(chosen.kernel, grid_for(a, chosen.weight_rows), chosen.threads, chosen.shared_bytes,
              a);
 }

@@ -53,7 +53,8 @@ __device__ void fetch_job(const expert_product &a, const weight_maps &maps, cons
             if (row + sweep * rows_per_sweep < tile.places) {
                 copy_async(ring.inputs() + sweep * rows_per_sweep * panel_row_bytes +
                                offset_in_panel(row, threadIdx.x % 8),
-                           reinterpret_cast<const uint4 *>(a.in.data) + (offsets[sweep] + column / 8),
+                           reinterpret_cast<const uint4 *>(a.in.data) +
+                               (offsets[sweep] + column / 8),
                            column + (int32_t)threadIdx.x % 8 * 8 < a.in.width);
             }
         }
@@ -83,8 +84,9 @@ __device__ __forceinline__ void compute_job(const expert_product &a, const exper
     finish_in_passes<Tiling>(shared, sums, {1, 1}, min(warp_rows, tile.places - row), epilogue);
 }
 
-__global__ __launch_bounds__(specialised_threads, 1) void wide_experts_kernel(
-    const __grid_constant__ expert_product a, const __grid_constant__ weight_maps maps) {
+__global__ __launch_bounds__(specialised_threads,
+                             1) void wide_experts_kernel(const __grid_constant__ expert_product a,
+                                                         const __grid_constant__ weight_maps maps) {
     if (!compiled_for_warpgroups) {
         return;
     }

@@ -187,15 +187,19 @@ class head_quads {
             }
         };
         for_each_row([&](int r) {
-            a[r] = *reinterpret_cast<const float4 *>(rows[r].sums + first) * rows[r].scale + vectors[0];
-            b[r] = *reinterpret_cast<const float4 *>(rows[r].sums + second) * rows[r].scale + vectors[1];
+            a[r] = *reinterpret_cast<const float4 *>(rows[r].sums + first) * rows[r].scale +
+                   vectors[0];
+            b[r] = *reinterpret_cast<const float4 *>(rows[r].sums + second) * rows[r].scale +
+                   vectors[1];
         });
         if (steps.norm.size) {
             float squares[count];
             for_each_row([&](int r) { squares[r] = sum_of_squares(a[r]) + sum_of_squares(b[r]); });
 #pragma unroll 1
             for (int distance = steps.head_size / 16; distance > 0; distance /= 2) {
-                for_each_row([&](int r) { squares[r] += __shfl_xor_sync(whole_warp, squares[r], distance); });
+                for_each_row([&](int r) {
+                    squares[r] += __shfl_xor_sync(whole_warp, squares[r], distance);
+                });
             }
             float share = __fdividef(1, steps.head_size); // exact for a power of two
             for_each_row([&](int r) {

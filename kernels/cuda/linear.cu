@@ -79,8 +79,9 @@ bool runs_on_tensor_cores(const frk_device *device, const frk_linear &op) {
 }
 
 bool suits_blas(const frk_device *device, const frk_linear &op, int32_t rows) {
-    return runs_on_tensor_cores(device, op) && may_use_blas(device) &&
-           rows > (is_packed(op) ? most_packed_rows : tile_rows);
+    bool is_long =
+        is_packed(op) ? rows > most_packed_rows : rows > tile_rows && !device->has_warpgroups;
+    return runs_on_tensor_cores(device, op) && may_use_blas(device) && is_long;
 }
 
 int32_t features_expanded_at_once(const frk_matrix &matrix) {
@@ -370,7 +371,7 @@ fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
 // Exact mode adds deltas to each split's sums, which only the kernel for few rows does.
 bool suits_wide_kernel(const pass &p, const frk_linear &op, const linear_arguments &a) {
     return p.device->has_warpgroups && runs_on_tensor_cores(p.device, op) && !is_packed(op) &&
-           p.rows() > knob("WIDE_FROM", tile_rows) && !(p.device->settings.exact && a.deltas.progress);
+           p.rows() > tile_rows && !(p.device->settings.exact && a.deltas.progress);
 }
 
 fr_status enqueue_wide(pass &p, linear_arguments whole) {
@@ -387,7 +388,7 @@ fr_status enqueue_wide(pass &p, linear_arguments whole) {
 
 bool suits_narrow_kernel(const pass &p, const frk_linear &op, const linear_arguments &a) {
     return p.device->has_warpgroups && runs_on_tensor_cores(p.device, op) &&
-           p.rows() <= knob("NARROW", narrow_rows) && !p.device->settings.exact && !a.deltas.progress;
+           p.rows() <= narrow_rows && !p.device->settings.exact && !a.deltas.progress;
 }
 
 } // namespace
@@ -396,7 +397,7 @@ cudaError_t configure_linear_kernels(const frk_device *device) {
     cudaError_t result = configure_plain_products(device);
     result = result == cudaSuccess ? configure_packed_products(device) : result;
     if (device->has_warpgroups) {
-        result = result == cudaSuccess ? configure_narrow_products() : result;
+        result = result == cudaSuccess ? configure_narrow_products(device) : result;
         result = result == cudaSuccess ? configure_wide_products() : result;
     }
     return result;
@@ -428,6 +429,7 @@ void add_linear_needs(const frk_device *device, const frk_program &program,
         const frk_linear &op = program.ops[i].linear;
         size_t rows = frk_round_up(most_rows, tile_rows);
         linear_arguments a = divide_work(device, op);
+        needs.blas = needs.blas || suits_blas(device, op, most_rows);
         raise_to(needs.counters, a.units * (rows / tile_rows));
         raise_to(needs.partial_bytes, tile_rows * partial_bytes_per_row(a));
         raise_to(needs.partial_bytes,

@@ -94,13 +94,12 @@ cudaError_t configure_plain_products(const frk_device *device);
 void launch_plain_product(pass &p, const linear_arguments &arguments);
 bool has_room_for_product(const frk_device *device, frk_format packed); // in shared memory
 cudaError_t configure_packed_products(const frk_device *device);
-int32_t largest_warp_stage(const linear_arguments &arguments);
 void launch_packed_product(pass &p, linear_arguments arguments);
 
 // These two are for sm_90. The first is false if it does not suit the matrices. The second is false
 // if it leaves partial sums, which the arguments then describe.
-cudaError_t configure_narrow_products();
-bool try_narrow_product(pass &p, linear_arguments arguments);
+cudaError_t configure_narrow_products(const frk_device *device);
+bool try_narrow_product(pass &p, const linear_arguments &arguments);
 cudaError_t configure_wide_products();
 bool launch_wide_product(pass &p, linear_arguments &arguments);
 

@@ -282,7 +282,8 @@ __device__ inline void finish_heads(const linear_arguments &a, const work_unit &
         char *to =
             kept ? steps.destination(segment.out, a.first_row + unit.first_row + r, place, head)
                  : nullptr;
-        head_quads::row only[] = {{sums + r * (a.unit_features + sum_padding) + offset, facts[r].scale, place.position, to}};
+        head_quads::row only[] = {{sums + r * (a.unit_features + sum_padding) + offset,
+                                   facts[r].scale, place.position, to}};
         quads.finish(vectors, only, steps.stored_type(segment.out));
     }
 }

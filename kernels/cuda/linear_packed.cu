@@ -126,15 +126,10 @@ cudaError_t configure_packed_products(const frk_device *device) {
     return configure_tensor_kernels<packed_steps>(device);
 }
 
-int32_t largest_warp_stage(const linear_arguments &a) {
-    int32_t bytes = 0;
-    for (int32_t s = 0; s < a.segment_count; s++) {
-        bytes = std::max(bytes, warp_stage_bytes(a.segments[s].weight.type));
-    }
-    return bytes;
-}
-
 void launch_packed_product(pass &p, linear_arguments a) {
-    a.warp_stage_bytes = largest_warp_stage(a);
+    for (int32_t s = 0; s < a.segment_count; s++) {
+        a.warp_stage_bytes =
+            std::max(a.warp_stage_bytes, warp_stage_bytes(a.segments[s].weight.type));
+    }
     launch_tensor_product<packed_steps>(p, a);
 }

@@ -2,8 +2,7 @@
 // neighbouring rows, and each fetches half of the weights for both.
 //
 // In exact mode it adds in the order of the kernel for few rows, split by split, to the same bits.
-#include "linear_epilogue.cuh"
-#include "wide_product.cuh"
+#include "linear_wide_epilogue.cuh"
 
 namespace {
 
@@ -21,13 +20,6 @@ struct wide_plan {
     __host__ __device__ int32_t jobs() const { return row_groups * feature_tiles * splits; }
 };
 
-struct wide_job {
-    int32_t tile, split;
-    int32_t first_row; // within the launch
-    int32_t first_step, steps;
-    feature_place halves[2];
-};
-
 template <typename Tiling>
 __device__ wide_job find_job(const linear_arguments &a, const wide_plan &plan, int32_t index) {
     wide_job job;
@@ -38,9 +30,9 @@ __device__ wide_job find_job(const linear_arguments &a, const wide_plan &plan, i
     int32_t groups = min(band_groups, plan.row_groups - first_group);
     index -= first_group * plan.feature_tiles;
     job.tile = index / groups;
-    job.first_row = ((first_group + index % groups) * plan.cluster_blocks +
-                     blockIdx.x % plan.cluster_blocks) *
-                    wide_rows;
+    job.first_row =
+        ((first_group + index % groups) * plan.cluster_blocks + blockIdx.x % plan.cluster_blocks) *
+        wide_rows;
     job.first_step = a.steps_per_tile * job.split / plan.splits;
     job.steps = a.steps_per_tile * (job.split + 1) / plan.splits - job.first_step;
     if (a.epilogue == FRK_GATED) {
@@ -91,184 +83,9 @@ __device__ void fetch_job(const wide_plan &plan, const wide_job &job, stage_ring
     }
 }
 
-// One warp's part of a job.
-struct warp_job {
-    const linear_arguments &a;
-    const wide_plan &plan;
-    const wide_job &job;
-    int32_t first_row; // in the step
-    int32_t rows;
-};
-
 template <typename Tiling>
-struct plain_epilogue : activation_epilogue<Tiling> {
-    __device__ explicit plain_epilogue(const warp_job &w) {
-        const linear_arguments &a = w.a;
-        bool raw = w.plan.leaves_partials;
-        const view &out = a.segments[0].out;
-        this->type = raw ? a.partial_type : out.type;
-        this->stride = raw ? a.partial_stride * frk_type_size(this->type) : out.stride;
-        this->activation = raw ? FR_IDENTITY : a.activation;
-        this->gated = !raw && a.epilogue == FRK_GATED;
-        size_t row = w.first_row + (raw ? w.job.split * a.row_count - a.first_row : 0);
-        char *start = (raw ? static_cast<char *>(a.partials) : out.data) + row * this->stride;
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const segment_arguments &segment = a.segments[w.job.halves[half].segment];
-            int32_t feature = w.job.halves[half].feature + Tiling::quad_offset();
-            int32_t count = segment.weight.rows - feature;
-            int32_t column = feature + (raw ? segment.first_partial : 0);
-            this->starts[half] = count > 0 ? start + column * frk_type_size(this->type) : nullptr;
-            this->biases[half] = segment.bias && !raw
-                                     ? load_four(segment.bias, FR_FLOAT32, feature, count)
-                                     : float4{};
-        }
-    }
-};
-
-template <typename Tiling>
-class residual_epilogue {
-  public:
-    __device__ explicit residual_epilogue(const warp_job &w)
-        : a(w.a), first_row(w.first_row), width(a.segments[0].weight.rows),
-          first_feature(w.job.halves[0].feature) {
-        if ((int32_t)threadIdx.x % 32 < w.rows) {
-            prefetch_to_l2(a.residual.row(first_row + threadIdx.x % 32) + first_feature * 4,
-                           min(Tiling::features, width - first_feature) * 4);
-        }
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            auto vector = [&](const float *from, float absent) {
-                return from ? load_four(from, FR_FLOAT32, feature(half), width - feature(half))
-                            : float4{absent, absent, absent, absent};
-            };
-            biases[half] = vector(a.segments[0].bias, 0);
-            gains[half] = vector(a.next.gain, 1);
-        }
-    }
-
-    // Each pass asks for the next one's residuals.
-    __device__ __forceinline__ void finish(int first, int32_t rows, const float *values) {
-#pragma unroll
-        for (int k = 0; first == 0 && k < 4; k++) {
-            load(k, Tiling::row_in_pass(k), rows);
-        }
-#pragma unroll
-        for (int k = 0; k < 4; k++) {
-            int r = first + Tiling::row_in_pass(k);
-            float4 y[2];
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                y[half] = residuals[k][half] +
-                          (quad_in_pass<Tiling>(values, k, half) + biases[half]) * a.scale;
-            }
-            load(k, r + Tiling::pass_rows, rows);
-            store(first_row + r, r < rows, y);
-        }
-    }
-
-  private:
-    __device__ int32_t feature(int half) const {
-        return first_feature + half * Tiling::half + Tiling::quad_offset();
-    }
-
-    __device__ __forceinline__ void load(int k, int r, int32_t rows) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            residuals[k][half] = {};
-            if (r < rows && feature(half) < width) {
-                residuals[k][half] = *reinterpret_cast<const float4 *>(
-                    a.residual.row(first_row + r) + feature(half) * sizeof(float));
-            }
-        }
-    }
-
-    // The squares add up as in hand_over_quad. Each 16 lanes end with those of one tile of a row.
-    __device__ __forceinline__ void store(int32_t row, bool exists, const float4 (&y)[2]) const {
-        const view &out = a.segments[0].out;
-        float squares[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            bool kept = exists && feature(half) < width;
-            squares[half] = kept ? sum_of_squares(y[half]) : 0;
-            if (kept) {
-                store_quad(out.data + row * out.stride + feature(half) * sizeof(float), FR_FLOAT32,
-                           y[half]);
-            }
-            if (kept && a.next.input) {
-                store_quad(a.next.input + (size_t)row * width + feature(half), FR_BFLOAT16,
-                           y[half] * gains[half]);
-            }
-        }
-        constexpr bool two_tiles = Tiling::features > tile_features;
-        bool second = two_tiles && threadIdx.x % 32 >= 16;
-        float other = second ? squares[0] : squares[1];
-        other = two_tiles ? __shfl_xor_sync(whole_warp, other, 16) : other;
-        float total = warp_reduce<16>((second ? squares[1] : squares[0]) + other, add());
-        int32_t tile = first_feature / tile_features + second;
-        int32_t tiles = divide_up(width, tile_features);
-        if (a.next.input && exists && tile < tiles && threadIdx.x % 16 == 0) {
-            a.next.square_sums[(size_t)row * tiles + tile] = total;
-        }
-    }
-
-    const linear_arguments &a;
-    int32_t first_row, width, first_feature;
-    float4 biases[2], gains[2], residuals[4][2];
-};
-
-template <typename Tiling>
-class heads_epilogue {
-  public:
-    __device__ explicit heads_epilogue(const warp_job &w)
-        : segment(w.a.segments[w.job.halves[0].segment]),
-          offset(2 * Tiling::quad_offset() & -segment.heads.head_size),
-          quads(segment.heads, (2 * Tiling::quad_offset() - offset) / 8) {
-        const head_steps &steps = segment.heads;
-        int32_t feature = w.job.halves[0].feature + offset;
-        exists = feature < segment.weight.rows;
-        to_head = steps.head_distance(segment.out) * (feature / steps.head_size);
-        const float *starts[5];
-        quads.find_vectors(exists ? offset_or_null(segment.bias, feature) : nullptr, starts);
-        load_together(starts, 4, vectors);
-        row = w.first_row + threadIdx.x % 32;
-        if ((int32_t)threadIdx.x % 32 < w.rows) {
-            position = steps.positions[row];
-            table_start = steps.table_starts ? steps.table_starts[row] : 0;
-        }
-    }
-
-    __device__ __forceinline__ void finish(int first, int32_t, const float *values) {
-        const head_steps &steps = segment.heads;
-        if (first == 0 && position >= 0) {
-            first_head = steps.destination(segment.out, row, steps.place_at(position, table_start), 0);
-        }
-        head_quads::row rows[4];
-#pragma unroll
-        for (int k = 0; k < 4; k++) {
-            int r = Tiling::row_in_pass(k);
-            int32_t at = __shfl_sync(whole_warp, position, first + r);
-            char *to = (char *)__shfl_sync(whole_warp, (uintptr_t)first_head, first + r);
-            rows[k] = {values + r * Tiling::pass_stride + offset, 1, at,
-                       exists && at >= 0 ? to + to_head : nullptr};
-        }
-        quads.finish(vectors, rows, steps.stored_type(segment.out));
-    }
-
-  private:
-    const segment_arguments &segment;
-    int32_t offset; // of this lane's head in the tile
-    head_quads quads;
-    bool exists;
-    size_t to_head;
-    float4 vectors[5] = {{}, {}, {1, 1, 1, 1}, {1, 1, 1, 1}};
-    int32_t row, position = -1, table_start = 0; // these four are of the row with the lane's number
-    char *first_head = nullptr;
-};
-
-template <typename Tiling>
-__device__ __forceinline__ void multiply_split_by_split(const warp_job &w, stage_ring<Tiling> &ring,
-                                                        int warpgroup,
+__device__ __forceinline__ void multiply_split_by_split(const warp_job &w, int cluster_blocks,
+                                                        stage_ring<Tiling> &ring, int warpgroup,
                                                         float (&totals)[Tiling::half]) {
     float early[Tiling::half] = {};
     float late[Tiling::half] = {};
@@ -276,8 +93,7 @@ __device__ __forceinline__ void multiply_split_by_split(const warp_job &w, stage
 #pragma unroll 1
     for (int32_t end = step + w.a.steps_per_tile; step < end;) {
         int32_t steps = min(w.a.steps_per_block - step % w.a.steps_per_block, end - step);
-        ring.template multiply<true, false>(early, late, warpgroup, steps,
-                                            w.plan.cluster_blocks);
+        ring.template multiply<true, false>(early, late, warpgroup, steps, cluster_blocks);
 #pragma unroll
         for (int i = 0; i < Tiling::half; i++) {
             totals[i] += early[i] + late[i];
@@ -294,11 +110,12 @@ __device__ __forceinline__ void compute_job(const linear_arguments &a, const wid
         return ring.skip(job.steps, plan.cluster_blocks);
     }
     int32_t first = job.first_row + threadIdx.x / 32 * warp_rows;
-    warp_job w = {a, plan, job, a.first_row + first, min(warp_rows, a.row_count - first)};
+    warp_job w = {a, job, plan.leaves_partials, a.first_row + first,
+                  min(warp_rows, a.row_count - first)};
     float sums[Tiling::half] = {};
     // The epilogue's loads travel during the product, unless that needs all the registers.
     if constexpr (exact) {
-        multiply_split_by_split(w, ring, warpgroup, sums);
+        multiply_split_by_split(w, plan.cluster_blocks, ring, warpgroup, sums);
     }
     Epilogue<Tiling> epilogue(w);
     int32_t r = threadIdx.x % 32 / 4;
@@ -311,8 +128,9 @@ __device__ __forceinline__ void compute_job(const linear_arguments &a, const wid
 }
 
 template <int features, template <typename> class Epilogue, bool exact>
-__global__ __launch_bounds__(specialised_threads, 1) void wide_product_kernel(
-    const __grid_constant__ linear_arguments a, const __grid_constant__ wide_plan plan) {
+__global__ __launch_bounds__(specialised_threads,
+                             1) void wide_product_kernel(const __grid_constant__ linear_arguments a,
+                                                         const __grid_constant__ wide_plan plan) {
     if constexpr (compiled_for_warpgroups) {
         using Tiling = wide_tiling<features>;
         extern __shared__ __align__(1024) char panels[];
@@ -372,12 +190,13 @@ bool suits_epilogue(const linear_arguments &a, int features) {
 wide_plan divide_tiles(const linear_arguments &a, int features, int32_t splits, bool exact) {
     wide_plan plan = {};
     int32_t row_tiles = divide_up(a.row_count, wide_rows);
-    plan.cluster_blocks = knob("PAIR", 1) && (row_tiles % 2 == 0 || row_tiles > 16) ? 2 : 1;
+    plan.cluster_blocks = row_tiles % 2 == 0 || row_tiles > 16 ? 2 : 1;
     plan.row_groups = divide_up(row_tiles, plan.cluster_blocks);
     for (int32_t s = 0; s < a.segment_count; s++) {
         int32_t rows = a.segments[s].weight.rows;
         plan.first_tiles[s] = plan.feature_tiles;
-        plan.feature_tiles += divide_up(exact ? frk_round_up(rows, a.unit_features) : rows, features);
+        plan.feature_tiles +=
+            divide_up(exact ? frk_round_up(rows, a.unit_features) : rows, features);
     }
     if (a.epilogue == FRK_GATED) {
         plan.feature_tiles = divide_up(a.segments[0].weight.rows, features / 2);
@@ -387,15 +206,15 @@ wide_plan divide_tiles(const linear_arguments &a, int features, int32_t splits, 
     return plan;
 }
 
-// In about the time that a step of 128 features takes.
+// In steps of 128 features at the tensor cores' full rate. The constants are fitted to an H200.
 float estimated_time(const frk_device *device, const linear_arguments &a, const wide_plan &plan,
                      int features) {
     int32_t processors = device->properties.multiProcessorCount;
     int32_t waves = divide_up(plan.jobs(), std::max(processors / plan.cluster_blocks, 1));
-    float step = features == 256 ? 2 : knob("NARROW_COST", 120) / 100.F;
+    float step = features == 256 ? 2 : 1.1F;
     float partials = (float)plan.jobs() * plan.cluster_blocks / processors * features / 128;
     return waves * step * (divide_up(a.steps_per_tile, plan.splits) + 4) +
-           (plan.leaves_partials ? knob("SPLIT_COST", 12) + 8 * partials : 0);
+           (plan.leaves_partials ? 12 + 8 * partials : 0);
 }
 
 } // namespace
@@ -416,7 +235,7 @@ bool launch_wide_product(pass &p, linear_arguments &a) {
     wide_plan plan = divide_tiles(a, chosen->features, 1, exact);
     size_t split_bytes = (size_t)a.row_count * a.partial_stride * sizeof(float);
     int32_t most_splits = (int32_t)std::min<size_t>(p.device->workspace.partial_bytes / split_bytes,
-                                                    std::clamp(a.steps_per_tile / 4, 1, knob("MOST_SPLITS", 8)));
+                                                    std::clamp(a.steps_per_tile / 4, 1, 8));
     for (int32_t i = 1; !exact && i < 2 * most_splits; i++) {
         const variant &other = variants[i % 2];
         wide_plan proposed = divide_tiles(a, other.features, i / 2 + 1, false);

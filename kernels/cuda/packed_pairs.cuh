@@ -1,5 +1,5 @@
-// Decoding packed weights for the tensor cores, two at a time in bfloat16 arithmetic. A code's value
-// is exact in that; its scale, its offset and the weight are each rounded to it.
+// Decoding packed weights for the tensor cores, two at a time in bfloat16 arithmetic. A code's
+// value is exact in that; its scale, its offset and the weight are each rounded to it.
 #ifndef FERRULE_CUDA_PACKED_PAIRS_CUH
 #define FERRULE_CUDA_PACKED_PAIRS_CUH
 
@@ -61,7 +61,8 @@ __device__ __forceinline__ void decode_pairs(const packed_format &f, frk_scaling
     for (int i = 0; f.kind == fp8_bytes && i < 8; i++) {
         nans |= fp8_nans(words[i]);
     }
-    uint32_t offset = nans & 0x80808080 ? UINT32_MAX : pack_bfloat16(scaling.offset, scaling.offset);
+    uint32_t offset =
+        nans & 0x80808080 ? UINT32_MAX : pack_bfloat16(scaling.offset, scaling.offset);
     auto weight = [&](int pair) {
         uint32_t values;
         if (f.kind == fp8_bytes) {

@@ -29,6 +29,20 @@ __device__ inline uint32_t packed_input_offset(int row, int chunk) {
     return row * packed_input_bytes + (chunk ^ (chunk / 8 | row % 2 * 2)) * 16;
 }
 
+// A lane gives its unit of the rows g and g + 8, and reads that of one row of the inputs.
+__device__ inline void multiply_units(float (&sums)[4], const uint4 (&weights)[2][4],
+                                      const char *inputs, int row) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        uint4 x = *reinterpret_cast<const uint4 *>(
+            inputs + packed_input_offset(row, threadIdx.x % 4 * 4 + i));
+        uint4 upper = weights[0][i];
+        uint4 lower = weights[1][i];
+        multiply_add(sums, {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+        multiply_add(sums, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+    }
+}
+
 // A chunk of a header may serve several steps, and is fetched for the first alone. So each header
 // goes round the stages at its own pace, which is never faster than the steps'.
 struct header_cursor {
@@ -88,9 +102,9 @@ class packed_fetcher {
         if (!has_byte_codes) {
             return fetch_pair(to + t * 16, 8 * 64, codes + step * 64);
         }
-        to += t % 2 * (extra_in_stage - codes_in_stage) + t / 2 * 16;
-        fetch_pair(to, 8 * 64, codes + step * 128);
-        fetch_pair(to + 32, 8 * 64, codes + step * 128 + 64);
+        fetch_pair(to + t * 16, 8 * 64, codes + step * 128);
+        fetch_pair(to + (extra_in_stage - codes_in_stage) + (t ^ 1) * 16, 8 * 64,
+                   codes + step * 128 + 64);
     }
 
   private:
@@ -123,20 +137,14 @@ class packed_multiplier {
     __device__ __forceinline__ void add_step(const warp_ring<const char *> &ring, int stage,
                                              int32_t step, const char *inputs, int32_t rows,
                                              float (&sums)[row_groups][4]) {
-        int g = threadIdx.x % 32 / 4;
-        int t = threadIdx.x % 4;
         uint4 weights[2][4];
-        with_format(format, [&](auto constant) { decode(packed_format(decltype(constant)::value), ring, stage, step, weights); });
+        with_format(format, [&](auto constant) {
+            decode(packed_format(decltype(constant)::value), ring, stage, step, weights);
+        });
 #pragma unroll
         for (int group = 0; group < row_groups; group++) {
-#pragma unroll
-            for (int i = 0; (group == 0 || group * 8 < rows) && i < 4; i++) {
-                uint4 x = *reinterpret_cast<const uint4 *>(
-                    inputs + packed_input_offset(group * 8 + g, 4 * t + i));
-                uint4 upper = weights[0][i];
-                uint4 lower = weights[1][i];
-                multiply_add(sums[group], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-                multiply_add(sums[group], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+            if (group == 0 || group * 8 < rows) {
+                multiply_units(sums[group], weights, inputs, group * 8 + threadIdx.x % 32 / 4);
             }
         }
     }
@@ -148,7 +156,8 @@ class packed_multiplier {
     }
 
     // For a constant format, the reads of what it lacks compile to nothing.
-    __device__ __forceinline__ void decode(const packed_format &f, const warp_ring<const char *> &ring, int stage,
+    __device__ __forceinline__ void decode(const packed_format &f,
+                                           const warp_ring<const char *> &ring, int stage,
                                            int32_t step, uint4 (&weights)[2][4]) {
         int g = threadIdx.x % 32 / 4;
         int t = threadIdx.x % 4;
@@ -158,7 +167,10 @@ class packed_multiplier {
         const char *factor =
             ring[factors.stage] + factors_in_stage + (unit >> f.factor_shift & 3) * 4;
         const char *scale = ring[scales.stage] + scales_in_stage + (unit & 7) * 2;
-        const char *codes = ring[stage] + codes_in_stage + threadIdx.x % 32 * 16;
+        // Bytes have two units in each plane, and the second plane swaps a unit's chunks.
+        int first = f.has_byte_codes() ? t / 2 * (extra_in_stage - codes_in_stage + 16) + t % 2 * 32
+                                       : t * 16;
+        const char *codes = ring[stage] + codes_in_stage + g * 64;
         const char *extra = ring[stage] + extra_in_stage;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
@@ -169,8 +181,8 @@ class packed_multiplier {
             uint2 high = f.kind == five_bits
                              ? uint2{at<uint32_t>(extra + row + t * 4)}
                              : at<uint2>(extra + t / 2 * header_bytes + row + t % 2 * 8);
-            decode_pairs(f, scaling, at<uint4>(codes + r * 8 * 64),
-                         at<uint4>(extra + threadIdx.x % 32 * 16 + r * 8 * 64), high, weights[r]);
+            decode_pairs(f, scaling, at<uint4>(codes + r * 8 * 64 + first),
+                         at<uint4>(codes + r * 8 * 64 + (first ^ 16)), high, weights[r]);
         }
     }
 

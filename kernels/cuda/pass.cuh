@@ -5,9 +5,6 @@
 #include "device.cuh"
 #include "primitives.cuh"
 
-#include <cstdlib>
-inline int knob(const char *name, int usual) { const char *v = getenv(name); return v ? atoi(v) : usual; } // KNOB
-
 // One query row against the keys [begin, end), which it takes in pieces cut at multiples of split.
 // If other items share the row, this one is `index` of `count` and leaves a partial result.
 struct decode_item {

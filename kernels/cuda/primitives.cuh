@@ -38,7 +38,8 @@ struct view {
 
     bool has_whole_quads() const {
         size_t quad = 4 * frk_type_size(type);
-        return width % 4 == 0 && reinterpret_cast<uintptr_t>(data) % quad == 0 && stride % quad == 0;
+        return width % 4 == 0 && reinterpret_cast<uintptr_t>(data) % quad == 0 &&
+               stride % quad == 0;
     }
 };
 

@@ -266,7 +266,8 @@ fr_status submit_sampling(frk_device *device, const frk_sampling *sampling, fr_e
         device->workspace.sampled_tokens + sampling->slot * program.max_rows[FRK_OUTPUT_ROWS];
     pass p = {device};
     candidate *bests = device->workspace.likeliest_tokens;
-    int32_t searchers = std::min(max_sampling_blocks / sampling->row_count, logits.width / (4 * threads));
+    int32_t searchers =
+        std::min(max_sampling_blocks / sampling->row_count, logits.width / (4 * threads));
     searchers = searchers > 1 ? searchers : 0;
     if (searchers) {
         p.launch(search_kernel, dim3(searchers, sampling->row_count), threads, 0, logits,

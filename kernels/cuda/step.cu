@@ -32,7 +32,7 @@ workspace_parts carve_workspace(const frk_device *device, const frk_program &pro
         parts.square_sums[parity] = block.take<float>(needs.square_sums);
     }
     parts.lowered = block.take<char>(needs.lowered_bytes);
-    parts.blas = block.take<char>(may_use_blas(device) ? blas_workspace_bytes : 0);
+    parts.blas = needs.blas ? block.take<char>(blas_workspace_bytes) : nullptr;
     parts.expanded = block.take<uint16_t>(needs.expanded_elements);
     size_t samplers = std::min(program.max_rows[FRK_OUTPUT_ROWS], max_sampling_blocks);
     parts.adjusted_logits = block.take<float>(samplers * program.logits.width);
@@ -91,7 +91,6 @@ fr_status prepare(frk_device *device, const frk_program *program, void *workspac
 fr_status forward(frk_device *device, const frk_step *step, bool *replayed_graph, fr_error *error) {
     context_scope scope(device);
     const frk_program &program = *device->program;
-    static int epoch; if (epoch != knob("EPOCH", 0)) { epoch = knob("EPOCH", 0); cudaStreamSynchronize(device->stream); forget_graphs(device); } // KNOB
     bool use_graph = suits_a_graph(*step);
     step_shape shape = {{}, kind_of(*step)};
     for (int set = 0; set < FRK_ROW_SET_COUNT; set++) {

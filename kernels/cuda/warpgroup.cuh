@@ -97,12 +97,13 @@ __device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::
 
 // Both addresses count as those of the cluster's first block, whose barrier expects the bytes.
 __device__ inline void send_to_first_block(uint32_t to, float value, shared_barrier arrived) {
-    asm volatile("{ .reg .b32 to, arrived; mapa.shared::cluster.u32 to, %0, 0;"
-                 "mapa.shared::cluster.u32 arrived, %2, 0;"
-                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [arrived]; }" ::
-                     "r"(to),
-                 "r"(__float_as_uint(value)), "r"(arrived.address)
-                 : "memory");
+    asm volatile(
+        "{ .reg .b32 to, arrived; mapa.shared::cluster.u32 to, %0, 0;"
+        "mapa.shared::cluster.u32 arrived, %2, 0;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [arrived]; }" ::"r"(
+            to),
+        "r"(__float_as_uint(value)), "r"(arrived.address)
+        : "memory");
 }
 
 // One side's place in a ring of slots, each with a barrier for "filled" and one for "emptied".
@@ -214,13 +215,13 @@ __device__ void pin(float (&values)[count]) {
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 #define PRODUCT(n, count, adds, operands, ...)                                                     \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;"                               \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " NAMES_##count         \
-                     operands "; }"                                                                \
+                 "wgmma.mma_async.sync.aligned.m64n" #n                                            \
+                 "k16.f32.bf16.bf16 " NAMES_##count operands "; }"                                 \
                  : SUMS_##count(0)                                                                 \
                  : __VA_ARGS__)
 
-// c[64][n] = a[64][16] * b[n][16], plus c if it `adds`. Each warp has 16 rows of c, as n / 8 results
-// of multiply_add in a row.
+// c[64][n] = a[64][16] * b[n][16], plus c if it `adds`. Each warp has 16 rows of c, as n / 8
+// results of multiply_add in a row.
 template <int count>
 __device__ void start_product(float (&c)[count], uint64_t a, uint64_t b, int adds) {
     if constexpr (count == 16) {
@@ -251,5 +252,6 @@ __device__ void start_transposed_product(float (&c)[count], uint4 a, uint64_t b,
 }
 
 #undef PRODUCT
+#undef TEN
 
 #endif

@@ -109,8 +109,8 @@ struct stage_ring : slot_ring<Tiling::stages> {
 template <typename Tiling, typename Epilogue>
 __device__ __forceinline__ void finish_in_passes(char *shared, const float (&sums)[Tiling::half],
                                                  float2 scales, int32_t rows, Epilogue &epilogue) {
-    float *values = reinterpret_cast<float *>(shared + Tiling::passes) +
-                    threadIdx.x / 32 * Tiling::pass_floats;
+    float *values =
+        reinterpret_cast<float *>(shared + Tiling::passes) + threadIdx.x / 32 * Tiling::pass_floats;
 #pragma unroll 1
     for (int first = 0; first < rows; first += Tiling::pass_rows) {
         unsigned row = threadIdx.x % 32 / 4 - first % 8;

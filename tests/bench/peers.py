@@ -23,7 +23,7 @@ from pathlib import Path
 
 import ferrule
 
-ENGINES = ("vllm", "in-vllm", "ferrule")
+ENGINES = {"vllm": "vLLM", "in-vllm": "Ferrule under vLLM", "ferrule": "Ferrule's engine"}
 SHORT_OUTPUT = 16
 # Requests, tokens of each prompt, and tokens of each output.
 WORK = {
@@ -177,6 +177,26 @@ def print_table(figures, limits, work):
     )
 
 
+def draw_chart(figures, work, path):
+    """Bars of each later engine's ratio to the first."""
+    import matplotlib.pyplot as plt
+
+    (first, baseline), *others = figures.items()
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(7, 2.8), layout="constrained")
+    ratios = {engine: [each[name] / baseline[name] for name in work] for engine, each in others}
+    width = 0.8 / len(others)
+    for index, (engine, heights) in enumerate(ratios.items()):
+        places = [place - 0.4 + (index + 0.5) * width for place in range(len(work))]
+        axes.bar_label(axes.bar(places, heights, width, label=ENGINES[engine]), fmt="%.2f")
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(work)), work)
+    axes.set_ylabel(f"Speed, over that of {ENGINES[first]}")
+    axes.margins(y=0.1)
+    figure.legend(loc="outside upper center", ncols=len(others), frameon=False)
+    figure.savefig(path, metadata=dict.fromkeys(["Date", "Creator"]))
+
+
 def main(options):
     vocabulary = ferrule.inspect(options.model, dummy_weights=True)["vocabulary"]
     with tempfile.TemporaryDirectory() as folder:
@@ -186,16 +206,19 @@ def main(options):
         limits = ceilings(options)
         figures = {each: apart(time_engine, each, options, vocabulary) for each in options.engines}
     print_table(figures, limits, options.work)
+    if options.chart:
+        draw_chart(figures, options.work, options.chart)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--quantize")
     parser.add_argument("--same-weights", action="store_true")
+    parser.add_argument("--chart", help="an SVG file to draw the ratios in, with matplotlib")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--stock-arguments", type=json.loads, default={}, help="JSON, for stock vLLM's LLM(...)"

@@ -91,12 +91,15 @@ static const frk_backend *load_cuda_backend(void) {
 }
 
 static int run_on_cuda(const struct CMUnitTest *tests, size_t count) {
-    const char *const modes[] = {"float32", "float32 exact", "bfloat16", "bfloat16 exact", "bfloat16 portable", "bfloat16 exact portable"};
+    const char *const modes[] = {"float32",        "float32 exact",     "bfloat16",
+                                 "bfloat16 exact", "bfloat16 portable", "bfloat16 exact portable"};
     current_backend = load_cuda_backend();
     int failed = !current_backend;
     for (size_t i = 0; i < COUNT_OF(modes) && current_backend; i++) {
-        current_settings = (frk_settings){
-            .cpu_isa = "auto", .compute = i < 2 ? FR_FLOAT32 : FR_BFLOAT16, .exact = i % 2 == 1, .portable_cuda = i >= 4};
+        current_settings = (frk_settings){.cpu_isa = "auto",
+                                          .compute = i < 2 ? FR_FLOAT32 : FR_BFLOAT16,
+                                          .exact = i % 2 == 1,
+                                          .portable_cuda = i >= 4};
         failed |= run_group(modes[i], tests, count);
     }
     return failed;

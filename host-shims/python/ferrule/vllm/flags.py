@@ -110,7 +110,16 @@ _LIMITED: dict[str, tuple[str, tuple[object, ...]]] = {
 }
 
 # The model options that no flag of vLLM's stands for.
-_OWN_OPTIONS = ("device", "exact", "threads", "cpu_isa", "cuda_isa", "fuse", "draft_adapts", "draft_config")
+_OWN_OPTIONS = (
+    "device",
+    "exact",
+    "threads",
+    "cpu_isa",
+    "cuda_isa",
+    "fuse",
+    "draft_adapts",
+    "draft_config",
+)
 
 _DEFAULT_MEMORY_FRACTION = 0.92
 
