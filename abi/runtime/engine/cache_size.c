@@ -83,7 +83,7 @@ static fr_status size_groups(engine_settings *settings, uint64_t budget, int32_t
     int32_t most = tokens_within(settings, share, budget);
     if (most == 0) {
         return FR_FAIL(error, FR_OUT_OF_MEMORY,
-                       "the smallest cache takes %" PRIu64 " bytes, and only %" PRIu64
+                       "the smallest cache takes %" PRIu64 " bytes of memory, and only %" PRIu64
                        " are left beside the model",
                        cache_bytes(settings, share, 1), budget);
     }
@@ -125,7 +125,7 @@ static fr_status size_states(engine_settings *settings, cache_request request, u
     if (bytes > *budget) {
         return FR_FAIL(error, FR_OUT_OF_MEMORY,
                        "%" PRIu64 " recurrent states (cache_states) take %" PRIu64
-                       " bytes, and only %" PRIu64 " are left beside the model",
+                       " bytes of memory, and only %" PRIu64 " are left beside the model",
                        count, bytes, *budget);
     }
     settings->states.count = (int32_t)count;
