@@ -1,7 +1,7 @@
 # Enables the CUDA language as FERRULE_CUDA asks, and sets FERRULE_HAS_CUDA.
 
 set(FERRULE_HAS_CUDA OFF)
-set(oldest_cuda 12.0)
+set(oldest_cuda 12.1)
 
 if(FERRULE_CUDA STREQUAL "AUTO")
     include(CheckLanguage)
@@ -19,11 +19,12 @@ elseif(FERRULE_CUDA)
 endif()
 
 if(FERRULE_HAS_CUDA)
-    # The kernels that only sm_90 runs need a target of their own, which leaves no PTX for later GPUs.
     set(CMAKE_CUDA_ARCHITECTURES ${FERRULE_CUDA_ARCHITECTURES})
+    enable_language(CUDA)
+    # The kernels that only sm_90 runs need a target of their own, which leaves no PTX for later GPUs.
+    # CMake 3.24 refuses its name until the language is enabled.
     list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
     list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
-    enable_language(CUDA)
     find_package(CUDAToolkit ${oldest_cuda} REQUIRED)
 endif()
 

@@ -11,7 +11,7 @@ constexpr unsigned whole_warp = 0xFFFFFFFF;
 // A kernel may start while the one before it still runs. Until it has called this, it reads only
 // weights and the step's data, and writes only its own delta_progress. Every kernel has a block
 // that calls it, so the wait covers all earlier kernels too. No pointer is __restrict__, which
-// would let loads cross it.
+// would let loads cross it. The experts' kernels may read more; expert_product::start says why.
 __device__ inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -193,7 +193,8 @@ __device__ void report_logprobs(const logit_row &row, float highest, int32_t tok
     }
 }
 
-// A few rows' logits are first searched by several blocks each, in stretches of whole quads.
+// A few rows' logits are first searched by several blocks each, in stretches of whole quads. This
+// kernel overlaps no earlier one, so it need not wait.
 __global__ __launch_bounds__(threads) void search_kernel(view logits, int32_t first_row,
                                                          candidate *bests) {
     let_next_kernel_start();
