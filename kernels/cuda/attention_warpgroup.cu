@@ -308,7 +308,7 @@ class job_computer {
 template <typename Tiling>
 __global__ __launch_bounds__(specialised_threads, 1) void warpgroup_attention_kernel(
     const __grid_constant__ attention_arguments a, int32_t jobs) {
-    if constexpr (compiled_for_warpgroups) {
+    if (compiled_for_warpgroups) {
         extern __shared__ __align__(1024) char panels[];
         channels<Tiling> between(shared_address(panels));
         let_next_kernel_start();

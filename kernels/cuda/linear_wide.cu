@@ -131,7 +131,7 @@ template <int features, template <typename> class Epilogue, bool exact>
 __global__ __launch_bounds__(specialised_threads,
                              1) void wide_product_kernel(const __grid_constant__ linear_arguments a,
                                                          const __grid_constant__ wide_plan plan) {
-    if constexpr (compiled_for_warpgroups) {
+    if (compiled_for_warpgroups) {
         using Tiling = wide_tiling<features>;
         extern __shared__ __align__(1024) char panels[];
         stage_ring<Tiling> ring(panels);
