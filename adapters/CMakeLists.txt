@@ -1,8 +1,6 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${FERRULE_PLUGIN_FOLDER})
 
 ferrule_add_plugin(lora lora/lora.c lora/composed.c lora/endings.c lora/peft.c)
-target_include_directories(lora PRIVATE lora/regex)
-target_link_libraries(lora PRIVATE dependency::pcre2)
 ferrule_add_plugin(projector projector/projector.c projector/stages.c projector/text.c)
 ferrule_add_plugin(shadow-residual shadow-residual/shadow_residual.c)
 

@@ -1,6 +1,6 @@
 #include "endings.h"
 
-#include <ferrule/kit/peft.h>
+#include <ferrule/kit/pattern.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,13 +13,13 @@ bool endings_reserve(endings *self, int32_t capacity) {
 /* A pattern with alternatives has no one ending. Nor has one that is not supported, so that every
  * search finds it and it is refused. */
 static void write_ending(const char *pattern, char *backwards) {
-    int32_t matches;
-    if (strchr(pattern, '|') || fr_kit_peft_key_matches(pattern, "", &matches, NULL) != FR_OK) {
+    fr_kit_pattern read;
+    if (strchr(pattern, '|') || !fr_kit_read_pattern(&read, pattern)) {
         return;
     }
     size_t end = strlen(pattern);
     end -= end && pattern[end - 1] == '$';
-    while (end && strchr(FR_KIT_PEFT_WORD ".-/", pattern[end - 1])) {
+    while (end && strchr(FR_KIT_WORD ".-/", pattern[end - 1])) {
         char last = pattern[--end];
         bool escaped = end && pattern[end - 1] == '\\';
         *backwards++ = (char)(escaped ? '.' : last); /* each escape stands for one character */

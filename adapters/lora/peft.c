@@ -106,7 +106,7 @@ static void check_module(reader *self, const char *module) {
 /* Writes the path of the value that applies to a module: that of the first key of the map that
  * matches it, or else the general one. */
 static void find_value(const reader *self, const char *module, int map, const char *general,
-                       char path[2 * FR_KIT_PEFT_MAX_PATTERN]) {
+                       char path[2 * FR_KIT_MAX_PATTERN]) {
     const endings *keys = &self->listings[map];
     const char *key = NULL;
     int32_t matches = 0;
@@ -117,7 +117,7 @@ static void find_value(const reader *self, const char *module, int map, const ch
             refuse_config(self->g, &cause);
         }
     }
-    (void)snprintf(path, 2 * (size_t)FR_KIT_PEFT_MAX_PATTERN, "%s%s%s",
+    (void)snprintf(path, 2 * (size_t)FR_KIT_MAX_PATTERN, "%s%s%s",
                    matches ? listing_names[map] : general, matches ? "." : "", matches ? key : "");
 }
 
@@ -127,7 +127,7 @@ static void attach_to(reader *self, const fr_transform_target *target, const fr_
         endings_search(&self->listings[i], product->name);
     }
     check_module(self, product->name);
-    char path[2 * FR_KIT_PEFT_MAX_PATTERN];
+    char path[2 * FR_KIT_MAX_PATTERN];
     find_value(self, product->name, RANKS, "r", path);
     int32_t rank = fr_config_size_or(g, path, FR_KIT_PEFT_DEFAULT);
     find_value(self, product->name, ALPHAS, "lora_alpha", path);

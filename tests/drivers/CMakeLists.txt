@@ -12,3 +12,6 @@ add_dependencies(fail_in_turn bundled_plugins)
 foreach(function mmap munmap mprotect pthread_create open stat fstat realpath scandir)
     target_link_options(fail_in_turn PRIVATE LINKER:--wrap=${function})
 endforeach()
+
+add_executable(match_patterns match_patterns.c)
+target_link_libraries(match_patterns PRIVATE Ferrule::headers)

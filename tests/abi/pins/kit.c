@@ -5,6 +5,7 @@
 #include <ferrule/kit/error.h>
 #include <ferrule/kit/gguf.h>
 #include <ferrule/kit/mamba2.h>
+#include <ferrule/kit/pattern.h>
 #include <ferrule/kit/peft.h>
 #include <ferrule/kit/rope.h>
 
@@ -75,10 +76,32 @@ FIELD(fr_kit_mamba2, projection_bias, 68, int32_t);
 FUNCTION(fr_kit_read_step_limits, void(fr_graph *, const char *, fr_mamba2_desc *));
 FUNCTION(fr_kit_mamba2_mixer, fr_value(fr_graph *, fr_value, const char *, const fr_kit_mamba2 *));
 
+/* kit/pattern.h */
+VALUE(FR_KIT_MAX_PATTERN, 512);
+VALUE(FR_KIT_MAX_PATTERN_STEPS, 1024);
+
+FIELD(fr_kit_pattern_step, takes, 0, uint8_t[32]);
+FIELD(fr_kit_pattern_step, link, 32, int16_t);
+FIELD(fr_kit_pattern_step, kind, 34, char);
+FIELD(fr_kit_pattern_step, repeat, 35, char);
+
+FIELD(fr_kit_pattern, count, 0, int32_t);
+FIELD(fr_kit_pattern, steps, 4, fr_kit_pattern_step[1024]);
+
+FUNCTION(fr_kit_pattern_allow, void(fr_kit_pattern_step *, int, int));
+FUNCTION(fr_kit_pattern_member, const char *(fr_kit_pattern_step *, const char *, const char *));
+FUNCTION(fr_kit_pattern_class, const char *(fr_kit_pattern_step *, const char *));
+FUNCTION(fr_kit_pattern_count, const char *(fr_kit_pattern *, const char *));
+FUNCTION(fr_kit_pattern_repeat, const char *(fr_kit_pattern *, const char *));
+FUNCTION(fr_kit_pattern_atom, const char *(fr_kit_pattern_step *, const char *));
+FUNCTION(fr_kit_read_pattern, int32_t(fr_kit_pattern *, const char *));
+FUNCTION(fr_kit_pattern_reach,
+         void(const fr_kit_pattern *, int32_t, const char *, const char *, uint8_t *));
+FUNCTION(fr_kit_pattern_matches, int32_t(const fr_kit_pattern *, const char *, int32_t));
+
 /* kit/peft.h */
 VALUE(FR_KIT_PEFT_DEFAULT, 8);
 VALUE(FR_KIT_PEFT_MAX_RANK, 65536);
-VALUE(FR_KIT_PEFT_MAX_PATTERN, 512);
 
 FIELD(fr_kit_peft_value, kind, 0, fr_config_kind);
 FIELD(fr_kit_peft_value, number, 8, double);
@@ -92,10 +115,6 @@ FUNCTION(fr_kit_peft_misfit, const char *(const char *, fr_kit_peft_value));
 FUNCTION(fr_kit_peft_objection, const char *(const char *, fr_kit_peft_value));
 FUNCTION(fr_kit_peft_check_option, fr_status(const char *, fr_kit_peft_value, fr_error *));
 FUNCTION(fr_kit_peft_scale, double(double, int32_t, int32_t));
-FUNCTION(fr_kit_peft_split_name, char(const char *, char *, size_t));
-FUNCTION(fr_kit_peft_repeat_length, size_t(const char *));
-FUNCTION(fr_kit_peft_translate_atom, size_t(const char *, char *));
-FUNCTION(fr_kit_peft_translate, int32_t(const char *, char *));
 FUNCTION(fr_kit_peft_key_matches, fr_status(const char *, const char *, int32_t *, fr_error *));
 VALUE(FR_KIT_PEFT_WHOLE, -1);
 VALUE(FR_KIT_PEFT_MAX_MODULE, 512);

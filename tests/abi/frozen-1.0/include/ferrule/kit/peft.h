@@ -12,17 +12,16 @@
 #ifndef FERRULE_KIT_PEFT_H
 #define FERRULE_KIT_PEFT_H
 
-#include <errno.h>
 #include <ferrule/kit/error.h>
+#include <ferrule/kit/pattern.h>
 #include <ferrule/plugin/graph_api.h>
 #include <math.h>
-#include <regex.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-enum { FR_KIT_PEFT_DEFAULT = 8, FR_KIT_PEFT_MAX_RANK = 1 << 16, FR_KIT_PEFT_MAX_PATTERN = 512 };
+enum { FR_KIT_PEFT_DEFAULT = 8, FR_KIT_PEFT_MAX_RANK = 1 << 16 };
 
 typedef struct fr_kit_peft_value {
     fr_config_kind kind;
@@ -154,83 +153,6 @@ static inline double fr_kit_peft_scale(double alpha, int32_t rank, int32_t use_r
     return alpha / (use_rslora ? sqrt((double)rank) : (double)rank);
 }
 
-/* Splits "base_model.model.MODULE.lora_A.weight", and gives 'A' or 'B'. Gives 0 for any other
- * tensor, or a module too long for `size`. */
-static inline char fr_kit_peft_split_name(const char *tensor, char *module, size_t size) {
-    static const char prefix[] = "base_model.model.";
-    size_t before = sizeof prefix - 1;
-    size_t after = sizeof ".lora_A.weight" - 1;
-    size_t length = strlen(tensor);
-    if (length <= before + after || length - before - after >= size ||
-        strncmp(tensor, prefix, before) != 0 ||
-        !fr_kit_peft_among(tensor + length - after, " .lora_A.weight .lora_B.weight ")) {
-        return 0;
-    }
-    memcpy(module, tensor + before, length - before - after);
-    module[length - before - after] = 0;
-    return tensor[length - sizeof ".weight"];
-}
-
-#define FR_KIT_PEFT_DIGITS "0123456789"
-#define FR_KIT_PEFT_WORD FR_KIT_PEFT_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
-
-/* The length of the *, +, ? or {m,n} at `at`, or 0. Counts stay small, as regcomp unrolls them. */
-static inline size_t fr_kit_peft_repeat_length(const char *at) {
-    if (*at != '{') {
-        return *at && strchr("*+?", *at) ? 1 : 0;
-    }
-    size_t least = strspn(at + 1, FR_KIT_PEFT_DIGITS);
-    size_t most = at[1 + least] == ',' ? 1 + strspn(at + 2 + least, FR_KIT_PEFT_DIGITS) : 0;
-    int32_t good = least >= 1 && least <= 2 && most <= 3 && at[1 + least + most] == '}';
-    return good ? least + most + 2 : 0;
-}
-
-/* Appends to `out` the POSIX form of the atom or bracket at `at`. Gives its length, or 0. */
-static inline size_t fr_kit_peft_translate_atom(const char *at, char *out) {
-    const char *text = at;
-    size_t taken = 1;
-    size_t length = 1;
-    if (strncmp(at, "(?:", 3) == 0) {
-        taken = 3;
-    } else if (*at == '[') {
-        size_t start = at[1] == '^' ? 2 : 1;
-        size_t inside = strspn(at + start, FR_KIT_PEFT_WORD ".,|-");
-        taken = length = inside && at[start + inside] == ']' ? start + inside + 1 : 0;
-    } else if (*at == '\\') {
-        const char *same = at[1] == '.' ? "[.]" : at[1] == '_' ? "_" : at[1] == '-' ? "-" : "";
-        text = at[1] == 'd' ? "[0-9]" : at[1] == 'w' ? "[[:alnum:]_]" : same;
-        length = strlen(text);
-        taken = length ? 2 : 0;
-    } else if (!strchr(FR_KIT_PEFT_WORD ".-/ ()|^$", *at)) {
-        taken = length = 0;
-    }
-    out += strlen(out);
-    memcpy(out, text, length);
-    out[length] = 0;
-    return taken;
-}
-
-/* Appends a Python pattern to `out` in POSIX's syntax, at most six times as long. Gives 0 if the
- * two might differ in meaning. */
-static inline int32_t fr_kit_peft_translate(const char *pattern, char *out) {
-    int32_t depth = 0;
-    for (const char *at = pattern; *at;) {
-        char first = *at;
-        size_t taken = fr_kit_peft_translate_atom(at, out);
-        depth += (first == '(') - (first == ')');
-        at += taken;
-        size_t repeat = strchr("(|^$", first) ? 0 : fr_kit_peft_repeat_length(at);
-        /* regcomp copies a group for + and {}, which is exponential when they nest. */
-        int32_t copied = first == ')' && repeat && (*at == '{' || (*at == '+' && depth > 1));
-        if (!taken || depth < 0 || copied) {
-            return 0;
-        }
-        strncat(out, at, repeat);
-        at += repeat + (repeat && at[repeat] == '?'); /* a lazy repeat matches the same names */
-    }
-    return depth == 0;
-}
-
 /* Whether a key of rank_pattern or alpha_pattern applies to a module, such as
  * "model.layers.0.self_attn.q_proj". A key is a Python regular expression for the whole name, or
  * for all that follows one of its dots. Errors: FR_UNSUPPORTED. */
@@ -239,30 +161,20 @@ static inline fr_status fr_kit_peft_key_matches(const char *key, const char *mod
     size_t length = strlen(key);
     size_t whole = strlen(module);
     /* A config can have a plain key for each module, and those need no compiling. */
-    if (strspn(key, FR_KIT_PEFT_WORD ".") == length) {
+    if (strspn(key, FR_KIT_WORD ".") == length) {
         *matches = length == whole || (length < whole && module[whole - length - 1] == '.');
         for (size_t i = 0; *matches && i < length; i++) {
             *matches = key[i] == '.' || key[i] == module[whole - length + i];
         }
         return FR_OK;
     }
-    char posix[6 * FR_KIT_PEFT_MAX_PATTERN + 16] = "^(.*[.])?(";
-    regex_t compiled;
-    int32_t good = length <= FR_KIT_PEFT_MAX_PATTERN && fr_kit_peft_translate(key, posix);
-    memcpy(posix + strlen(posix), ")$", 3);
-    errno = 0; /* regexec reports a lack of memory as no match */
-    good = good && regcomp(&compiled, posix, REG_EXTENDED | REG_NOSUB) == 0;
-    if (good) {
-        *matches = regexec(&compiled, module, 0, NULL, 0) == 0;
-        regfree(&compiled);
+    fr_kit_pattern pattern;
+    if (!fr_kit_read_pattern(&pattern, key)) {
+        return FR_FAIL(error, FR_UNSUPPORTED,
+                       "the pattern \"%s\" is not supported: list the modules' names instead", key);
     }
-    if (errno == ENOMEM) {
-        return FR_FAIL_MEMORY(error);
-    }
-    return good ? FR_OK
-                : FR_FAIL(error, FR_UNSUPPORTED,
-                          "the pattern \"%s\" is not supported: list the modules' names instead",
-                          key);
+    *matches = fr_kit_pattern_matches(&pattern, module, 1);
+    return FR_OK;
 }
 
 enum { FR_KIT_PEFT_WHOLE = -1, FR_KIT_PEFT_MAX_MODULE = 512 };
@@ -301,12 +213,12 @@ static inline fr_kit_peft_naming fr_kit_peft_names(fr_kit_peft_config config, co
         return strcmp(module, "lm_head") == 0 ? FR_KIT_PEFT_UNNAMED : FR_KIT_PEFT_UNSURE;
     }
     if (value.kind == FR_CONFIG_STRING) {
-        char whole[FR_KIT_PEFT_MAX_PATTERN + 2];
-        int32_t matches = 0;
-        (void)snprintf(whole, sizeof whole, "^(%s)", value.text);
-        return fr_kit_peft_key_matches(whole, module, &matches, NULL) != FR_OK ? FR_KIT_PEFT_UNSURE
-               : matches                                                       ? FR_KIT_PEFT_NAMED
-                         : FR_KIT_PEFT_UNNAMED;
+        fr_kit_pattern pattern;
+        if (!fr_kit_read_pattern(&pattern, value.text)) {
+            return FR_KIT_PEFT_UNSURE;
+        }
+        return fr_kit_pattern_matches(&pattern, module, 0) ? FR_KIT_PEFT_NAMED
+                                                           : FR_KIT_PEFT_UNNAMED;
     }
     if (value.kind != FR_CONFIG_LIST) {
         return FR_KIT_PEFT_UNSURE;
@@ -330,7 +242,7 @@ enum { FR_KIT_PEFT_NO_LAYER = -1, FR_KIT_PEFT_ANY_LAYER = -2 };
 /* The first number in a module's name that follows the pattern, or two parts if that is empty. */
 static inline long fr_kit_peft_layer_after(const char *pattern, const char *module) {
     for (const char *dot = strchr(module, '.'); dot; dot = strchr(dot + 1, '.')) {
-        size_t digits = strspn(dot + 1, FR_KIT_PEFT_DIGITS);
+        size_t digits = strspn(dot + 1, FR_KIT_DIGITS);
         if (!digits || dot[1 + digits] != '.') {
             continue;
         }
