@@ -34,18 +34,26 @@ static void a_rollback_is_a_lower_start(void **state) {
     assert_memory_equal(again, whole, sizeof whole);
 }
 
+/* Overwrites blocks with one that the prompt does not reach. */
+static void spoil(step_host *host, const int32_t *blocks, int32_t count) {
+    const int32_t *unused = &host->tables[1][STEP_COLUMNS - 1];
+    for (int32_t i = 0; i < count; i++) {
+        assert_ok(fr_cache_copy_blocks(host->model, 0, unused, &blocks[i], 1, &error));
+    }
+}
+
 static void blocks_before_the_window_are_not_needed(void **state) {
     step_host *host = *state;
     logit_row whole;
     logit_row again;
     step_host_logits(host, 0, STEP_PROMPT, whole);
     int32_t first_visible = LAST - TINY_WINDOW + 1;
-    assert_ok(fr_cache_zero_blocks(host->model, 0, host->tables[1], first_visible, &error));
+    spoil(host, host->tables[1], first_visible);
     memset(host->tables[1], 0, (size_t)first_visible * sizeof(int32_t));
     step_host_logits(host, LAST, 1, again);
     assert_memory_equal(again, whole, sizeof whole);
 
-    assert_ok(fr_cache_zero_blocks(host->model, 0, &host->tables[1][first_visible], 1, &error));
+    spoil(host, &host->tables[1][first_visible], 1);
     step_host_logits(host, LAST, 1, again);
     assert_memory_not_equal(again, whole, sizeof whole);
 }
@@ -58,14 +66,14 @@ static void a_copied_block_stands_in_for_its_source(void **state) {
     int32_t *moved = &host->tables[0][2];
     int32_t spare = host->tables[0][STEP_COLUMNS - 1];
     assert_ok(fr_cache_copy_blocks(host->model, 0, moved, &spare, 1, &error));
-    assert_ok(fr_cache_zero_blocks(host->model, 0, moved, 1, &error));
+    spoil(host, moved, 1);
     *moved = spare;
     step_host_logits(host, LAST, 1, again);
     assert_memory_equal(again, whole, sizeof whole);
 
     const int32_t null_block = 0;
-    assert_fails(fr_cache_zero_blocks(host->model, 0, &null_block, 1, &error), FR_INVALID_ARGUMENT,
-                 "block id 0");
+    assert_fails(fr_cache_copy_blocks(host->model, 0, moved, &null_block, 1, &error),
+                 FR_INVALID_ARGUMENT, "block id 0");
     assert_fails(fr_cache_copy_blocks(host->model, 1, moved, moved, 1, &error), FR_INVALID_ARGUMENT,
                  "no arena 1");
 }
@@ -220,7 +228,8 @@ static void the_stages_come_in_order(void **state) {
     assert_ok(fr_model_warm_up(model, &error));
     blocks = 9;
     assert_ok(fr_model_allocate_cache(model, &layout, &error));
-    assert_ok(fr_cache_zero_blocks(model, 0, (const int32_t[]){8}, 1, &error));
+    assert_ok(
+        fr_cache_copy_blocks(model, 0, (const int32_t[]){1}, (const int32_t[]){8}, 1, &error));
     fr_model_close(model);
 }
 

@@ -294,14 +294,9 @@ static void add_hook(fr_registry *handle, const char *model_type, const char *id
     }
 }
 
-static int32_t supports(fr_registry *handle, const char *id) {
-    (void)handle;
-    return find_hook(id) || find_plugin_hook(id);
-}
-
 fr_status plugin_register(plugin *loading, fr_error *error) {
-    static const fr_registry_api api = {sizeof api, FR_ABI_VERSION, add_architecture,
-                                        add_layer,  add_hook,       supports};
+    static const fr_registry_api api = {sizeof api, FR_ABI_VERSION, add_architecture, add_layer,
+                                        add_hook};
     fr_error cause;
     registration r = {{&api}, loading, FR_OK, &cause};
     loading->entry.register_all(&r.handle);

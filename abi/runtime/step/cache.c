@@ -292,30 +292,19 @@ static fr_status check_blocks(const fr_model *model, int32_t arena, const int32_
     return FR_OK;
 }
 
-/* Without sources, writes zeroes. */
-static fr_status write_pages(fr_model *model, int32_t index, const int32_t *sources,
-                             const int32_t *destinations, int32_t count, fr_error *error) {
-    FR_TRY(check_blocks(model, index, destinations, count, error));
-    FR_TRY(routing_settle(model, error));
-    const cache_arena *arena = &model->cache.arenas[index];
-    for (int32_t i = 0; arena->page_bytes > 0 && i < count; i++) {
-        char *to = arena->pages + (size_t)destinations[i] * arena->page_bytes;
-        char *from = sources ? arena->pages + (size_t)sources[i] * arena->page_bytes : NULL;
-        if (to != from) {
-            FR_TRY(model->device.backend->copy(model->device.handle, to, from, arena->page_bytes,
-                                               error));
-        }
-    }
-    return FR_OK;
-}
-
-fr_status fr_cache_zero_blocks(fr_model *model, int32_t arena, const int32_t *blocks, int32_t count,
-                               fr_error *error) {
-    return write_pages(model, arena, NULL, blocks, count, error);
-}
-
 fr_status fr_cache_copy_blocks(fr_model *model, int32_t arena, const int32_t *sources,
                                const int32_t *destinations, int32_t count, fr_error *error) {
     FR_TRY(check_blocks(model, arena, sources, count, error));
-    return write_pages(model, arena, sources, destinations, count, error);
+    FR_TRY(check_blocks(model, arena, destinations, count, error));
+    FR_TRY(routing_settle(model, error));
+    char *pages = model->cache.arenas[arena].pages;
+    size_t bytes = model->cache.arenas[arena].page_bytes;
+    for (int32_t i = 0; bytes > 0 && i < count; i++) {
+        if (sources[i] != destinations[i]) {
+            FR_TRY(model->device.backend->copy(model->device.handle,
+                                               pages + (size_t)destinations[i] * bytes,
+                                               pages + (size_t)sources[i] * bytes, bytes, error));
+        }
+    }
+    return FR_OK;
 }

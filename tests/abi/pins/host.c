@@ -320,8 +320,6 @@ FUNCTION(fr_step_read_logits, fr_status(fr_step *, int32_t, int32_t, float *, fr
 FUNCTION(fr_step_read_tap, fr_status(fr_step *, int32_t, float *, fr_error *));
 FUNCTION(fr_step_read_draft_logits, fr_status(fr_step *, int32_t, float *, fr_error *));
 FUNCTION(fr_step_release, void(fr_step *));
-FUNCTION(fr_cache_zero_blocks,
-         fr_status(fr_model *, int32_t, const int32_t *, int32_t, fr_error *));
 FUNCTION(fr_cache_copy_blocks,
          fr_status(fr_model *, int32_t, const int32_t *, const int32_t *, int32_t, fr_error *));
 

@@ -349,11 +349,9 @@ FIELD(fr_registry_api, add_architecture, 8, void (*)(fr_registry *, const fr_arc
 FIELD(fr_registry_api, add_layer, 16, void (*)(fr_registry *, const fr_layer *));
 FIELD(fr_registry_api, add_hook, 24,
       void (*)(fr_registry *, const char *, const char *, const void *, fr_hook_need));
-FIELD(fr_registry_api, supports, 32, int32_t (*)(fr_registry *, const char *));
 
 FIELD(fr_registry, api, 0, const fr_registry_api *);
 
 FUNCTION(fr_add_architecture, void(fr_registry *, fr_architecture));
 FUNCTION(fr_add_layer, void(fr_registry *, fr_layer));
 FUNCTION(fr_add_hook, void(fr_registry *, const char *, const char *, const void *, fr_hook_need));
-FUNCTION(fr_supports, int32_t(fr_registry *, const char *));

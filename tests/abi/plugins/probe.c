@@ -71,9 +71,8 @@ static void register_all(fr_registry *registry) {
     fr_add_architecture(registry, (fr_architecture){.model_type = "probe", .build = build});
     fr_add_hook(registry, "probe", FR_METADATA_HOOK, &metadata, FR_REQUIRED);
     fr_add_hook(registry, "probe", "example.org/telepathy/1", &metadata, FR_OPTIONAL);
-    if (fr_supports(registry, FR_DTYPES_HOOK) && !fr_supports(registry, "dtypes/999")) {
-        fr_add_hook(registry, "probe", FR_DTYPES_HOOK, &dtypes, FR_REQUIRED);
-    }
+    fr_add_hook(registry, "probe", "dtypes/999", &metadata, FR_OPTIONAL);
+    fr_add_hook(registry, "probe", FR_DTYPES_HOOK, &dtypes, FR_REQUIRED);
 }
 
 FR_PLUGIN("probe", "1", register_all)

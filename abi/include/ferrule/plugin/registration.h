@@ -1,8 +1,9 @@
 /* The entry point, and the registering of architectures, layers and capability hooks.
  *
- * Every call here is [register]. Each copies its struct and strings; functions, `data` and hook
- * tables must stay valid for the life of the process. None returns an error: a fault sticks to the
- * registry and fails the plugin's load, with nothing of it registered. */
+ * Every call here is [register]. Each copies its struct or hook table, and the strings and
+ * signature of an architecture or layer. Functions, `data` and all that a hook table points to must
+ * stay valid for the life of the process. None returns an error: a fault sticks to the registry and
+ * fails the plugin's load, with nothing of it registered. */
 #ifndef FERRULE_PLUGIN_REGISTRATION_H
 #define FERRULE_PLUGIN_REGISTRATION_H
 
@@ -56,7 +57,6 @@ typedef struct fr_registry_api {
     void (*add_layer)(fr_registry *registry, const fr_layer *layer);
     void (*add_hook)(fr_registry *registry, const char *model_type, const char *id,
                      const void *table, fr_hook_need need);
-    int32_t (*supports)(fr_registry *registry, const char *id);
 } fr_registry_api;
 
 /* Lives for the call to register_all. The runtime's own state follows this member. */
@@ -80,11 +80,6 @@ static inline void fr_add_layer(fr_registry *registry, fr_layer layer) {
 static inline void fr_add_hook(fr_registry *registry, const char *model_type, const char *id,
                                const void *table, fr_hook_need need) {
     registry->api->add_hook(registry, model_type, id, table, need);
-}
-
-/* Whether this runtime understands the hook id. */
-static inline int32_t fr_supports(fr_registry *registry, const char *id) {
-    return registry->api->supports(registry, id);
 }
 
 #endif

@@ -1,7 +1,7 @@
 /* The step API, for a host with its own scheduler. The host names tokens, positions and blocks,
  * and the runtime remembers nothing about a request: a prefix hit is a higher start position, and
  * a rollback is a lower one. A recurrent state cannot be cut short, so there both also start from
- * another snapshot.
+ * another snapshot. A block needs no clearing before it is used again.
  *
  *   fr_step_forward -> fr_step_sample -> fr_step_wait -> fr_step_release
  *
@@ -165,11 +165,6 @@ FR_API fr_status fr_step_read_draft_logits(fr_step *step, int32_t sequence, floa
 
 /* [owner] Lets the model reuse the step, without waiting for it. Cannot fail. */
 FR_API void fr_step_release(fr_step *step);
-
-/* [owner] Zeroes whole pages, in order with the steps.
- * Errors: FR_INVALID_ARGUMENT for the null block or an id out of range. */
-FR_API fr_status fr_cache_zero_blocks(fr_model *model, int32_t arena, const int32_t *blocks,
-                                      int32_t count, fr_error *error);
 
 /* [owner] Copies whole pages, one pair after another, in order with the steps.
  * Errors: FR_INVALID_ARGUMENT for the null block or an id out of range. */
