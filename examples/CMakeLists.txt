@@ -18,6 +18,8 @@ target_link_libraries(scheduler PRIVATE Ferrule::ferrule ${json_LIBRARY})
 # An example plugin is not a bundled one, so it lies where the runtime does not look by itself.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib/examples)
 ferrule_add_plugin(apertus custom-layer/apertus.c)
+ferrule_add_plugin(diffllama general-layers/diffllama.c)
+ferrule_add_plugin(gpt_neox allowed-dtypes/gpt_neox.c)
 ferrule_add_plugin(smollm3 metadata-override/smollm3.c)
 add_subdirectory(gpt2)
 add_subdirectory(starter)

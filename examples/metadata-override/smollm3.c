@@ -1,6 +1,6 @@
 /* SmolLM3, in which some layers have no RoPE. This plugin labels those, which makes them a cache
- * group of their own, and overrides how that group is cached. `ferrule inspect` shows the result.
- * The model needs no override: the values here are only an illustration. */
+ * group of their own, and overrides how that group is cached and scheduled. `ferrule inspect` shows
+ * the result. The model needs no override: the values here are only an illustration. */
 #include <ferrule/ext/metadata.h>
 #include <ferrule/kit/blocks.h>
 #include <ferrule/kit/rope.h>
@@ -15,6 +15,9 @@ static void override_group(fr_graph *g, const fr_group_info *group, fr_group_ove
     if (strcmp(group->label, UNROTATED) == 0) {
         changes->block_size = 64;
         changes->cache_dtype = FR_FLOAT32;
+        changes->split_tokens = 64;
+        changes->heads_per_task = 1;
+        changes->graph_capture = FR_CAPTURE_UNIFORM_DECODE;
     }
 }
 

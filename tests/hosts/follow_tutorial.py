@@ -14,6 +14,7 @@ from pathlib import Path
 import host_process
 
 PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
+BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 PORT = host_process.free_port()
 
 
@@ -80,7 +81,7 @@ def main():
     with contextlib.ExitStack() as servers:
         actions = {"c": write_file, "python": write_file, "diff": apply_diff}
         actions["console"] = lambda block: run_console(block, servers)
-        for language, block in re.findall(r"^```(\w*)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL):
+        for language, block in BLOCKS:
             actions[language](block)
         assert is_serving(), "the tutorial ends with a server"
 

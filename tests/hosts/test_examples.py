@@ -1,6 +1,5 @@
 """The examples, built against an installation."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -11,7 +10,9 @@ import pytest
 import torch
 
 import ferrule
+import follow_tutorial
 import oracle
+from edits import edit_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PROMPT = "The capital of France is"
@@ -92,6 +93,40 @@ def test_the_custom_layer(built, cli, tmp_path):
         assert model.description["device"]["kind"] == "cpu"
 
 
+def test_the_general_layers(built, cli, device, tmp_path):
+    sizes = SIZES | {"num_attention_heads": 12, "num_key_value_heads": 4, "attention_bias": True}
+    reference = oracle.random_model("diffllama", **sizes)
+    folder, plugin = save(reference, tmp_path), built / "lib" / "examples" / "diffllama.so"
+    result = ferrule.compare(folder, reference, IDS, plugins=[plugin], device=device)
+    assert result, result
+    assert not result.skipped
+    assert cli.json("validate", plugin, folder, "--device", device)["passed"]
+
+    edit_config(folder, num_key_value_heads=3)
+    assert "must be even" in cli.failure("inspect", folder, "--plugin", plugin)
+
+
+def test_the_allowed_dtypes(built, device, tmp_path):
+    reference = oracle.random_model("gpt_neox", **SIZES)
+    folder, plugin = save(reference.bfloat16(), tmp_path), built / "lib/examples/gpt_neox.so"
+    (expected,) = oracle.reference_logits(folder, [IDS], torch.float32)
+    with ferrule.load(folder, device, plugins=[plugin]) as model:
+        assert model.description["dtype"] == "float32"
+        oracle.assert_float32_parity(model.logits(IDS), expected)
+    with pytest.raises(ferrule.Error, match="gpt_neox does not allow dtype bfloat16"):
+        ferrule.load(folder, device, "bfloat16", plugins=[plugin])
+
+
+def test_the_tutorial_ends_with_that_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    edits = {"c": follow_tutorial.write_file, "diff": follow_tutorial.apply_diff}
+    for language, block in follow_tutorial.BLOCKS:
+        if language in edits:
+            edits[language](block)
+    written, example = (each / "gpt_neox.c" for each in (tmp_path, EXAMPLES / "allowed-dtypes"))
+    assert written.read_text().split("*/", 1)[1] == example.read_text().split("*/", 1)[1]
+
+
 def test_the_metadata_override(built, cli, device, tmp_path):
     reference = oracle.random_model("smollm3", **SIZES, no_rope_layers=[1, 0, 1, 1])
     folder, plugin = save(reference, tmp_path), built / "lib" / "examples" / "smollm3.so"
@@ -100,12 +135,13 @@ def test_the_metadata_override(built, cli, device, tmp_path):
         oracle.assert_float32_parity(model.logits(IDS), expected)
     with ferrule.load(folder, device, "bfloat16", plugins=[plugin]) as model:
         keys = ("label", "layers", "block_size", "dtype", "overrides")
+        changed = ["block_size", "dtype", "split_tokens", "heads_per_task", "graph_capture"]
         assert [[group[key] for key in keys] for group in model.description["cache_groups"]] == [
             ["", 3, 16, "bfloat16", []],
-            ["unrotated", 1, 64, "float32", ["block_size", "dtype"]],
+            ["unrotated", 1, 64, "float32", changed],
         ]
+        assert model.description["graph_capture"] == "uniform_decode"
     assert cli.json("validate", plugin, folder, "--device", device, "--dtype", "bfloat16")["passed"]
 
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"use_sliding_window": True}))
+    edit_config(folder, use_sliding_window=True)
     assert "use_sliding_window" in cli.failure("inspect", folder, "--plugin", plugin)
