@@ -56,7 +56,8 @@ static fr_status hand_over(char **words, fr_error *error) {
     for (const command *each = python_commands; each->name; each++) {
         if (strcmp(each->name, name) == 0) {
             return FR_FAIL(error, FR_NOT_FOUND,
-                           "%s is not on the PATH; it comes with `pip install 'ferrule[serve]'`",
+                           "%s is not on the PATH; it comes with `pip install '.[serve]'` in "
+                           "Ferrule's source folder",
                            program);
         }
     }

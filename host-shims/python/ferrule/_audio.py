@@ -15,7 +15,7 @@ import numpy.typing as npt
 from ferrule import _abi, _arguments
 from ferrule._abi import Status, fr_clip, fr_prompt
 from ferrule._arguments import Ids, PathName
-from ferrule._errors import Error
+from ferrule._errors import Error, missing_extra
 from ferrule._library import call_for_bytes
 
 Samples: TypeAlias = npt.NDArray[np.float32]
@@ -46,8 +46,7 @@ def _decode(file: PathName | bytes) -> tuple[Samples, int]:
     try:
         import soundfile
     except (ImportError, OSError) as error:
-        message = f"reading a sound file needs `pip install 'ferrule[audio]'`: {error}"
-        raise Error(message, Status.UNSUPPORTED) from None
+        raise missing_extra("reading a sound file needs", "audio", error) from None
     path = b"" if isinstance(file, bytes) else _arguments.file_path("a sound file", file)
     name = "the audio data" if isinstance(file, bytes) else os.fsdecode(path)
     try:

@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 from ferrule import _side_files
 from ferrule._abi import Status
-from ferrule._errors import Error
+from ferrule._errors import Error, missing_extra
 
 try:
     import jinja2.ext
     import jinja2.parser
     import jinja2.sandbox
 except ImportError as error:
-    raise Error(f"chat needs `pip install 'ferrule[serve]'`: {error}", Status.UNSUPPORTED) from None
+    raise missing_extra("chat needs", "serve", error) from None
 
 # transformers acts on these itself, so as variables they would be ignored.
 _NOT_VARIABLES = ("messages", "chat_template", "continue_final_message", "tokenize")

@@ -11,3 +11,9 @@ class Error(Exception):
     def __init__(self, message: str, status: int = Status.INVALID_ARGUMENT) -> None:
         super().__init__(message)
         self.status = int(status)
+
+
+def missing_extra(needs: str, extra: str, cause: Exception) -> Error:
+    """Names no package, since the one called ferrule in an index may be somebody else's."""
+    remedy = f"`pip install '.[{extra}]'` in Ferrule's source folder"
+    return Error(f"{needs} {remedy}: {cause}", Status.UNSUPPORTED)

@@ -37,8 +37,8 @@ def _library() -> ctypes.CDLL:
         return ctypes.CDLL(str(library_path()))
     except OSError as error:
         raise Error(
-            f"cannot load the library: {error}. "
-            "Install the package with pip, or set FERRULE_LIBRARY to a built libferrule.so",
+            f"cannot load the library: {error}. Run `pip install .` in Ferrule's source folder, "
+            "or set FERRULE_LIBRARY to a built libferrule.so",
             Status.NOT_FOUND,
         ) from None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ferrule._abi import Status
 from ferrule._audio import Samples
-from ferrule._errors import Error
+from ferrule._errors import Error, missing_extra
 
 # A generative model would drop what lies beyond its window, unless the pipeline cuts the clip.
 _GENERATIVE_WINDOW_SECONDS = 30.0
@@ -76,11 +76,8 @@ class TransformersRecogniser:
         except Error:
             raise
         except ImportError as error:
-            raise Error(
-                "the default recogniser needs `pip install 'ferrule[audio]'`, "
-                f"or pass your own as recogniser=: {error}",
-                Status.UNSUPPORTED,
-            ) from error
+            needs = "unless you pass your own as recogniser=, the recogniser needs"
+            raise missing_extra(needs, "audio", error) from error
         except Exception as error:
             status = Status.NOT_FOUND if isinstance(error, OSError) else Status.INVALID_ARGUMENT
             name = self._settings.get("asr_model_id")

@@ -20,6 +20,7 @@ import ferrule
 from server_process import ENDLESS_SCHEMA, GREEDY, Client, following, serving, wait_until
 
 ROOT = Path(__file__).parents[3]
+REMEDY = "`pip install '.[serve]'` in Ferrule's source folder"
 COMPLETIONS = "/v1/completions"
 QUICK = ("--dummy-weights", "--threads", 1)
 ENDLESS = {"prompt": "a", "max_tokens": 1 << 18, "ignore_eos": True}
@@ -304,7 +305,7 @@ def test_a_bad_command_line_is_told_why(installed, quick, server):
     assert "one name" in failure("--adapter", "a/x", "--adapter", "b/x")
     assert "both named" in failure("--name", "x", "--adapter", "a/x")
     installed.environment["PATH"] = ""
-    assert "pip install 'ferrule[serve]'" in failure(status=1)
+    assert REMEDY in failure(status=1)
 
 
 @pytest.mark.parametrize("command", ["chat", "serve"])
@@ -324,5 +325,5 @@ def test_a_missing_package_is_named(quick, tmp_path):
     path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
     command = [sys.executable, "-m", "ferrule", "serve", quick]
     done = subprocess.run(command, env=os.environ | path, capture_output=True, check=False)
-    expected = b"ferrule: serve and chat need `pip install 'ferrule[serve]'`: no llguidance\n"
+    expected = f"ferrule: serve and chat need {REMEDY}: no llguidance\n".encode()
     assert (done.returncode, done.stderr) == (1, expected)
