@@ -20,13 +20,13 @@ import transformers
 from peft.utils.other import get_pattern_key
 
 import ferrule
+from edits import edit_json
 from fake_hub import FakeHub
 from granite_models import (
     KINDS,
     SPECIAL_IDS,
     VOCABULARY,
     compose_upstream_with_tokenizer,
-    edit_json,
     edit_tensors,
     random_base,
     save_adapter,

@@ -164,11 +164,6 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
     return maker.from_pretrained(folder, dtype=dtype, **PLAIN_CODE).to(device)
 
 
-def logits_of(model, ids):
-    with torch.no_grad():
-        return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu().numpy()
-
-
 def router_margins(model, ids):
     """For each token, the least gap in any layer between a chosen expert's score and another's."""
     gaps = []
@@ -190,4 +185,4 @@ def without_router_ties(model, ids):
 
 
 def reference_logits(folder, ids, dtype=torch.float32):
-    return logits_of(load_reference(folder, dtype), ids)
+    return oracle.logits_of(load_reference(folder, dtype), ids)

@@ -15,6 +15,7 @@ import transformers
 from granite_switch.composer import GraniteSwitchComposer, compose_granite_switch
 from granite_switch.hf.switch.codes import code_generator
 
+from edits import edit_json
 from oracle import random_model
 
 # Constant tables, which would take seconds again for each model.
@@ -130,10 +131,6 @@ def save_adapter(base, folder, rank=4, cross_rank=None, **options):
             last_context_token="<|end_of_role|>",
         )
     return folder
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_tensors(path, changes):

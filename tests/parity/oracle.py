@@ -24,6 +24,11 @@ def random_model(model_type, device="cpu", **settings):
     return model.eval()
 
 
+def logits_of(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu().numpy()
+
+
 def reference_logits(folder, prompts, dtype, device="cpu"):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     with torch.no_grad():

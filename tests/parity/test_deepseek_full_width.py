@@ -3,13 +3,12 @@
 CUDA runs them at full width, with the oracle on the GPU. The CPU runs the same steps, narrowed."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
+import checks
 import deepseek_models
 import ferrule
 import oracle
@@ -26,13 +25,6 @@ NARROW = {"hidden_size": 64, "intermediate_size": 48, "moe_intermediate_size": 1
 NARROW |= {"kv_lora_rank": 32, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
 
 
-def logits_of(model, ids):
-    # As from_pretrained leaves the frequencies: made on the CPU, and always float32.
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(model.device)
-    with torch.no_grad():
-        return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu().numpy()
-
-
 @pytest.fixture(scope="module", params=CUTS)
 def checkpoint(request, device, tmp_path_factory):
     settings = json.loads((MOONLIGHT / "config.json").read_text()) | CUTS[request.param]
@@ -40,14 +32,8 @@ def checkpoint(request, device, tmp_path_factory):
     settings |= {"vocab_size": 8192} if device == "cuda" else NARROW | {"vocab_size": 512}
     model = deepseek_models.random_model(device, **settings)
     ids = deepseek_models.prompt_without_ties(model, 1500 if device == "cuda" else 70)
-    float32 = logits_of(model, ids)
-    bfloat16 = logits_of(model.bfloat16(), ids)
-    folder = tmp_path_factory.mktemp(request.param)
-    model.save_pretrained(folder)
-    del model
-    torch.cuda.empty_cache()
-    yield folder, ids, float32, bfloat16
-    shutil.rmtree(folder)
+    with checks.large_checkpoint(model, ids, tmp_path_factory.mktemp(request.param)) as saved:
+        yield saved
 
 
 def load(folder, device, rows, **options):

@@ -1,6 +1,5 @@
 """DeepSeek-V3 and Moonlight, against transformers."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import checks
 import deepseek_models
 import ferrule
 import oracle
-from granite_models import edit_json, save_adapter
+from edits import edit_json
+from granite_models import save_adapter
 
 MOONLIGHT = Path(__file__).parent.parent / "bench" / "shapes" / "moonlight-16b-a3b"
 LENGTH = 300  # over one split of the keys
@@ -161,9 +162,7 @@ def test_adapters_work_on_every_projection_but_the_expansion(device, tmp_path):
 )
 def test_refusals(tmp_path, changes, message):
     config = deepseek_models.TINY | {"model_type": "deepseek_v3"} | changes
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ferrule.Error, match=message):
-        ferrule.inspect(tmp_path)
+    checks.assert_config_refused(tmp_path, config, message)
 
 
 def test_a_weight_of_another_shape_is_named(reference, tmp_path):

@@ -137,7 +137,7 @@ def test_bfloat16_rounds_the_embedding_scales(copy_of):
     model = gemma_models.load_reference(folder)
     for table in (model.model.embed_tokens, model.model.embed_tokens_per_layer):
         table.embed_scale = table.embed_scale.bfloat16().float()
-    rounded = gemma_models.logits_of(model, IDS)
+    rounded = oracle.logits_of(model, IDS)
     assert oracle.error(rounded, reference(folder)) > 2 * oracle.FLOAT32_BOUND
     oracle.assert_float32_parity(logits(folder, dtype="bfloat16", cpu_isa="portable"), rounded)
 

@@ -3,7 +3,6 @@
 CUDA runs them at full width, with the oracle on the GPU. The CPU runs the same steps, narrowed."""
 
 import json
-import shutil
 import struct
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import checks
 import ferrule
 import gemma_models
 import oracle
@@ -27,12 +27,6 @@ def shape_of(name, vocabulary):
     return settings | {"vocab_size": vocabulary, "vocab_size_per_layer_input": vocabulary}
 
 
-def restore_frequencies(model):
-    """As from_pretrained leaves them: made on the CPU, and float32 in a model of any type."""
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(model.device)
-    return model
-
-
 @pytest.fixture(scope="module", params=CUTS)
 def checkpoint(request, device, tmp_path_factory):
     letters, changes = CUTS[request.param]
@@ -42,18 +36,12 @@ def checkpoint(request, device, tmp_path_factory):
         "layer_types": gemma_models.layer_types(letters),
     }
     settings |= {} if device == "cuda" else NARROW
-    model = restore_frequencies(gemma_models.random_model(settings, device=device))
+    model = checks.restore_frequencies(gemma_models.random_model(settings, device=device))
     ids = oracle.random_ids(2 * settings["sliding_window"] + 150, settings["vocab_size"])
     if model.config.enable_moe_block:
         ids = gemma_models.without_router_ties(model, ids)
-    float32 = gemma_models.logits_of(model, ids)
-    bfloat16 = gemma_models.logits_of(restore_frequencies(model.bfloat16()), ids)
-    folder = tmp_path_factory.mktemp(request.param)
-    model.save_pretrained(folder)
-    del model
-    torch.cuda.empty_cache()
-    yield folder, ids, float32, bfloat16
-    shutil.rmtree(folder)
+    with checks.large_checkpoint(model, ids, tmp_path_factory.mktemp(request.param)) as saved:
+        yield saved
 
 
 def load(folder, device, **options):
@@ -121,4 +109,4 @@ def test_tokens_from_the_end_of_a_table_of_more_than_2_to_the_31_elements(device
             logits = ours.logits([vocabulary - used + token for token in ids])
     finally:
         (tmp_path / "model.safetensors").unlink()
-    oracle.assert_float32_parity(logits[:, -used:], gemma_models.logits_of(model, ids))
+    oracle.assert_float32_parity(logits[:, -used:], oracle.logits_of(model, ids))

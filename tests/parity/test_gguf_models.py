@@ -13,7 +13,6 @@ import peft
 import pytest
 
 import ferrule
-import gemma_models
 import gguf_files
 import gguf_models
 import llama_tools
@@ -60,7 +59,7 @@ def logits(path, device, options, ids=IDS, **more):
 
 def test_the_file_is_the_model_of_its_safetensors(twins, device):
     ours = logits(twins.file, device, twins.options, dtype="float32")
-    oracle.assert_float32_parity(ours, gemma_models.logits_of(twins.model, IDS))
+    oracle.assert_float32_parity(ours, oracle.logits_of(twins.model, IDS))
     assert oracle.error(ours, logits(twins.folder, device, twins.options, dtype="float32")) < 2e-5
 
 
@@ -137,7 +136,7 @@ def test_a_peft_adapter_fits_the_restored_rows(twins_of, device, tmp_path):
         model.load_adapter("lora", tmp_path)
         ours = model.logits(IDS, adapter="lora")
         assert oracle.error(ours, model.logits(IDS)) > 0.01
-    oracle.assert_float32_parity(ours, gemma_models.logits_of(adapted, IDS))
+    oracle.assert_float32_parity(ours, oracle.logits_of(adapted, IDS))
 
 
 def test_a_decoder_embeds_as_from_its_folder(twins, device, tmp_path):
@@ -274,7 +273,7 @@ def test_the_27b_gemmas_scale_their_scores_by_the_hidden_size(variant, layers, t
         tmp_path / "27b.gguf", variant, *gguf_models.convert(model, variant, {})
     )
     ours = logits(file, "cpu", SMALL, IDS[:8])
-    oracle.assert_float32_parity(ours, gemma_models.logits_of(model, IDS[:8]))
+    oracle.assert_float32_parity(ours, oracle.logits_of(model, IDS[:8]))
 
 
 def test_end_tokens_and_sampling_come_from_the_file(twins_of, tmp_path):

@@ -1,11 +1,10 @@
 """Granite without adapters, against transformers."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import checks
 import ferrule
 import granite_models
 import oracle
@@ -24,14 +23,7 @@ VARIANTS = {
 def test_parity(variant, device, tmp_path):
     kind, changes = VARIANTS[variant]
     granite_models.random_base(kind, **changes).bfloat16().save_pretrained(tmp_path)
-    (float32,) = oracle.reference_logits(tmp_path, [IDS], torch.float32)
-    (bfloat16,) = oracle.reference_logits(tmp_path, [IDS], torch.bfloat16)
-    for options in ({}, {"fuse": False}):
-        with ferrule.load(tmp_path, device, "float32", cache_tokens=512, **options) as model:
-            oracle.assert_float32_parity(model.logits(IDS), float32)
-            assert not model.description["warnings"]
-    with ferrule.load(tmp_path, device, cache_tokens=512) as model:
-        oracle.assert_bfloat16_parity(model.logits(IDS), float32, bfloat16)
+    checks.assert_parity(tmp_path, device, IDS)
 
 
 def test_both_spellings_of_the_experts(tmp_path):
@@ -59,6 +51,4 @@ def test_both_spellings_of_the_experts(tmp_path):
 def test_refusals(tmp_path, changes, message):
     model_type, settings = granite_models.KINDS["shared"]
     config = granite_models.COMMON | settings | {"layer_types": ["attention"] * 3} | changes
-    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
-    with pytest.raises(ferrule.Error, match=message):
-        ferrule.inspect(tmp_path)
+    checks.assert_config_refused(tmp_path, config | {"model_type": model_type}, message)

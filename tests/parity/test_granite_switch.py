@@ -16,6 +16,7 @@ import transformers
 import ferrule
 import granite_models
 import oracle
+from edits import edit_json
 
 ORDINARY = 200  # the ids below this are no control tokens
 RESET, *CONTROLS = 250, 251, 252, 253
@@ -322,7 +323,7 @@ REFUSALS = [
 @pytest.mark.parametrize(("changes", "message"), REFUSALS, ids=[str(each) for each, _ in REFUSALS])
 def test_refusals(compose, tmp_path, changes, message):
     shutil.copytree(compose("dense", False).folder, tmp_path, dirs_exist_ok=True)
-    granite_models.edit_json(tmp_path / "config.json", **changes)
+    edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ferrule.Error, match=message):
         ferrule.inspect(tmp_path)
 

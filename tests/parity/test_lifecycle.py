@@ -28,6 +28,7 @@ import granite_models
 import hybrid_models
 import oracle
 import qwen3_5_models
+from edits import edit_json
 from ferrule._steps import StepModel
 
 # The ids from 250 on are the control tokens of the composed checkpoints.
@@ -537,7 +538,7 @@ def test_running_requests_are_awaited_or_aborted(checkpoints, load):
             list(stream)
             assert stream.result.token_ids == expected
     shutil.copytree(first, endless := first.with_name("endless"), dirs_exist_ok=True)
-    granite_models.edit_json(endless / "config.json", max_position_embeddings=40000)
+    edit_json(endless / "config.json", max_position_embeddings=40000)
     with load(endless, **long) as model:
         streams = [model.stream(IDS, None, **GREEDY) for _ in range(3)]
         with pytest.raises(ferrule.Error, match="no weight named"):

@@ -1,6 +1,5 @@
 """Nemotron-H and Granite 4.0-H, against transformers."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import checks
 import ferrule
 import hybrid_models
 import oracle
@@ -35,15 +35,9 @@ VARIANTS = {
 def test_parity(variant, device, tmp_path):
     make, changes = VARIANTS[variant]
     make(**changes).bfloat16().save_pretrained(tmp_path)
-    (float32,) = oracle.reference_logits(tmp_path, [IDS], torch.float32)
-    (bfloat16,) = oracle.reference_logits(tmp_path, [IDS], torch.bfloat16)
-    for options in ({}, {"fuse": False}):
-        with ferrule.load(tmp_path, device, "float32", cache_tokens=512, **options) as model:
-            oracle.assert_float32_parity(model.logits(IDS), float32)
-            assert not model.description["warnings"]
-    for options in ({"max_outputs": len(IDS)}, {"max_batch_tokens": 3}):
-        with ferrule.load(tmp_path, device, cache_tokens=512, **options) as model:
-            oracle.assert_bfloat16_parity(model.logits(IDS), float32, bfloat16)
+    checks.assert_parity(
+        tmp_path, device, IDS, [{"max_outputs": len(IDS)}, {"max_batch_tokens": 3}]
+    )
 
 
 def logits_of(folder):
@@ -117,9 +111,7 @@ def test_every_spelling_is_the_same_model(reference, tmp_path):
 )
 def test_refusals(tmp_path, changes, message):
     config = hybrid_models.NEMOTRON | {"model_type": "nemotron_h"} | changes
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ferrule.Error, match=message):
-        ferrule.inspect(tmp_path)
+    checks.assert_config_refused(tmp_path, config, message)
 
 
 def test_a_weight_of_another_shape_is_named(reference, tmp_path):

@@ -15,7 +15,8 @@ from peft.utils.other import get_pattern_key
 import ferrule
 import gemma_models
 import oracle
-from granite_models import edit_json, edit_tensors, random_base, save_adapter
+from edits import edit_json
+from granite_models import edit_tensors, random_base, save_adapter
 
 INVOCATION = [201, 202, 203]
 IDS = [*oracle.random_ids(12, 200), *INVOCATION, *oracle.random_ids(23, 200), *INVOCATION, 5, 6, 7]

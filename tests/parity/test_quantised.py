@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 import ferrule
 import oracle
 import quantised_checkpoints
-from granite_models import edit_json, edit_tensors
+from edits import edit_json
+from granite_models import edit_tensors
 from quantised_checkpoints import CASES, IDS, LAYOUTS
 
 QUERIES = "model.layers.1.self_attn.q_proj"

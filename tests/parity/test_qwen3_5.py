@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import checks
 import ferrule
 import oracle
 import qwen3_5_models
@@ -206,9 +207,7 @@ def test_taps_end_with_the_output_of_the_last_layer():
 )
 def test_refusals(tmp_path, changes, message):
     config = qwen3_5_models.SPARSE | {"model_type": "qwen3_5_moe_text"} | changes
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ferrule.Error, match=message):
-        ferrule.inspect(tmp_path)
+    checks.assert_config_refused(tmp_path, config, message)
 
 
 def test_a_weight_of_another_shape_is_named(folder, tmp_path):
