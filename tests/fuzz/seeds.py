@@ -188,6 +188,11 @@ def options_seeds():
     yield b"\x82\xa5model\x82\xaddummy_weights\xc3\xa4taps\x91\x00\xa6engine\x81\xa9max_queue\x01"
 
 
+def pattern_seeds():
+    for pattern in (r"^model\.layers\.\d{1,2}\..*?_proj$", r"(?:[^a-c\w]|\w+\.)*(q|v)_proj?"):
+        yield f"{pattern}\0model.layers.0.self_attn.q_proj".encode()
+
+
 def dictionary(patterns, as_members):
     """The words in the string literals of those sources."""
     sources = "".join(path.read_text() for each in patterns for path in sorted(ROOT.glob(each)))
@@ -205,6 +210,7 @@ TARGETS = {
     "tokenizer": (tokenizer_seeds, ["abi/runtime/text/*.c"], True),
     "config": (config_seeds, [*PLUGINS, "abi/runtime/checkpoint/generation.c"], True),
     "options": (options_seeds, ["abi/runtime/*/settings.c", "plugins/ngram/*.c"], True),
+    "pattern": (pattern_seeds, ["adapters/lora/composed.c"], False),
 }
 
 if __name__ == "__main__":
