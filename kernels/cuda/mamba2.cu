@@ -97,11 +97,7 @@ struct slice_state {
 #pragma unroll
             for (int pass = 0; pass < Shape::passes; pass++) {
                 float x = token.mixed[2 * Shape::columns + row_of(pass)] * token.step;
-                float4 &s = values[pass][quad];
-                s = {fmaf(s.x, decay, x * b.x), fmaf(s.y, decay, x * b.y),
-                     fmaf(s.z, decay, x * b.z), fmaf(s.w, decay, x * b.w)};
-                sums[pass] =
-                    fmaf(s.w, c.w, fmaf(s.z, c.z, fmaf(s.y, c.y, fmaf(s.x, c.x, sums[pass]))));
+                sums[pass] = advance_quad(values[pass][quad], decay, x, b, c, sums[pass]);
             }
         }
 #pragma unroll
@@ -337,6 +333,7 @@ void add_mamba2_needs(const frk_device *device, const frk_program &program,
 
 cudaError_t configure_mamba2_kernels(const frk_device *device) {
     cudaError_t result = configure_scan_kernels(device);
+    result = result == cudaSuccess ? configure_group_kernels() : result;
     for (int32_t state_size : {narrow_shape::columns, wide_shape::columns}) {
         for (fr_dtype input : {FR_FLOAT32, FR_BFLOAT16}) {
             result =
@@ -358,6 +355,8 @@ void enqueue_mamba2(pass &p, const frk_mamba2 &op) {
     if (a.scans_long_runs) {
         launch_scan(p, a);
     }
-    p.launch(kernel_for(op.state_size, op.in.type),
-             dim3(op.heads * slices_per_head(op), a.run_count), threads, 0, a);
+    if (!try_group_kernel(p, a)) {
+        p.launch(kernel_for(op.state_size, op.in.type),
+                 dim3(op.heads * slices_per_head(op), a.run_count), threads, 0, a);
+    }
 }

@@ -1,5 +1,6 @@
 // Mamba-2. One kernel takes a run token by token, convolution and norm included. Outside exact
-// mode, long runs in bfloat16 go through a chunked scan on tensor cores instead.
+// mode, long runs in bfloat16 go through a chunked scan on tensor cores instead, and many short
+// ones through a kernel that takes a whole group.
 #ifndef FERRULE_CUDA_MAMBA2_CUH
 #define FERRULE_CUDA_MAMBA2_CUH
 
@@ -93,9 +94,20 @@ struct sliding_channel {
     }
 };
 
+// One token's change to four elements of a state's row. Returns `y` with their part added.
+__device__ inline float advance_quad(float4 &s, float decay, float x, float4 b, float4 c, float y) {
+    s = {fmaf(s.x, decay, x * b.x), fmaf(s.y, decay, x * b.y), fmaf(s.z, decay, x * b.z),
+         fmaf(s.w, decay, x * b.w)};
+    return fmaf(s.w, c.w, fmaf(s.z, c.z, fmaf(s.y, c.y, fmaf(s.x, c.x, y))));
+}
+
 void add_mamba2_needs(const frk_device *device, const frk_program &program, workspace_needs &needs);
 cudaError_t configure_mamba2_kernels(const frk_device *device);
 void enqueue_mamba2(pass &p, const frk_mamba2 &op);
+
+cudaError_t configure_group_kernels();
+// For the runs that are not scanned. False if that kernel does not suit the step.
+bool try_group_kernel(pass &p, const mamba2_arguments &arguments);
 
 bool suits_the_scan(const frk_device *device, const frk_mamba2 &op);
 cudaError_t configure_scan_kernels(const frk_device *device);

@@ -116,6 +116,30 @@ static void padding_touches_no_state(void **state) {
     }
 }
 
+/* With so many, a GPU gives each group of each run a block. */
+static void dozens_of_runs(void **state) {
+    enum { SEQUENCES = 67 };
+    const mamba2_shape grouped[] = {{6, 80, 128, 2, 4, 2}, {18, 16, 48, 3, 3, 3}};
+    for (size_t i = 0; i < 2 * COUNT_OF(grouped); i++) {
+        rig_chunk chunks[SEQUENCES];
+        for (int32_t s = 0; s < SEQUENCES; s++) {
+            int32_t count = s == 5 && i % 2 ? 70 : s % 9 ? 1 : 1 + s / 9;
+            chunks[s] = (rig_chunk){s,
+                                    s % 4,
+                                    count,
+                                    1,
+                                    .spare_snapshots = {count > 2 ? 2 : 0},
+                                    .replaces_early = s % 2};
+        }
+        kernel_rig *rig = rig_start(state, (rig_limits){200, SEQUENCES, 80});
+        rig_label(rig, "variant %zu", i);
+        add_mamba2(rig, grouped[i / 2]);
+        rig_prepare(rig);
+        rig->step.may_capture = true;
+        check_chunks(rig, chunks, SEQUENCES);
+    }
+}
+
 /* Returns the outputs, and then the last state. Each row has the inputs of its position. */
 static char *run_in_chunks(void **state, mamba2_shape shape, int32_t chunk, size_t *bytes) {
     enum { LENGTH = 70 };
@@ -162,6 +186,7 @@ int main(void) {
         rig_test(snapshots_may_be_anywhere_and_replace_the_source),
         rig_test(steps_keep_their_limits),
         rig_test(padding_touches_no_state),
+        rig_test(dozens_of_runs),
         rig_test(chunking_changes_no_bit),
     };
     return rig_run_tests(tests, COUNT_OF(tests));
