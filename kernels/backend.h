@@ -359,7 +359,7 @@ typedef struct frk_backend {
     fr_status (*upload_plane)(frk_device *device, const frk_plane *plane, fr_error *error);
     fr_status (*download)(frk_device *device, void *to, const void *from, size_t bytes,
                           fr_error *error);
-    /* Within the device. A NULL source writes zeroes. */
+    /* Within the device. */
     fr_status (*copy)(frk_device *device, void *to, const void *from, size_t bytes,
                       fr_error *error);
     fr_status (*convert)(frk_device *device, const frk_conversion *conversion, fr_error *error);

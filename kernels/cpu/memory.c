@@ -52,11 +52,7 @@ fr_status cpu_commit(frk_device *device, void *address, size_t bytes, fr_error *
 fr_status cpu_copy(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error) {
     (void)device;
     (void)error;
-    if (from) {
-        memmove(to, from, bytes);
-    } else if (bytes > 0) {
-        memset(to, 0, bytes);
-    }
+    memmove(to, from, bytes);
     return FR_OK;
 }
 

@@ -6,18 +6,10 @@ namespace {
 // Below this, merging costs more than splitting saves.
 int32_t shortest_piece(int32_t head_size) { return head_size <= 128 ? 256 : 64; }
 
-int32_t decode_wave(const frk_device *device) {
-    return decode_blocks_per_processor * device->properties.multiProcessorCount;
-}
-
-bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
-    return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
-}
-
 enum class prefill_kernel { none, faithful, portable, warpgroup };
 
 prefill_kernel choose_prefill(const frk_device *device, const frk_cache_group &group) {
-    bool fixed = device->settings.exact || group.split_is_fixed;
+    bool fixed = has_fixed_split(device, group);
     if (!runs_on_tensor_cores(device, group) || !prefill_fits(device, group.head_size, fixed)) {
         return prefill_kernel::none;
     }
@@ -63,11 +55,13 @@ bool is_in_short_run(const frk_row *rows, int32_t count, int32_t row) {
 class decode_planner {
   public:
     decode_planner(const frk_device *device, const frk_cache_group &group, const group_data &work)
-        : group(group), work(work), fixed(device->settings.exact || group.split_is_fixed),
-          resident_blocks(decode_wave(device)) {}
+        : device(device), group(group), work(work), fixed(has_fixed_split(device, group)) {}
 
     // Every row is counted before any is added.
-    void count(int32_t position) { total_keys += position + 1 - first_key(position); }
+    void count(int32_t position) {
+        total_keys += position + 1 - first_key(position);
+        rows++;
+    }
 
     void add(int32_t row, int32_t twin, int32_t position) {
         decode_item whole = {row,
@@ -79,12 +73,14 @@ class decode_planner {
                              0,
                              1,
                              twin};
-        // Without room for partial results, one block takes the pieces in turn, to the same bits.
+        // One block takes fixed pieces in turn, to the same bits, if that is not far over its share
+        // of the work or if there is no room for partial results.
         int32_t length = piece_length(whole.end - whole.begin);
         int32_t origin = fixed ? whole.begin / length * length : whole.begin / 16 * 16;
         int32_t pieces = divide_up(whole.end - origin, length);
         int32_t results = twin < 0 ? pieces : 2 * pieces;
-        if (pieces == 1 || partials + results > max_attention_partials) {
+        bool is_fair = fixed && 2 * (whole.end - whole.begin) <= 5 * fair_share();
+        if (pieces == 1 || is_fair || partials + results > max_attention_partials) {
             work.decode_items[items++] = whole;
             return;
         }
@@ -107,21 +103,25 @@ class decode_planner {
   private:
     int32_t first_key(int32_t position) const { return frk_first_visible(group.window, position); }
 
-    // If it is free to, cuts so that all the work makes about one wave of equal blocks.
+    // The keys of each block, if all the work made one wave of equal ones.
+    int64_t fair_share() const {
+        return total_keys * (group.heads / group.heads_per_task) / decode_wave(device, group, rows);
+    }
+
     int32_t piece_length(int32_t keys) const {
         if (fixed) {
             return group.split_tokens;
         }
-        int64_t share = total_keys * (group.heads / group.heads_per_task) / resident_blocks;
-        share = std::max<int64_t>(share, shortest_piece(group.head_size));
+        int64_t share = std::max<int64_t>(fair_share(), shortest_piece(group.head_size));
         int32_t pieces = (int32_t)std::max<int64_t>(1, (keys + share / 3) / share);
         return (int32_t)frk_round_up(divide_up(keys + 15, pieces), 16);
     }
 
+    const frk_device *device;
     const frk_cache_group &group;
     const group_data &work;
     bool fixed;
-    int32_t resident_blocks;
+    int32_t rows = 0;
     int64_t total_keys = 0;
     int32_t partials = 0;
 };
@@ -132,7 +132,7 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
                               const frk_row *rows, int32_t count, const group_data &work) {
     prefill_kernel prefill = choose_prefill(device, group);
     bool may_prefill = prefill != prefill_kernel::none;
-    bool may_pair = decodes_twins_together(group, runs_on_tensor_cores(device, group), count);
+    bool may_pair = decodes_twins_together(device, group, count);
     // Twins that are both decoded make one item, in the place of the first.
     auto for_each_decode_row = [&](auto visit) {
         for_each_run(rows, count, [&](int32_t first, int32_t length) {
@@ -152,9 +152,8 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
         [&](int32_t row, int32_t twin) { decodes.add(row, twin, rows[row].position); });
     *work.decode_count = decodes.items;
 
-    int32_t tile_pairs = prefill == prefill_kernel::warpgroup
-                             ? warpgroup_attention_pairs(group.head_size)
-                             : prefill_tile_pairs;
+    int32_t tile_pairs = prefill == prefill_kernel::warpgroup ? warpgroup_attention_pairs(group)
+                                                              : prefill_tile_pairs;
     return {decodes.items,
             may_prefill ? write_prefill_items(group, rows, count, tile_pairs, work) : 0};
 }
@@ -194,15 +193,14 @@ void enqueue_attention(pass &p, const frk_attention &op) {
                                      op.soft_cap,
                                      group_in_step(program, p.data, op.cache.group, p.set),
                                      reinterpret_cast<float *>(p.device->workspace.partials),
-                                     p.device->workspace.counters,
-                                     decode_wave(p.device)};
+                                     p.device->workspace.counters};
     attention_load load = p.loads[op.cache.group * FRK_ROW_SET_COUNT + p.set];
     if (load.decode_items != 0) {
-        launch_decode(p, arguments, load.decode_items, runs_on_tensor_cores(p.device, group));
+        launch_decode(p, group, arguments, load.decode_items);
     }
     prefill_kernel prefill = choose_prefill(p.device, group);
     if (load.prefill_items > 0 && prefill == prefill_kernel::warpgroup) {
-        launch_warpgroup_attention(p, arguments, load.prefill_items);
+        launch_warpgroup_attention(p, group, arguments, load.prefill_items);
     } else if (load.prefill_items > 0) {
         launch_prefill(p, arguments, load.prefill_items, prefill == prefill_kernel::faithful);
     }

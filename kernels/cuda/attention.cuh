@@ -102,6 +102,21 @@ __device__ inline float weigh_four(float (&scores)[4], float &highest, float &we
     return decay;
 }
 
+// Calls visit(item, job, jobs) for each of a decode kernel's jobs that is this block's. An item has
+// a job for each task. The visit waits for earlier kernels.
+template <typename Visit>
+__device__ __forceinline__ void for_each_decode_job(const group_data &work, int32_t tasks,
+                                                    Visit visit) {
+    let_next_kernel_start();
+    int32_t jobs = *work.decode_count * tasks;
+    if (jobs == 0) {
+        wait_for_earlier_kernels();
+    }
+    for (int32_t job = blockIdx.x; job < jobs; job += gridDim.x) {
+        visit(work.decode_items[job / tasks], job, jobs);
+    }
+}
+
 // Warp w of the decode kernel takes every tile of 16 keys whose number is w modulo this.
 __host__ __device__ constexpr int decode_warps(int head_size) { return head_size <= 128 ? 8 : 4; }
 
@@ -118,6 +133,14 @@ __device__ inline uint4 load_query_chunk(const view &queries, int32_t row, int32
 }
 
 constexpr int32_t never_split = 1 << 30;
+
+inline bool runs_on_tensor_cores(const frk_device *device, const frk_cache_group &group) {
+    return device->settings.compute == FR_BFLOAT16 && group.type == FR_BFLOAT16;
+}
+
+inline bool has_fixed_split(const frk_device *device, const frk_cache_group &group) {
+    return device->settings.exact || group.split_is_fixed;
+}
 
 // Calls visit(first, length) for each run of rows at consecutive positions of one sequence.
 template <typename Visit>
@@ -139,16 +162,18 @@ attention_load plan_attention(const frk_device *device, const frk_cache_group &g
 void enqueue_attention(pass &p, const frk_attention &op);
 
 cudaError_t configure_decode_kernels();
-bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores, int32_t rows);
-void launch_decode(pass &p, const attention_arguments &arguments, int32_t items,
-                   bool on_tensor_cores);
+bool decodes_twins_together(const frk_device *device, const frk_cache_group &group, int32_t rows);
+int32_t decode_wave(const frk_device *device, const frk_cache_group &group, int32_t rows);
+void launch_decode(pass &p, const frk_cache_group &group, attention_arguments arguments,
+                   int32_t items);
 
 cudaError_t configure_prefill_kernels(const frk_device *device);
 bool prefill_fits(const frk_device *device, int32_t head_size, bool faithful);
 void launch_prefill(pass &p, const attention_arguments &arguments, int32_t items, bool faithful);
 
 cudaError_t configure_warpgroup_attention();
-int32_t warpgroup_attention_pairs(int32_t head_size); // in an item
-void launch_warpgroup_attention(pass &p, const attention_arguments &arguments, int32_t items);
+int32_t warpgroup_attention_pairs(const frk_cache_group &group); // in an item
+void launch_warpgroup_attention(pass &p, const frk_cache_group &group,
+                                const attention_arguments &arguments, int32_t items);
 
 #endif

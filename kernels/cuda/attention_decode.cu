@@ -101,7 +101,7 @@ struct first_pieces {
 template <int size, int heads>
 __device__ __noinline__ head_states<size, heads>
 fold_pieces(first_pieces<heads> firsts, int32_t stride, int32_t count, int32_t head_size) {
-    constexpr int together = size <= 128 ? 16 : size == 256 ? 6 : 3;
+    constexpr int together = (size <= 128 ? 16 : size == 256 ? 12 : 6) / heads;
     int lane = threadIdx.x % 32;
     head_states<size, heads> totals;
 #pragma unroll
@@ -303,24 +303,22 @@ __device__ void prefetch_first_keys(const attention_arguments &a, const key_rang
     }
 }
 
+__host__ __device__ constexpr int resident_blocks(int size, int warps) {
+    return decode_blocks_per_processor * decode_warps(size) / warps;
+}
+
 template <int size, int warps, bool on_tensor_cores, bool twins = false, int octets = 1>
-__global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decode_kernel(
+__global__ __launch_bounds__(warps * 32, resident_blocks(size, warps)) void decode_kernel(
     const __grid_constant__ attention_arguments a) {
     using state = head_state<size>;
     constexpr int heads_per_warp = octets * FRK_MAX_HEADS_PER_TASK / warps;
     extern __shared__ __align__(128) char shared[];
     __shared__ uint4 queries[octets * size];
-    let_next_kernel_start();
 
     int warp = threadIdx.x / 32;
     int32_t stride = a.head_size + partial_extra;
     int32_t tasks = a.heads / a.heads_per_task;
-    int32_t jobs = *a.work.decode_count * tasks;
-    if (jobs == 0) {
-        wait_for_earlier_kernels();
-    }
-    for (int32_t job = blockIdx.x; job < jobs; job += gridDim.x) {
-        decode_item item = a.work.decode_items[job / tasks];
+    for_each_decode_job(a.work, tasks, [&](decode_item item, int32_t job, int32_t jobs) {
         int32_t first_head = job % tasks * a.heads_per_task;
         job_heads<twins> heads = {a, item};
         auto for_each_of_my_heads = [&](auto visit) {
@@ -370,6 +368,9 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
                 }
                 total[i].fold(piece);
             });
+            if (warps < decode_warps(size)) { // no item has a second piece
+                break;
+            }
         }
         if (item.count > 1) {
             auto partial = [&](int32_t index, int head) {
@@ -382,7 +383,7 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
                 [&](int i, int head) { total[i].save(partial(item.index, head), a.head_size); });
             if (!arrives_last(a.counters + item.first_partial * tasks + job % tasks, 1,
                               item.count)) {
-                continue;
+                return;
             }
             first_pieces<heads_per_warp> firsts;
 #pragma unroll
@@ -398,7 +399,7 @@ __global__ __launch_bounds__(warps * 32, decode_blocks_per_processor) void decod
             total[i].finish(a.out.row(heads.row_of(head)), a.out.type,
                             (first_head + heads.in_task(head)) * a.head_size, a.head_size);
         });
-    }
+    });
 }
 
 using decode_function = void (*)(attention_arguments);
@@ -406,12 +407,13 @@ using decode_function = void (*)(attention_arguments);
 struct variant {
     decode_function kernels[2];   // in float32, and on tensor cores
     decode_function for_twins[2]; // by octets; only small heads leave the registers for two
+    decode_function slim;         // with half the warps; it gains nothing for large heads
     int size;
     int warps;
     int ring_bytes;
 
-    size_t shared_bytes(int32_t heads, int32_t head_size) const {
-        return warps * warp_bytes(ring_bytes, heads, head_size);
+    size_t most_shared_bytes(int octets) const {
+        return warps * warp_bytes(ring_bytes, octets * FRK_MAX_HEADS_PER_TASK, size);
     }
 };
 
@@ -419,11 +421,15 @@ template <int size, int warps = decode_warps(size)>
 constexpr variant make_variant() {
     variant made = {{decode_kernel<size, warps, false>, decode_kernel<size, warps, true>},
                     {decode_kernel<size, warps, true, true>},
+                    nullptr,
                     size,
                     warps,
                     tile_stream<size, warps>::ring_bytes};
     if constexpr (size == 64) {
         made.for_twins[1] = decode_kernel<size, warps, true, true, 2>;
+    }
+    if constexpr (size <= 128) {
+        made.slim = decode_kernel<size, warps / 2, true>;
     }
     return made;
 }
@@ -433,11 +439,20 @@ const variant variants[] = {make_variant<64>(), make_variant<128>(), make_varian
 
 // Null if twins go apart. Two octets save reads but take about 4 us longer, which a few rows lose
 // by. The count may be real or padded, since padding takes none from 4 rows or fewer to more.
-decode_function kernel_for_twins(int32_t head_size, int32_t heads_per_task, bool on_tensor_cores,
+decode_function kernel_for_twins(const frk_device *device, const frk_cache_group &group,
                                  int32_t rows) {
-    bool two_octets = 2 * heads_per_task > 8;
-    bool suits = on_tensor_cores && (!two_octets || rows > 4);
-    return suits ? variants[size_class(head_size)].for_twins[two_octets] : nullptr;
+    bool two_octets = 2 * group.heads_per_task > 8;
+    bool suits = runs_on_tensor_cores(device, group) && (!two_octets || rows > 4);
+    return suits ? variants[size_class(group.head_size)].for_twins[two_octets] : nullptr;
+}
+
+// Memory idles while a block starts and merges. So where there are jobs for more than a wave,
+// twice as many blocks run at once, which seldom all do that together.
+bool takes_slim_blocks(const frk_device *device, const frk_cache_group &group, int32_t rows) {
+    int32_t jobs = rows * (group.heads / group.heads_per_task);
+    int32_t wave = decode_blocks_per_processor * device->properties.multiProcessorCount;
+    return runs_on_tensor_cores(device, group) && !has_fixed_split(device, group) &&
+           variants[size_class(group.head_size)].slim && 2 * jobs >= 3 * wave;
 }
 
 } // namespace
@@ -445,35 +460,45 @@ decode_function kernel_for_twins(int32_t head_size, int32_t heads_per_task, bool
 cudaError_t configure_decode_kernels() {
     cudaError_t result = cudaSuccess;
     for (const variant &each : variants) {
-        size_t bytes = each.shared_bytes(FRK_MAX_HEADS_PER_TASK, each.size);
+        size_t bytes = each.most_shared_bytes(1);
         for (auto kernel : each.kernels) {
             result = result == cudaSuccess ? allow_shared(kernel, bytes) : result;
         }
+        result = result == cudaSuccess && each.slim ? allow_shared(each.slim, bytes) : result;
         for (int i = 0; i < 2 && each.for_twins[i]; i++) {
-            bytes = each.shared_bytes((i + 1) * FRK_MAX_HEADS_PER_TASK, each.size);
+            bytes = each.most_shared_bytes(i + 1);
             result = result == cudaSuccess ? allow_shared(each.for_twins[i], bytes) : result;
         }
     }
     return result;
 }
 
-bool decodes_twins_together(const frk_cache_group &group, bool on_tensor_cores, int32_t rows) {
-    return kernel_for_twins(group.head_size, group.heads_per_task, on_tensor_cores, rows) !=
-           nullptr;
+bool decodes_twins_together(const frk_device *device, const frk_cache_group &group, int32_t rows) {
+    return kernel_for_twins(device, group, rows) != nullptr;
 }
 
-void launch_decode(pass &p, const attention_arguments &a, int32_t items, bool on_tensor_cores) {
+int32_t decode_wave(const frk_device *device, const frk_cache_group &group, int32_t rows) {
+    return (takes_slim_blocks(device, group, rows) ? 2 : 1) * decode_blocks_per_processor *
+           device->properties.multiProcessorCount;
+}
+
+void launch_decode(pass &p, const frk_cache_group &group, attention_arguments a, int32_t items) {
     const variant &chosen = variants[size_class(a.head_size)];
     decode_function for_twins =
-        p.data.kind == shadowed_step
-            ? kernel_for_twins(a.head_size, a.heads_per_task, on_tensor_cores, p.rows())
-            : nullptr;
+        p.data.kind == shadowed_step ? kernel_for_twins(p.device, group, p.rows()) : nullptr;
+    int32_t rows = for_twins ? 1 : items == any_decode_items ? p.rows() : std::min(items, p.rows());
+    bool slim = takes_slim_blocks(p.device, group, rows);
+    int warps = slim ? chosen.warps / 2 : chosen.warps;
+    a.wave = decode_wave(p.device, group, rows);
     // The blocks share out however many items the device finds. An idle block is not free: it
     // queues for a place behind the busy ones, and the next kernel cannot start before it has.
     int32_t tasks = a.heads / a.heads_per_task;
     int32_t blocks = items == any_decode_items
                          ? std::max(a.wave, p.rows() / (for_twins ? 2 : 1) * tasks)
                          : items * tasks;
-    p.launch(for_twins ? for_twins : chosen.kernels[on_tensor_cores], blocks, chosen.warps * 32,
-             chosen.shared_bytes((for_twins ? 2 : 1) * a.heads_per_task, a.head_size), a);
+    decode_function alone =
+        slim ? chosen.slim : chosen.kernels[runs_on_tensor_cores(p.device, group)];
+    int32_t heads = (for_twins ? 2 : 1) * a.heads_per_task;
+    p.launch(for_twins ? for_twins : alone, blocks, warps * 32,
+             warps * warp_bytes(chosen.ring_bytes, heads, a.head_size), a);
 }

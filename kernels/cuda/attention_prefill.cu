@@ -155,42 +155,45 @@ struct pair_states {
     float sums[count] = {};
     float highest[2] = {no_score, no_score};
     float weights[2] = {};
-
-    // Leaves `next` empty.
-    __device__ __forceinline__ void fold(pair_states &next) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            fold_factors factors(highest[half], next.highest[half]);
-#pragma unroll
-            for (int i = 0; i < count / 2; i++) {
-                int at = i / 2 * 4 + half * 2 + i % 2;
-                sums[at] = factors.of(sums[at], next.sums[at]);
-            }
-            weights[half] = factors.of(weights[half], next.weights[half]);
-            highest[half] = factors.top;
-        }
-        next = {};
-    }
 };
 
-// The columns go to the instructions as in the decode kernel.
-template <typename Tiling>
-__device__ __forceinline__ void score_faithfully(float (&scores)[8], const char *queries,
+// Leaves `next` empty.
+template <typename States, int count>
+__device__ __forceinline__ void fold(States &into, pair_states<count> &next) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        fold_factors factors(into.highest[half], next.highest[half]);
+#pragma unroll
+        for (int i = 0; i < count / 2; i++) {
+            int at = i / 2 * 4 + half * 2 + i % 2;
+            into.sums[at] = factors.of(into.sums[at], next.sums[at]);
+        }
+        into.weights[half] = factors.of(into.weights[half], next.weights[half]);
+        into.highest[half] = factors.top;
+    }
+    next = {};
+}
+
+// For all of a stage's tiles, whose products then overlap. The columns go to the instructions as
+// in the decode kernel.
+template <typename Tiling, int tiles>
+__device__ __forceinline__ void score_faithfully(float (&scores)[tiles][8], const char *queries,
                                                  const char *keys) {
     int in_rows = threadIdx.x % 32 / 4 * Tiling::key_row + threadIdx.x % 4 * 16;
 #pragma unroll
     for (int element = 0; element < Tiling::size; element += 32) {
-        auto chunk = [&](const char *rows, int half) {
-            return *reinterpret_cast<const uint4 *>(rows + in_rows + half * 8 * Tiling::key_row +
+        auto chunk = [&](const char *rows, int octet) {
+            return *reinterpret_cast<const uint4 *>(rows + in_rows + octet * 8 * Tiling::key_row +
                                                     element * 2);
         };
         uint4 upper = chunk(queries, 0);
         uint4 lower = chunk(queries, 1);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint4 k = chunk(keys, half);
-            multiply_add_at(scores + 4 * half, {upper.x, lower.x, upper.y, lower.y}, k.x, k.y);
-            multiply_add_at(scores + 4 * half, {upper.z, lower.z, upper.w, lower.w}, k.z, k.w);
+        for (int octet = 0; octet < 2 * tiles; octet++) {
+            uint4 k = chunk(keys, octet);
+            float *sums = scores[octet / 2] + octet % 2 * 4;
+            multiply_add_at(sums, {upper.x, lower.x, upper.y, lower.y}, k.x, k.y);
+            multiply_add_at(sums, {upper.z, lower.z, upper.w, lower.w}, k.z, k.w);
         }
     }
 }
@@ -198,19 +201,20 @@ __device__ __forceinline__ void score_faithfully(float (&scores)[8], const char 
 template <int count>
 __device__ __forceinline__ void weigh_faithfully(float (&scores)[8], pair_states<count> &state,
                                                  bool has_sums) {
+    float decays[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float p[] = {scores[2 * half], scores[2 * half + 1], scores[2 * half + 4],
                      scores[2 * half + 5]};
-        float decay = weigh_four(p, state.highest[half], state.weights[half]);
+        decays[half] = weigh_four(p, state.highest[half], state.weights[half]);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             scores[2 * half + i / 2 * 4 + i % 2] = p[i];
         }
+    }
 #pragma unroll
-        for (int i = 0; has_sums && i < count / 2; i++) {
-            state.sums[i / 2 * 4 + half * 2 + i % 2] *= decay;
-        }
+    for (int i = 0; has_sums && i < count; i++) {
+        state.sums[i] *= decays[i / 2 % 2];
     }
 }
 
@@ -225,7 +229,7 @@ struct tile_walk {
 
     __device__ bool starts_warp() const { return tile < piece + 16 * warps; }
     __device__ bool ends_warp() const { return tile + 16 * warps >= piece + split; }
-    __device__ bool ends_piece() const { return ends_warp() && warp == warps - 1; }
+    __device__ bool starts_piece() const { return tile == piece; }
 
     // Returns the tile that it leaves.
     __device__ int32_t advance() {
@@ -263,20 +267,24 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
 
     int first_index = threadIdx.x / 32 * 16;
     causal_mask mask(job, first_index);
-    pair_states<Tiling::value_size / 2> of_warp, of_piece, total;
+    pair_states<Tiling::value_size / 2> of_warp, of_piece;
+    static_assert(16 * decode_warps(Tiling::size) % Tiling::tile_keys == 0,
+                  "pieces are whole stages");
+    pair_states<Tiling::value_size / 2> total;
     for (int stage = 0; walk.piece < job.end; stage ^= 1) {
         await_copies<0>();
         __syncthreads();
         if (has_more) {
             fetch(stage ^ 1);
         }
-#pragma unroll 1
+        float of_stage[Tiling::tile_keys / 16][8] = {};
+        score_faithfully<Tiling>(of_stage, shared + first_index * Tiling::key_row,
+                                 shared + Tiling::keys_in(stage));
+        a.turn_into_scores(reinterpret_cast<float(&)[Tiling::tile_keys / 2]>(of_stage));
+#pragma unroll
         for (int key = 0; key < Tiling::tile_keys; key += 16, walk.advance()) {
             if (walk.tile < job.end && walk.tile + 16 > job.begin) {
-                float scores[8] = {};
-                score_faithfully<Tiling>(scores, shared + first_index * Tiling::key_row,
-                                         shared + Tiling::keys_in(stage) + key * Tiling::key_row);
-                a.turn_into_scores(scores);
+                float(&scores)[8] = of_stage[key / 16];
                 mask.apply(scores, walk.tile);
                 weigh_faithfully(scores, of_warp, !walk.starts_warp());
                 blend<Tiling>(of_warp.sums, rounded_weights(scores),
@@ -287,11 +295,11 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
                 for (float &weight : of_warp.weights) {
                     weight = warp_reduce<4>(weight, add());
                 }
-                of_piece.fold(of_warp);
+                fold(of_piece, of_warp);
             }
-            if (walk.ends_piece()) {
-                total.fold(of_piece);
-            }
+        }
+        if (walk.starts_piece()) {
+            fold(total, of_piece);
         }
     }
 #pragma unroll

@@ -4,7 +4,8 @@
 
 #include "attention.cuh"
 
-// One item for one key head. Pairs past the run's end repeat the last.
+// One item for one key head. Pairs past the run's end repeat the last. Blocks that share an item
+// each take its pairs from their own first one.
 struct prefill_job {
     const attention_arguments &a;
     int32_t kv_head;
@@ -12,11 +13,13 @@ struct prefill_job {
     int32_t pairs;      // of the whole run
     int32_t begin, end; // the keys that any of the job's pairs sees
 
-    __device__ prefill_job(const attention_arguments &a, int32_t index, int tile_pairs)
+    __device__ prefill_job(const attention_arguments &a, int32_t index, int item_pairs,
+                           int first_pair = 0)
         : a(a), kv_head(index % (a.heads / a.group_heads)),
           item(a.work.prefill_items[index / (a.heads / a.group_heads)]),
           pairs(item.row_count * a.group_heads), begin(frk_first_visible(a.window, position_of(0))),
-          end(position_of(tile_pairs - 1) + 1) {
+          end(position_of(item_pairs - 1) + 1) {
+        item.first_pair += first_pair;
         // So that the compiler knows loops over the keys to be the same in every lane.
         begin = __shfl_sync(whole_warp, begin, 0);
         end = __shfl_sync(whole_warp, end, 0);
@@ -31,10 +34,14 @@ struct prefill_job {
         return (kv_head * a.group_heads + pair % a.group_heads) * a.head_size;
     }
 
+    // In block 0.
+    __device__ const char *head() const { return a.keys.first_head + kv_head * a.keys.head_bytes; }
+
     // Keys outside the job's stand in for the nearest inside, so nothing else is read.
+    __device__ int32_t nearest_key(int32_t key) const { return min(max(key, begin), end - 1); }
+
     __device__ const char *key_at(int32_t key) const {
-        return a.keys.first_head + kv_head * a.keys.head_bytes +
-               a.keys.offset(item.table_start, min(max(key, begin), end - 1));
+        return head() + a.keys.offset(item.table_start, nearest_key(key));
     }
 
     __device__ uint4 query_chunk(int index, int element) const {
@@ -138,8 +145,12 @@ class running_softmax {
         }
     }
 
+    // Late in a long run, a tile seldom brings any of the pairs a higher score.
     template <int count>
     __device__ __forceinline__ void rescale(float (&sums)[count]) const {
+        if (__all_sync(whole_warp, decays[0] == 1 && decays[1] == 1)) {
+            return;
+        }
 #pragma unroll
         for (int i = 0; i < count; i++) {
             sums[i] *= decays[i / 2 % 2];

@@ -56,14 +56,8 @@ struct head_blend {
 // Calls attend(item, first_head) for each of this block's jobs, once the queries are ready.
 template <typename Attend>
 __device__ void for_each_job(const latent_arguments &a, Attend attend) {
-    let_next_kernel_start();
     int32_t tasks = a.heads / a.heads_per_task;
-    int32_t jobs = *a.work.decode_count * tasks;
-    if (jobs == 0) {
-        wait_for_earlier_kernels();
-    }
-    for (int32_t job = blockIdx.x; job < jobs; job += gridDim.x) {
-        decode_item item = a.work.decode_items[job / tasks];
+    for_each_decode_job(a.work, tasks, [&](decode_item item, int32_t job, int32_t) {
         if (job == blockIdx.x) {
             // Older keys do not depend on the kernel before, so they can be on their way.
             int32_t key = item.begin + threadIdx.x;
@@ -74,7 +68,7 @@ __device__ void for_each_job(const latent_arguments &a, Attend attend) {
             wait_for_earlier_kernels();
         }
         attend(item, job % tasks * a.heads_per_task);
-    }
+    });
 }
 
 // An item begins on a multiple of its split, or has only one piece.

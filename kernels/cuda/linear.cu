@@ -9,6 +9,7 @@ namespace {
 
 constexpr int finishing_rows = 32;
 constexpr int32_t max_splits = 8;
+constexpr int32_t least_plain_start = 1024; // rows, which must repay a second read of the weights
 constexpr int32_t exact_processors = 128; // in place of the real number, on which no bit may depend
 constexpr size_t most_partial_bytes = size_t{512} << 20;
 // Past this many rows, packed matrices are expanded for cuBLASLt, in parts of about this size.
@@ -317,12 +318,12 @@ bool ends_as_bfloat16(const linear_arguments &a) {
     });
 }
 
-// Calls run(arguments) for as many rows at a time as have room for their partial sums.
+// Calls run(arguments) for as many of the rows at a time as have room for their partial sums.
 template <typename Run>
 fr_status for_each_launch(const pass &p, linear_arguments a, Run run) {
     size_t tiles = p.device->workspace.partial_bytes / partial_bytes_per_row(a) / tile_rows;
-    for (; a.first_row < p.rows(); a.first_row += a.row_count) {
-        a.row_count = (int32_t)std::min<size_t>(p.rows() - a.first_row, tiles * tile_rows);
+    for (int32_t end = a.first_row + a.row_count; a.first_row < end; a.first_row += a.row_count) {
+        a.row_count = (int32_t)std::min<size_t>(end - a.first_row, tiles * tile_rows);
         FR_TRY(run(a));
     }
     return FR_OK;
@@ -352,7 +353,6 @@ bool has_no_epilogue(const linear_arguments &a) {
 fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
     if (has_no_epilogue(whole)) {
         const view &out = whole.segments[0].out;
-        whole.row_count = p.rows();
         whole.partials = out.data;
         whole.partial_type = out.type;
         whole.partial_stride = (int32_t)(out.stride / frk_type_size(out.type));
@@ -371,7 +371,7 @@ fr_status enqueue_with_blas(pass &p, linear_arguments whole, fr_error *error) {
 // Exact mode adds deltas to each split's sums, which only the kernel for few rows does.
 bool suits_wide_kernel(const pass &p, const frk_linear &op, const linear_arguments &a) {
     return p.device->has_warpgroups && runs_on_tensor_cores(p.device, op) && !is_packed(op) &&
-           p.rows() > tile_rows && !(p.device->settings.exact && a.deltas.progress);
+           a.row_count > tile_rows && !(p.device->settings.exact && a.deltas.progress);
 }
 
 fr_status enqueue_wide(pass &p, linear_arguments whole) {
@@ -384,6 +384,18 @@ fr_status enqueue_wide(pass &p, linear_arguments whole) {
         }
         return FR_OK;
     });
+}
+
+// Deltas cost the wide kernel a second one, which a long start without any is spared.
+void enqueue_plain_start(pass &p, const frk_linear &op, linear_arguments &rest) {
+    linear_arguments start = rest;
+    start.row_count = rest.deltas.first_row / delta_window * delta_window;
+    start.deltas = {};
+    if (start.row_count >= least_plain_start && suits_wide_kernel(p, op, start)) {
+        enqueue_wide(p, start);
+        rest.first_row = start.row_count;
+        rest.row_count -= start.row_count;
+    }
 }
 
 bool suits_narrow_kernel(const pass &p, const frk_linear &op, const linear_arguments &a) {
@@ -455,14 +467,13 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
     bind_deltas(p, op_index, whole);
     whole.partials = p.device->workspace.partials;
     whole.counters = p.device->workspace.counters;
+    whole.row_count = p.rows();
+    enqueue_plain_start(p, op, whole);
     if (suits_wide_kernel(p, op, whole)) {
         return enqueue_wide(p, whole);
     }
-    if (suits_narrow_kernel(p, op, whole)) {
-        whole.row_count = p.rows();
-        if (try_narrow_product(p, whole)) {
-            return FR_OK;
-        }
+    if (suits_narrow_kernel(p, op, whole) && try_narrow_product(p, whole)) {
+        return FR_OK;
     }
     if (suits_blas(p.device, op, p.rows()) && find_blas(p.device)) {
         fr_error cause;

@@ -5,14 +5,12 @@
 // sums to the first block's shared memory, so nothing passes through global memory on the way to
 // the epilogue. Each warp streams 16 features through a ring of its own. Blocks are small, so those
 // of the next kernel fit beside them, and fill their rings while they wait.
-#include "linear_epilogue.cuh"
-#include "narrow_streams.cuh"
-#include "warpgroup.cuh"
+#include "cluster_sums.cuh"
+#include "narrow_codes.cuh"
 
 namespace {
 
 constexpr int warps = linear_threads / 32;
-constexpr int most_cluster_blocks = 8;
 constexpr int most_stages = 6;
 constexpr int32_t reserved_bytes = 1024 + 256; // of a block's shared memory
 
@@ -22,23 +20,6 @@ struct narrow_layout {
     int32_t warp_header_bytes;
     int32_t headers, rings, sums, end;
 };
-
-template <typename Stream>
-__device__ void fetch_inputs(const linear_arguments &a, step_range steps, uint32_t to) {
-    constexpr int together = Stream::input_columns / 8;
-#pragma unroll 1
-    for (int32_t row = 0; row < a.row_count; row++) {
-#pragma unroll 1
-        for (int32_t i = threadIdx.x; i < steps.count * Stream::columns / 8; i += linear_threads) {
-            int32_t column = steps.first * Stream::columns + i * 8;
-            copy_async(to + i / together * a.row_count * Stream::input_columns * 2 +
-                           Stream::input_offset(row, i % together),
-                       a.in.data + row * a.in.stride + min(column, a.in.width - 8) * 2,
-                       column < a.in.width);
-        }
-    }
-    commit_copies();
-}
 
 // A warp's part in the product. Warps may run different formats' code, so none of this has a
 // barrier of the block.
@@ -62,18 +43,19 @@ class warp_product {
     }
 
     __device__ __forceinline__ void multiply(float (&sums)[4]) const {
-        open([&](const auto &stream) {
+        open([&](auto stream) {
 #pragma unroll 1
             for (int32_t step = 0, stage = 0; step < steps.count; step++) {
                 await_all_copies_but<most_stages - 1>(layout.stages - 1);
                 __syncwarp();
                 stream.add_step(stage_at(stage), steps.first + step,
-                                shared + step * a.row_count * Stream::columns * 2, a.row_count,
+                                shared + step * Stream::input_bytes(a.row_count), a.row_count,
                                 sums);
                 __syncwarp();
                 fetch(stream, stage, step + layout.stages);
                 stage = stage + 1 == layout.stages ? 0 : stage + 1;
             }
+            stream.finish(sums);
         });
     }
 
@@ -114,19 +96,8 @@ __device__ void send_sums(const linear_arguments &a, const float (&values)[4], f
         if (row < a.row_count && is_first) {
             *to = values[i];
         } else if (row < a.row_count) {
-            send_to_first_block(shared_address(to), values[i], arrived);
+            send_to_block(0, shared_address(to), values[i], arrived);
         }
-    }
-}
-
-__device__ void add_splits(const linear_arguments &a, float4 *sums, int32_t split_quads) {
-    for (int32_t i = threadIdx.x; i < split_quads; i += linear_threads) {
-        float4 total = sums[i];
-#pragma unroll
-        for (int split = 1; split < most_cluster_blocks; split++) {
-            total = split < a.splits ? total + sums[split * split_quads + i] : total;
-        }
-        sums[i] = total;
     }
 }
 
@@ -164,7 +135,7 @@ __global__ __launch_bounds__(linear_threads, 3) void narrow_product_kernel(
         }
         wait_for_earlier_kernels();
 
-        fetch_inputs<Stream>(a, product.steps, shared_address(shared));
+        Stream::fetch_inputs(a, product.steps, shared);
         epilogue_inputs<1> ahead;
         if (is_first && Stream::has_spare_registers) {
             ahead.load(a, unit);
@@ -189,7 +160,7 @@ __global__ __launch_bounds__(linear_threads, 3) void narrow_product_kernel(
         if (senders > 0) {
             __syncthreads();
             arrived.await(0);
-            add_splits(a, reinterpret_cast<float4 *>(sums), split_floats / 4);
+            add_splits(a, sums, a.row_count);
         }
         finish_unit<1, 1>(a, unit, sums, facts, true, &ahead, nullptr);
     }
@@ -214,7 +185,8 @@ narrow_layout lay_out(linear_arguments &a, int32_t splits, int32_t allowance) {
     }
     int32_t stage_bytes = warps * a.warp_stage_bytes;
     int32_t sum_bytes = a.splits * a.row_count * (a.unit_features + sum_padding) * sizeof(float);
-    layout.headers = a.steps_per_block * a.row_count * Stream::columns * 2;
+    layout.headers =
+        (int32_t)frk_round_up(a.steps_per_block * Stream::input_bytes(a.row_count), 128);
     layout.rings = layout.headers + warps * layout.warp_header_bytes;
     layout.stages = std::min(
         {(allowance - layout.rings - sum_bytes) / stage_bytes, a.steps_per_block, most_stages});
@@ -256,17 +228,21 @@ bool try_stream(pass &p, linear_arguments a, int least_stages) {
 } // namespace
 
 cudaError_t configure_narrow_products(const frk_device *device) {
-    cudaError_t result =
-        allow_shared(narrow_product_kernel<plain_stream>, shared_allowance(device, 2));
-    return result == cudaSuccess
-               ? allow_shared(narrow_product_kernel<packed_stream>, shared_allowance(device, 2))
-               : result;
+    cudaError_t result = cudaSuccess;
+    for (auto kernel : {narrow_product_kernel<plain_stream>, narrow_product_kernel<packed_stream>,
+                        narrow_product_kernel<packed_code_stream>}) {
+        result = result == cudaSuccess ? allow_shared(kernel, shared_allowance(device, 2)) : result;
+    }
+    return result;
 }
 
 bool try_narrow_product(pass &p, const linear_arguments &a) {
     if (a.units > p.device->properties.maxGridSize[2]) {
         return false;
     }
-    return frk_is_packed(a.segments[0].weight.type) ? try_stream<packed_stream>(p, a, 2)
-                                                    : try_stream<plain_stream>(p, a, 4);
+    if (!frk_is_packed(a.segments[0].weight.type)) {
+        return try_stream<plain_stream>(p, a, 4);
+    }
+    return a.row_count == 1 ? try_stream<packed_code_stream>(p, a, 2)
+                            : try_stream<packed_stream>(p, a, 2);
 }

@@ -1,5 +1,5 @@
 // The tensor-core product with packed matrices, each in its own format.
-#include "linear_tensor.cuh"
+#include "linear_cluster.cuh"
 
 namespace {
 
@@ -123,7 +123,7 @@ bool has_room_for_product(const frk_device *device, frk_format packed) {
 }
 
 cudaError_t configure_packed_products(const frk_device *device) {
-    return configure_tensor_kernels<packed_steps>(device);
+    return configure_products<packed_steps>(device);
 }
 
 void launch_packed_product(pass &p, linear_arguments a) {
@@ -131,5 +131,5 @@ void launch_packed_product(pass &p, linear_arguments a) {
         a.warp_stage_bytes =
             std::max(a.warp_stage_bytes, warp_stage_bytes(a.segments[s].weight.type));
     }
-    launch_tensor_product<packed_steps>(p, a);
+    launch_product<packed_steps>(p, a);
 }

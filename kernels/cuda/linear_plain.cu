@@ -1,5 +1,5 @@
 // The tensor-core product with bfloat16 matrices.
-#include "linear_tensor.cuh"
+#include "linear_cluster.cuh"
 #include "swizzle.cuh"
 
 namespace {
@@ -147,9 +147,7 @@ class plain_steps {
 } // namespace
 
 cudaError_t configure_plain_products(const frk_device *device) {
-    return configure_tensor_kernels<plain_steps>(device);
+    return configure_products<plain_steps>(device);
 }
 
-void launch_plain_product(pass &p, const linear_arguments &a) {
-    launch_tensor_product<plain_steps>(p, a);
-}
+void launch_plain_product(pass &p, const linear_arguments &a) { launch_product<plain_steps>(p, a); }

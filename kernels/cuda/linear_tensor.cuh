@@ -94,6 +94,35 @@ __device__ void publish_tile(const linear_arguments &a, const tile_place &place,
     }
 }
 
+// Fills all the stages but one, and waits for earlier kernels between the weights and the inputs.
+template <typename Operands>
+__device__ __forceinline__ void start_fetching(const linear_arguments &a, const work_unit &rows,
+                                               Operands &operands, int32_t steps, int stages) {
+    for (int i = 0; i < min(stages - 1, steps); i++) {
+        if (i > 0) {
+            pause_between_fetches();
+        }
+        operands.fetch_weights(a);
+    }
+    prefetch_vectors(a, blockIdx.x == 0);
+    wait_for_earlier_kernels();
+    for (int i = 0; i < stages - 1; i++) {
+        operands.fetch_inputs(a, rows);
+    }
+}
+
+template <typename Operands, typename Products>
+__device__ __forceinline__ void take_step(const linear_arguments &a, const work_unit &rows,
+                                          Operands &operands, int &stage, int stages,
+                                          Products &products) {
+    await_all_copies_but<max_stages - 2>(stages - 2);
+    __syncthreads();
+    operands.fetch_weights(a);
+    operands.fetch_inputs(a, rows);
+    operands.add_step(stage, products);
+    stage = stage + 1 == stages ? 0 : stage + 1;
+}
+
 template <template <int> class Steps, int row_groups, bool adapted>
 __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_product_kernel(
     const __grid_constant__ linear_arguments a, int stages) {
@@ -128,17 +157,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
     find_row_places(a, rows, facts);
 
     Steps<row_groups> operands(a, step, end - step, ring, stages);
-    for (int i = 0; i < min(stages - 1, end - step); i++) {
-        if (i > 0) {
-            pause_between_fetches();
-        }
-        operands.fetch_weights(a);
-    }
-    prefetch_vectors(a, blockIdx.x == 0);
-    wait_for_earlier_kernels();
-    for (int i = 0; i < stages - 1; i++) {
-        operands.fetch_inputs(a, rows);
-    }
+    start_fetching(a, rows, operands, end - step, stages);
     if (takes_jobs) {
         run_jobs<uint16_t, turns_together, short_turns_together>(
             a.deltas, job, sums,
@@ -167,12 +186,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         int32_t deltas_after = steps > early_delta_steps ? steps - 4 : steps - 1;
         operands.begin_tile(a, tile, step);
         for (int32_t i = 0; i < steps; i++) {
-            await_all_copies_but<max_stages - 2>(stages - 2);
-            __syncthreads();
-            operands.fetch_weights(a);
-            operands.fetch_inputs(a, rows);
-            operands.add_step(stage, products);
-            stage = stage + 1 == stages ? 0 : stage + 1;
+            take_step(a, rows, operands, stage, stages, products);
             if (adapted && early && i == deltas_after) {
                 add_deltas();
             }
@@ -222,6 +236,8 @@ template <template <int> class Steps>
 const variant variants[] = {make_variant<Steps, 1>(), make_variant<Steps, 2>(),
                             make_variant<Steps, 4>(), make_variant<Steps, 8>()};
 
+int variant_index(int32_t rows) { return rows <= 8 ? 0 : rows <= 16 ? 1 : rows <= 32 ? 2 : 3; }
+
 template <template <int> class Steps>
 int largest_stage_bytes(int of_warp = most_warp_stage_bytes) {
     linear_arguments a = {};
@@ -254,10 +270,7 @@ cudaError_t configure_tensor_kernels(const frk_device *device) {
 
 template <template <int> class Steps>
 void launch_tensor_product(pass &p, linear_arguments a) {
-    const variant *chosen = variants<Steps>;
-    while (chosen->rows < std::min(a.row_count, tile_rows)) {
-        chosen++;
-    }
+    const variant *chosen = &variants<Steps>[variant_index(a.row_count)];
     a.sum_rows = std::min(a.sum_rows, chosen->rows);
     size_t sums = sum_bytes(a, chosen->rows);
     size_t stage = chosen->stage_bytes(a);

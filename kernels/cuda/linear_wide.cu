@@ -70,7 +70,7 @@ __device__ void fetch_job(const wide_plan &plan, const wide_job &job, stage_ring
         ring.filled().arrive_expecting(Tiling::stage_bytes);
         if (plan.cluster_blocks > 1) {
             copy_box_to_pair(ring.weights(rank), plan.weights[shared.segment], column,
-                             shared.feature, ring.filled());
+                             shared.feature, 0, ring.filled());
         } else {
 #pragma unroll
             for (int half = 0; half < 2; half++) {

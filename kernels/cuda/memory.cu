@@ -125,11 +125,7 @@ fr_status transfer(frk_device *device, void *to, const void *from, size_t bytes,
 
 fr_status copy(frk_device *device, void *to, const void *from, size_t bytes, fr_error *error) {
     context_scope scope(device);
-    if (from) {
-        CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device->stream));
-    } else {
-        CUDA_TRY(cudaMemsetAsync(to, 0, bytes, device->stream));
-    }
+    CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device->stream));
     return FR_OK;
 }
 

@@ -4,6 +4,7 @@
 #ifndef FERRULE_CUDA_NARROW_STREAMS_CUH
 #define FERRULE_CUDA_NARROW_STREAMS_CUH
 
+#include "linear.cuh"
 #include "packed_steps.cuh"
 #include "swizzle.cuh"
 
@@ -39,15 +40,34 @@ struct step_range {
     int32_t first, count;
 };
 
+// Each `together` columns lie together for all the rows, a chunk of them at offset(row, chunk).
+template <int columns, int together, typename Offset>
+__device__ void copy_inputs(const linear_arguments &a, step_range steps, char *to, Offset offset) {
+#pragma unroll 1
+    for (int32_t row = 0; row < a.row_count; row++) {
+#pragma unroll 1
+        for (int32_t i = threadIdx.x; i < steps.count * columns / 8; i += linear_threads) {
+            int32_t column = steps.first * columns + i * 8;
+            copy_async(shared_address(to) + i / (together / 8) * a.row_count * together * 2 +
+                           offset(row, i % (together / 8)),
+                       a.in.data + row * a.in.stride + min(column, a.in.width - 8) * 2,
+                       column < a.in.width);
+        }
+    }
+    commit_copies();
+}
+
 struct plain_stream {
     static constexpr int columns = step_columns;
-    static constexpr int input_columns = columns; // that lie together for all the rows
     static constexpr bool has_spare_registers = true;
 
+    __host__ __device__ static int32_t input_bytes(int32_t rows) { return rows * columns * 2; }
     static int32_t stage_bytes(frk_format) { return stream_rows * row_bytes; }
     static int32_t header_bytes(frk_format, int32_t) { return 0; }
-    __device__ static uint32_t input_offset(int row, int chunk) {
-        return offset_in_stage(row, chunk);
+
+    __device__ static void fetch_inputs(const linear_arguments &a, step_range steps, char *to) {
+        copy_inputs<columns, columns>(
+            a, steps, to, [](int row, int chunk) { return offset_in_stage(row, chunk); });
     }
 
     template <typename Run>
@@ -79,6 +99,8 @@ struct plain_stream {
             multiply_add(sums, fragment(2), x.z, x.w);
         }
     }
+
+    __device__ void finish(float (&)[4]) const {}
 
     weight_rows rows;
 };
@@ -134,39 +156,33 @@ class format_stream {
         }
     }
 
-    __device__ __forceinline__ void add_step(const char *stage, int32_t step, const char *inputs,
-                                             int32_t input_rows, float (&sums)[4]) const {
-        int g = threadIdx.x % 32 / 4;
+  protected:
+    // The lane's unit in that half of the step.
+    __device__ __forceinline__ stored_unit read_unit(const char *stage, int32_t step, int half,
+                                                     int row) const {
         int t = threadIdx.x % 4;
-#pragma unroll 1
-        for (int half = 0; half < 2; half++) {
-            int in_step = 4 * half + t;
-            int32_t unit = step * stream_units + in_step;
-            uint4 weights[2][4];
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                int row = g + 8 * r;
-                const char *header = headers + row * layout.stride;
-                auto scales = reinterpret_cast<const uint16_t *>(header + layout.scales);
-                auto factors = reinterpret_cast<const uint32_t *>(header);
-                frk_scaling scaling = frk_scaling_of(
-                    format, unit < units ? scales[unit - steps.first * stream_units] : 0,
-                    unit < units ? factors[(unit >> f.factor_shift) - first_factor()] : 0);
-                auto codes = [&](int i) {
-                    return *reinterpret_cast<const uint4 *>(
-                        stage + (f.has_byte_codes() ? code_offset(half, row, 2 * t + i)
-                                                    : code_offset(0, row, in_step)));
-                };
-                const char *high = stage + high_offset(row, in_step * 4 * f.high_words());
-                decode_pairs(f, scaling, codes(0), codes(1),
-                             f.kind == six_bits ? *reinterpret_cast<const uint2 *>(high)
-                                                : uint2{*reinterpret_cast<const uint32_t *>(high)},
-                             weights[r]);
-            }
-            multiply_units(sums, weights, inputs + half * input_rows * packed_input_bytes,
-                           min(g, input_rows - 1));
-        }
+        int in_step = 4 * half + t;
+        bool exists = frk_packing_of(format).block_columns == stream_units * FRK_UNIT ||
+                      step * stream_units + in_step < units;
+        int32_t scale = (step - steps.first) * stream_units + in_step;
+        int32_t factor =
+            (step * stream_units >> f.factor_shift) + (in_step >> f.factor_shift) - first_factor();
+        const char *header = headers + row * layout.stride;
+        auto scales = reinterpret_cast<const uint16_t *>(header + layout.scales);
+        auto factors = reinterpret_cast<const uint32_t *>(header);
+        auto codes = [&](int i) {
+            return *reinterpret_cast<const uint4 *>(stage + (f.has_byte_codes()
+                                                                 ? code_offset(half, row, 2 * t + i)
+                                                                 : code_offset(0, row, in_step)));
+        };
+        const char *high = stage + high_offset(row, in_step * 4 * f.high_words());
+        return {frk_scaling_of(format, exists ? scales[scale] : 0, exists ? factors[factor] : 0),
+                codes(0), codes(1),
+                f.kind == six_bits ? *reinterpret_cast<const uint2 *>(high)
+                                   : uint2{*reinterpret_cast<const uint32_t *>(high)}};
     }
+
+    const packed_format f = packed_format(format);
 
   private:
     // That of the first step, or one up to three earlier that starts a chunk.
@@ -193,7 +209,6 @@ class format_stream {
         return line_bytes + row * 32 * f.high_words() + byte;
     }
 
-    const packed_format f = packed_format(format);
     frk_planes at;
     weight_rows rows;
     int32_t units;
@@ -202,9 +217,33 @@ class format_stream {
     const char *headers;
 };
 
-struct packed_stream {
+// Gives the tensor cores the weights themselves.
+template <frk_format format>
+class weight_stream : public format_stream<format> {
+  public:
+    using format_stream<format>::format_stream;
+
+    __device__ __forceinline__ void add_step(const char *stage, int32_t step, const char *inputs,
+                                             int32_t input_rows, float (&sums)[4]) const {
+        int g = threadIdx.x % 32 / 4;
+#pragma unroll 1
+        for (int half = 0; half < 2; half++) {
+            uint4 weights[2][4];
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                decode_pairs(this->f, this->read_unit(stage, step, half, g + 8 * r), weights[r]);
+            }
+            multiply_units(sums, weights, inputs + half * input_rows * packed_input_bytes,
+                           min(g, input_rows - 1));
+        }
+    }
+
+    __device__ void finish(float (&)[4]) const {}
+};
+
+template <template <frk_format> class Opened>
+struct packed_stream_of {
     static constexpr int columns = stream_units * FRK_UNIT;
-    static constexpr int input_columns = packed_step_columns;
     static constexpr bool has_spare_registers = false;
 
     static int32_t stage_bytes(frk_format format) {
@@ -215,16 +254,21 @@ struct packed_stream {
         return stream_rows * header_layout(format, steps).stride;
     }
 
-    __device__ static uint32_t input_offset(int row, int chunk) {
-        return packed_input_offset(row, chunk);
-    }
-
     template <typename Run>
     __device__ __forceinline__ static void open(const frk_matrix &matrix, int32_t feature,
                                                 step_range steps, char *headers, Run run) {
         with_format(matrix.type, [&](auto constant) {
-            run(format_stream<decltype(constant)::value>(matrix, feature, steps, headers));
+            run(Opened<decltype(constant)::value>(matrix, feature, steps, headers));
         });
+    }
+};
+
+struct packed_stream : packed_stream_of<weight_stream> {
+    __host__ __device__ static int32_t input_bytes(int32_t rows) { return rows * columns * 2; }
+
+    __device__ static void fetch_inputs(const linear_arguments &a, step_range steps, char *to) {
+        copy_inputs<columns, packed_step_columns>(
+            a, steps, to, [](int row, int chunk) { return packed_input_offset(row, chunk); });
     }
 };
 

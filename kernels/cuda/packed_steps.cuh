@@ -181,8 +181,10 @@ class packed_multiplier {
             uint2 high = f.kind == five_bits
                              ? uint2{at<uint32_t>(extra + row + t * 4)}
                              : at<uint2>(extra + t / 2 * header_bytes + row + t % 2 * 8);
-            decode_pairs(f, scaling, at<uint4>(codes + r * 8 * 64 + first),
-                         at<uint4>(codes + r * 8 * 64 + (first ^ 16)), high, weights[r]);
+            decode_pairs(f,
+                         {scaling, at<uint4>(codes + r * 8 * 64 + first),
+                          at<uint4>(codes + r * 8 * 64 + (first ^ 16)), high},
+                         weights[r]);
         }
     }
 

@@ -3,9 +3,7 @@
 #ifndef FERRULE_CUDA_WARPGROUP_CUH
 #define FERRULE_CUDA_WARPGROUP_CUH
 
-#include "primitives.cuh"
-
-#include <cuda.h>
+#include "pass.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool compiled_for_warpgroups = true;
@@ -55,11 +53,19 @@ struct shared_barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
 
-    __device__ void arrive_in(int block_of_cluster) const {
-        asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-                     "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address),
-                     "r"(block_of_cluster)
+    __device__ void arrive_as(int threads) const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(threads)
                      : "memory");
+    }
+
+    // By a warp, once in each block of its cluster.
+    __device__ void arrive_in_all(int cluster_blocks) const {
+        if (threadIdx.x % 32 < cluster_blocks) {
+            asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                         "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address),
+                         "r"(threadIdx.x % 32)
+                         : "memory");
+        }
     }
 
     __device__ void arrive_expecting(int bytes) const {
@@ -94,17 +100,6 @@ __device__ inline void arrive_in_cluster() {
 }
 
 __device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-// Both addresses count as those of the cluster's first block, whose barrier expects the bytes.
-__device__ inline void send_to_first_block(uint32_t to, float value, shared_barrier arrived) {
-    asm volatile(
-        "{ .reg .b32 to, arrived; mapa.shared::cluster.u32 to, %0, 0;"
-        "mapa.shared::cluster.u32 arrived, %2, 0;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [arrived]; }" ::"r"(
-            to),
-        "r"(__float_as_uint(value)), "r"(arrived.address)
-        : "memory");
-}
 
 // One side's place in a ring of slots, each with a barrier for "filled" and one for "emptied".
 template <int slots>
@@ -163,11 +158,30 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap &map, int32_t col
 
 // To the same place in both blocks of a cluster.
 __device__ inline void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int32_t column,
-                                        int32_t row, shared_barrier landed) {
+                                        int32_t row, int32_t matrix, shared_barrier landed) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(&map), "r"(column), "r"(row), "r"(0), "r"(landed.address), "h"(uint16_t{3})
+                 "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(landed.address),
+                 "h"(uint16_t{3})
                  : "memory");
+}
+
+// For boxes of `box_rows` rows from a stack of `count` bfloat16 matrices.
+inline CUtensorMap map_matrices(pass &p, const frk_matrix &first, size_t row_stride, int32_t count,
+                                size_t matrix_stride, int box_rows) {
+    CUtensorMap map = {};
+    cuuint64_t sizes[] = {(cuuint64_t)first.columns, (cuuint64_t)first.rows, (cuuint64_t)count};
+    cuuint64_t strides[] = {row_stride, count > 1 ? matrix_stride : row_stride * first.rows};
+    cuuint32_t box[] = {panel_columns, (cuuint32_t)box_rows, 1};
+    cuuint32_t every_element[] = {1, 1, 1};
+    CUresult result = p.device->driver.encode_tensor_map(
+        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void *>(first.data), sizes, strides,
+        box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (result != CUDA_SUCCESS && p.failure == cudaSuccess) {
+        p.failure = cudaErrorInvalidValue;
+    }
+    return map;
 }
 
 // Describes rows of a panel to a product. Only a transposed operand spans several panels.

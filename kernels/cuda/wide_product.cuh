@@ -4,7 +4,6 @@
 #define FERRULE_CUDA_WIDE_PRODUCT_CUH
 
 #include "activation.cuh"
-#include "pass.cuh"
 #include "warpgroup.cuh"
 
 constexpr int wide_rows = 2 * warpgroup_rows;
@@ -52,13 +51,6 @@ struct stage_ring : slot_ring<Tiling::stages> {
         return inputs() + Tiling::input_bytes + half * Tiling::half_bytes;
     }
 
-    // By a warp, to each block of its cluster.
-    __device__ static void release(shared_barrier emptied, int cluster_blocks) {
-        if (threadIdx.x % 32 < cluster_blocks) {
-            emptied.arrive_in(threadIdx.x % 32);
-        }
-    }
-
     // Sums one or more steps into `early` and `late`, which take the two halves of each step's
     // columns and are usually the same array. `gathered` inputs came through copy_async.
     template <bool apart, bool gathered>
@@ -82,7 +74,7 @@ struct stage_ring : slot_ring<Tiling::stages> {
             commit_products();
             await_products<1>();
             if (step > 0) {
-                release(previous, cluster_blocks);
+                previous.arrive_in_all(cluster_blocks);
             }
             previous = this->emptied();
             this->advance();
@@ -90,7 +82,7 @@ struct stage_ring : slot_ring<Tiling::stages> {
         await_products<0>();
         pin(early);
         pin(late);
-        release(previous, cluster_blocks);
+        previous.arrive_in_all(cluster_blocks);
     }
 
     // For a warpgroup that has no rows in the tile.
@@ -98,7 +90,7 @@ struct stage_ring : slot_ring<Tiling::stages> {
         for (int32_t step = 0; step < steps; step++) {
             this->await_filled();
             __syncwarp();
-            release(this->emptied(), cluster_blocks);
+            this->emptied().arrive_in_all(cluster_blocks);
             this->advance();
         }
     }
@@ -170,23 +162,5 @@ struct activation_epilogue {
         }
     }
 };
-
-// For boxes of `box_rows` rows from a stack of `count` bfloat16 matrices.
-inline CUtensorMap map_matrices(pass &p, const frk_matrix &first, size_t row_stride, int32_t count,
-                                size_t matrix_stride, int box_rows) {
-    CUtensorMap map = {};
-    cuuint64_t sizes[] = {(cuuint64_t)first.columns, (cuuint64_t)first.rows, (cuuint64_t)count};
-    cuuint64_t strides[] = {row_stride, count > 1 ? matrix_stride : row_stride * first.rows};
-    cuuint32_t box[] = {panel_columns, (cuuint32_t)box_rows, 1};
-    cuuint32_t every_element[] = {1, 1, 1};
-    CUresult result = p.device->driver.encode_tensor_map(
-        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void *>(first.data), sizes, strides,
-        box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (result != CUDA_SUCCESS && p.failure == cudaSuccess) {
-        p.failure = cudaErrorInvalidValue;
-    }
-    return map;
-}
 
 #endif

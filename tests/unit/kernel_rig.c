@@ -66,6 +66,15 @@ void rig_fill(kernel_rig *rig, void *device, fr_dtype type, size_t count, float 
     }
 }
 
+void rig_fill_or_poison(kernel_rig *rig, void *entry, const frk_cache_group *group, bool poison) {
+    size_t size = (size_t)group->head_size;
+    if (poison) {
+        memset(rig_host(rig, entry), 0xFF, size * frk_type_size(group->type));
+    } else {
+        rig_fill(rig, entry, group->type, size, 2.0F);
+    }
+}
+
 static rig_buffer *add_buffer(kernel_rig *rig, size_t bytes, bool shared) {
     assert_in_range(rig->buffer_count, 0, RIG_MAX_BUFFERS - 1);
     void *address = NULL;

@@ -101,6 +101,8 @@ fr_dtype rig_narrow_type(const kernel_rig *rig);
 /* Uniform in [-1, 1). */
 float rig_random(kernel_rig *rig);
 void rig_fill(kernel_rig *rig, void *device, fr_dtype type, size_t count, float spread);
+/* One head in the cache. Poison is NaN. */
+void rig_fill_or_poison(kernel_rig *rig, void *entry, const frk_cache_group *group, bool poison);
 
 void *rig_allocate(kernel_rig *rig, size_t bytes);
 /* Zeroed, and not checked for stray writes. */

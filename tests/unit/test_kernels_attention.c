@@ -25,16 +25,11 @@ static frk_attention *add_attention(kernel_rig *rig, frk_cache_group group) {
 static void set_visible(kernel_rig *rig, int32_t sequence, const rig_chunk *chunk, bool poison) {
     frk_cache_layer cache = rig->ops[0].attention.cache;
     const frk_cache_group *group = &rig->groups[cache.group];
-    size_t size = (size_t)group->head_size;
     for (int32_t position = frk_first_visible(group->window, chunk->start);
          position < chunk->start + chunk->count; position++) {
         for (int32_t i = 0; i < 2 * group->kv_heads; i++) {
             char *entry = rig_cache_entry(rig, cache, i % 2, i / 2, sequence, position);
-            if (poison) {
-                memset(rig_host(rig, entry), 0xFF, size * frk_type_size(group->type));
-            } else {
-                rig_fill(rig, entry, group->type, size, 2.0F);
-            }
+            rig_fill_or_poison(rig, entry, group, poison);
         }
     }
 }
@@ -168,11 +163,13 @@ static void prompts_that_fill_a_gpu(void **state) {
     if (!rig_has_newest_gpu_kernels(*state)) {
         skip();
     }
-    const int32_t cases[][3] = {{64, 24, 0}, {128, 7, 300}, {96, 2, 0}, {256, 2, 170}, {512, 1, 0}};
+    const int32_t cases[][4] = {{64, 24, 0, 16},   {128, 7, 300, 48}, {96, 2, 0, 16},
+                                {256, 2, 170, 32}, {512, 1, 0, 16},   {128, 3, 200, 24}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         kernel_rig *rig = rig_start(state, (rig_limits){400, 2, 900});
         frk_cache_group group = geometry(cases[i][0], cases[i][1], 1);
         group.window = cases[i][2];
+        group.block_size = cases[i][3];
         group.split_tokens = 256;
         frk_attention *op = add_attention(rig, group);
         if (i == 2) {
@@ -196,6 +193,25 @@ static void many_sequences(void **state) {
     const int32_t counts[] = {2, 5, 9, 33, SEQUENCES};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         check_chunks(rig, chunks, counts[i]);
+    }
+}
+
+/* Enough for several waves of a GPU's blocks, with one so long that blocks share it. */
+static void hundreds_of_sequences(void **state) {
+    enum { SEQUENCES = 110 };
+    if (!rig_has_newest_gpu_kernels(*state)) {
+        skip();
+    }
+    rig_chunk chunks[SEQUENCES];
+    for (int32_t i = 0; i < SEQUENCES; i++) {
+        chunks[i] = (rig_chunk){i, i == 7 ? 590 : i * 37 % 90, i % 50 ? 1 : 3, 1};
+    }
+    for (int32_t size = 64; size <= FRK_MAX_HEAD_SIZE; size *= 2) {
+        kernel_rig *rig = rig_start(state, (rig_limits){2 * SEQUENCES, SEQUENCES, 600});
+        int32_t heads_per_task = size == 128 ? 8 : 3;
+        add_attention(rig, geometry(size, 4 * heads_per_task, heads_per_task));
+        rig_prepare(rig);
+        check_chunks(rig, chunks, SEQUENCES);
     }
 }
 
@@ -223,6 +239,7 @@ int main(void) {
         rig_test(long_prompts),
         rig_test(prompts_that_fill_a_gpu),
         rig_test(many_sequences),
+        rig_test(hundreds_of_sequences),
         rig_test(hundreds_of_splits),
     };
     return rig_run_tests(tests, COUNT_OF(tests));

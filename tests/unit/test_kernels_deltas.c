@@ -96,6 +96,28 @@ static void long_inputs_feed_a_norm(void **state) {
     check_mixtures(rig, "split columns and a hand-over");
 }
 
+/* A GPU takes the rows before the first adapted one apart from the rest. */
+static void an_adapter_starts_late_in_a_long_step(void **state) {
+    enum { ROWS = 1200 };
+    kernel_rig *rig = rig_start(state, (rig_limits){ROWS, 2, ROWS});
+    frk_view in = rig_input(rig, 72, FR_FLOAT32);
+    frk_view stream =
+        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_RESIDUAL, in, 136, FR_BFLOAT16));
+    add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_GATED, stream, 40, FR_BFLOAT16));
+    frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 2, 1, 64, 0, 64, 2};
+    frk_cache_layer cache = {rig_group(rig, geometry), 1};
+    add_linear(rig, FRK_ALL_ROWS, make_projections(rig, in, cache, FR_BFLOAT16));
+    give_sites(rig);
+    const frk_delta *adapter = make_adapter(rig, usual_adapter(16));
+    rig_prepare(rig);
+    const int32_t counts[][2] = {{1024, 1}, {1100, 3}, {1030, 170}};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        rig_plan_step(rig, (rig_chunk[]){{0, 0, counts[i][0], 1}, {1, 0, counts[i][1], 1, adapter}},
+                      2);
+        check_planned_step(rig);
+    }
+}
+
 static void gathered_and_repeated_inputs_and_a_wide_head(void **state) {
     kernel_rig *rig = start(state, 65);
     frk_view in = rig_input(rig, 32, FR_FLOAT32);
@@ -269,6 +291,7 @@ int main(void) {
         rig_test(adapters_mix_on_odd_and_misaligned_products),
         rig_test(deltas_come_before_the_heads),
         rig_test(long_inputs_feed_a_norm),
+        rig_test(an_adapter_starts_late_in_a_long_step),
         rig_test(gathered_and_repeated_inputs_and_a_wide_head),
         rig_test(every_rank_type_and_layout),
         rig_test(a_segment_without_a_site_takes_no_delta),

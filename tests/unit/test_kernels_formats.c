@@ -303,6 +303,29 @@ static void nan_and_infinity_come_through(void **state) {
     }
 }
 
+/* A GPU has a kernel for that case alone. */
+static void a_lone_row_may_be_huge_or_spoiled(void **state) {
+    enum { OUTPUTS = 20 };
+    const float inputs[] = {1e30F, NAN, INFINITY};
+    for (frk_format format = FR_BFLOAT16; format < FRK_FORMAT_COUNT; format++) {
+        for (size_t f = 0; f < COUNT_OF(inputs); f++) {
+            kernel_rig *rig = start(state, 1, format);
+            frk_view in = rig_input(rig, 256, FR_FLOAT32);
+            host_row(rig, &in, 0)[77] = inputs[f];
+            add_linear(rig, FRK_OUTPUT_ROWS,
+                       bare_linear(rig, in, rig_matrix(rig, OUTPUTS, in.width, format)));
+            rig_prepare(rig);
+            rig_plan_step(rig, &(rig_chunk){0, 0, 1, 1}, 1);
+            rig_forward(rig);
+            float found[OUTPUTS];
+            rig_read(rig, &rig->program.logits, 1, found);
+            for (int32_t i = 0; i < OUTPUTS; i++) {
+                assert_int_equal(isfinite(found[i]) != 0, f == 0);
+            }
+        }
+    }
+}
+
 static void a_nan_among_fp8_codes_spoils_its_output(void **state) {
     enum { WIDTH = 160, OUTPUTS = 9 };
     kernel_rig *rig = start(state, 20, FRK_FP8_BLOCK);
@@ -359,6 +382,7 @@ int main(void) {
         rig_test(tables_of_embeddings),
         rig_test(the_same_bits_at_every_row_and_thread_count),
         rig_test(nan_and_infinity_come_through),
+        rig_test(a_lone_row_may_be_huge_or_spoiled),
         rig_test(a_nan_among_fp8_codes_spoils_its_output),
         rig_test(nothing_past_the_last_row_is_read),
     };

@@ -59,15 +59,10 @@ static frk_op *add_latent(kernel_rig *rig, latent_shape shape, frk_cache_group g
 /* Gives numbers to just the positions before each chunk, or takes them away again. */
 static void set_past(kernel_rig *rig, const rig_chunk *chunks, int32_t count, bool poison) {
     const frk_cache_group *group = &rig->groups[0];
-    size_t size = (size_t)group->head_size;
     for (int32_t s = 0; s < count; s++) {
         for (int32_t position = 0; position < chunks[s].start; position++) {
             char *entry = rig_cache_entry(rig, (frk_cache_layer){0, 1}, false, 0, s, position);
-            if (poison) {
-                memset(rig_host(rig, entry), 0xFF, size * frk_type_size(group->type));
-            } else {
-                rig_fill(rig, entry, group->type, size, 2.0F);
-            }
+            rig_fill_or_poison(rig, entry, group, poison);
         }
     }
 }

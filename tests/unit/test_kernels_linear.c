@@ -200,6 +200,28 @@ static void one_matrix_gives_keys_and_values(void **state) {
     }
 }
 
+/* Too few tiles for a GPU, whose blocks then share out the columns. */
+static void few_tiles_of_long_inputs(void **state) {
+    if (!rig_has_newest_gpu_kernels(*state)) {
+        skip();
+    }
+    const int32_t cases[][3] = {
+        {3, 4104, 136}, {11, 1032, 5000}, {29, 1032, 264}, {61, 200, 9000}, {130, 2056, 264}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        int32_t outputs = cases[i][2];
+        kernel_rig *rig = rig_start(state, (rig_limits){cases[i][0], 1, cases[i][0]});
+        frk_view in = rig_input(rig, cases[i][1], FR_FLOAT32);
+        frk_view stream =
+            add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_RESIDUAL, in, outputs, FR_BFLOAT16));
+        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_GATED, stream, 72, FR_BFLOAT16));
+        frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 2, 1, 128, 0, 64, 2};
+        frk_cache_layer cache = {rig_group(rig, geometry), 1};
+        add_linear(rig, FRK_ALL_ROWS, make_projections(rig, in, cache, FR_BFLOAT16));
+        rig_prepare(rig);
+        check_rows(rig, 0, cases[i][0]);
+    }
+}
+
 /* From one wave of the GPU's widest tiles to several, with ragged edges. */
 static void products_that_fill_a_gpu(void **state) {
     if (!rig_has_newest_gpu_kernels(*state)) {
@@ -241,6 +263,7 @@ int main(void) {
         rig_test(heads_of_every_size_reach_the_cache),
         rig_test(each_segment_has_its_own_steps),
         rig_test(one_matrix_gives_keys_and_values),
+        rig_test(few_tiles_of_long_inputs),
         rig_test(products_that_fill_a_gpu),
     };
     return rig_run_tests(tests, COUNT_OF(tests));
