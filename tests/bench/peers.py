@@ -5,14 +5,17 @@
 MODEL is a folder, which may hold only a config. Each engine runs in turn, in a process of its own,
 in bfloat16, with greedy sampling and no prefix cache. Decode is the difference between a long and a
 short generation. Every time is a median. Random routers differ in how many experts a batch reads,
-so give a model with experts --same-weights, which has transformers write one checkpoint for all.
+so give a model with experts --same-weights, which has every engine make the same ones.
+In a model with built-in adapters, the prompts take those in turn.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,8 +25,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import ferrule
+import seeded_weights
 
-ENGINES = {"vllm": "vLLM", "in-vllm": "Ferrule under vLLM", "ferrule": "Ferrule's engine"}
+ENGINES = ("vllm", "in-vllm", "ferrule")
 SHORT_OUTPUT = 16
 # Requests, tokens of each prompt, and tokens of each output.
 WORK = {
@@ -35,6 +39,7 @@ WORK = {
     "saturated": (256, 512, 256),
 }
 MAX_CONTEXT, MAX_SEQUENCES = 17000, 256
+PER_LAYER_KEYS = ("global_head_dim", "num_global_key_value_heads")
 
 
 def apart(function, *arguments):
@@ -51,20 +56,24 @@ def has_weights(folder):
     return any(Path(folder).glob("*.safetensors"))
 
 
-def write_random_weights(shape, folder, device):
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(shape)
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
+def copy_for_stock_vllm(options):
+    """vLLM 0.26 reads keys of Gemma 4's config that transformers 5.17 hides unless it is asked."""
+    config = config_of(options.model)
+    hidden = {key: config[key] for key in PER_LAYER_KEYS if key in config}
+    if not hidden or has_weights(options.model):
+        return {}
+    folder = Path(shutil.copytree(options.model, Path(options.scratch, "stock")))
+    config["allow_global_per_layer_attribute_access"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+    return {"model": str(folder), "hf_overrides": hidden}
 
 
 def start_ferrule(options):
     limits = {"max_context": MAX_CONTEXT, "max_sequences": MAX_SEQUENCES, "prefix_cache": False}
     weights = {"quantize": options.quantize, "dummy_weights": not has_weights(options.model)}
     model = ferrule.load(options.model, options.device, "bfloat16", **limits, **weights)
+    if options.same_weights:
+        seeded_weights.send(options.model, options.device, model.update_weights)
 
     def generate(prompts, count):
         results = model.generate(prompts, count, temperature=0, ignore_eos=True)
@@ -79,6 +88,7 @@ def start_vllm(options, with_ferrule):
     import vllm
 
     arguments = {
+        "model": options.model,
         "dtype": "bfloat16",
         "quantization": options.quantize,
         "load_format": "auto" if has_weights(options.model) else "dummy",
@@ -87,7 +97,14 @@ def start_vllm(options, with_ferrule):
         "max_model_len": MAX_CONTEXT,
         "max_num_seqs": MAX_SEQUENCES,
     }
-    llm = vllm.LLM(options.model, **arguments | ({} if with_ferrule else options.stock_arguments))
+    if options.same_weights:
+        arguments["worker_extension_cls"] = "seeded_vllm.Extension"
+        arguments["load_format"] = "dummy" if with_ferrule else "seeded"
+    if not with_ferrule:
+        arguments |= copy_for_stock_vllm(options) | options.stock_arguments
+    llm = vllm.LLM(**arguments)
+    if options.same_weights and with_ferrule:
+        llm.collective_rpc("load_seeded_weights", args=(options.device,))
 
     def generate(prompts, count):
         params = vllm.SamplingParams(
@@ -108,10 +125,20 @@ def time_engine(engine, options, vocabulary):
     figures = {"start": time.perf_counter() - started}
     rng, ids = random.Random(0), range(vocabulary // 100, vocabulary // 5)
 
+    controls = config_of(options.model).get("adapter_token_ids")
+
+    def make_prompts(requests, length):
+        prompts = [rng.choices(ids, k=length) for _ in range(requests)]
+        for prompt, control in zip(prompts, itertools.cycle(controls or ()), strict=False):
+            prompt[0] = control
+        return prompts
+
+    figures["tokens"] = [output[0] for output in generate(make_prompts(32, 16), 1)]
+
     def seconds(requests, length, count):
         times = []
         for _ in range(options.repeats):
-            prompts = [rng.choices(ids, k=length) for _ in range(requests)]
+            prompts = make_prompts(requests, length)
             start = time.perf_counter()
             outputs = generate(prompts, count)
             times.append(time.perf_counter() - start)
@@ -177,37 +204,35 @@ def print_table(figures, limits, work):
     )
 
 
-def draw_chart(figures, work, path):
-    """Bars of each later engine's ratio to the first."""
-    import matplotlib.pyplot as plt
-
+def print_agreement(figures):
+    """Evidence of the same weights. Rounding changes some choices, as random logits lie close."""
     (first, baseline), *others = figures.items()
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(7, 2.8), layout="constrained")
-    ratios = {engine: [each[name] / baseline[name] for name in work] for engine, each in others}
-    width = 0.8 / len(others)
-    for index, (engine, heights) in enumerate(ratios.items()):
-        places = [place - 0.4 + (index + 0.5) * width for place in range(len(work))]
-        axes.bar_label(axes.bar(places, heights, width, label=ENGINES[engine]), fmt="%.2f")
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(work)), work)
-    axes.set_ylabel(f"Speed, over that of {ENGINES[first]}")
-    axes.margins(y=0.1)
-    figure.legend(loc="outside upper center", ncols=len(others), frameon=False)
-    figure.savefig(path, metadata=dict.fromkeys(["Date", "Creator"]))
+    for engine, each in others:
+        same = sum(a == b for a, b in zip(each["tokens"], baseline["tokens"], strict=True))
+        print(f"{engine} chose {first}'s token after {same} of {len(each['tokens'])} prompts")
+
+
+def add_to_record(path, model, figures, work):
+    record = json.loads(path.read_text()) if path.exists() else {}
+    record[model] = {engine: {w: each[w] for w in work} for engine, each in figures.items()}
+    path.write_text(json.dumps(record))
 
 
 def main(options):
+    name = Path(options.model).name
     vocabulary = ferrule.inspect(options.model, dummy_weights=True)["vocabulary"]
-    with tempfile.TemporaryDirectory() as folder:
-        if options.same_weights and not has_weights(options.model):
-            apart(write_random_weights, options.model, folder, options.device)
-            options.model = folder
+    options.same_weights &= not has_weights(options.model)
+    with tempfile.TemporaryDirectory() as options.scratch:
+        if options.same_weights:
+            options.model = shutil.copytree(options.model, f"{options.scratch}/{name}")
+            seeded_weights.write_shapes(options.model)
         limits = ceilings(options)
         figures = {each: apart(time_engine, each, options, vocabulary) for each in options.engines}
     print_table(figures, limits, options.work)
-    if options.chart:
-        draw_chart(figures, options.work, options.chart)
+    if options.same_weights:
+        print_agreement(figures)
+    if options.record:
+        add_to_record(options.record, name, figures, options.work)
 
 
 if __name__ == "__main__":
@@ -218,7 +243,7 @@ if __name__ == "__main__":
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--quantize")
     parser.add_argument("--same-weights", action="store_true")
-    parser.add_argument("--chart", help="an SVG file to draw the ratios in, with matplotlib")
+    parser.add_argument("--record", type=Path, help="a JSON file to add to, for peers_chart.py")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--stock-arguments", type=json.loads, default={}, help="JSON, for stock vLLM's LLM(...)"
