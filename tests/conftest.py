@@ -38,6 +38,17 @@ def pytest_runtest_setup(item):
         pytest.skip(why_no_cuda())
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda-isa", help="that option, for each model that a test loads from Python")
+
+
+def pytest_configure(config):
+    if isa := config.getoption("cuda_isa"):
+        import ferrule
+
+        ferrule.load = functools.partial(ferrule.load, cuda_isa=isa)
+
+
 @pytest.fixture(scope="session")
 def build_dir():
     return BUILD_DIR

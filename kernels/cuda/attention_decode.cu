@@ -2,8 +2,8 @@
 // turns at the tiles of 16 keys in a piece, and each streams its own; their
 // results merge into the piece's, and the pieces' fold together in order.
 //
-// In a step with shadow rows, an item can have two rows, which share each read of the cache. Each
-// gets the bits that it would get alone.
+// In a step with shadow rows, an item can have two rows, which share each read of the cache. With a
+// fixed split, each gets the bits that it would get alone.
 #include "attention_stream.cuh"
 
 namespace {
@@ -446,13 +446,16 @@ decode_function kernel_for_twins(const frk_device *device, const frk_cache_group
     return suits ? variants[size_class(group.head_size)].for_twins[two_octets] : nullptr;
 }
 
+int32_t wave_of(const frk_device *device, bool slim) {
+    return (slim ? 2 : 1) * decode_blocks_per_processor * device->properties.multiProcessorCount;
+}
+
 // Memory idles while a block starts and merges. So where there are jobs for more than a wave,
 // twice as many blocks run at once, which seldom all do that together.
 bool takes_slim_blocks(const frk_device *device, const frk_cache_group &group, int32_t rows) {
     int32_t jobs = rows * (group.heads / group.heads_per_task);
-    int32_t wave = decode_blocks_per_processor * device->properties.multiProcessorCount;
     return runs_on_tensor_cores(device, group) && !has_fixed_split(device, group) &&
-           variants[size_class(group.head_size)].slim && 2 * jobs >= 3 * wave;
+           variants[size_class(group.head_size)].slim && 2 * jobs >= 3 * wave_of(device, false);
 }
 
 } // namespace
@@ -478,18 +481,17 @@ bool decodes_twins_together(const frk_device *device, const frk_cache_group &gro
 }
 
 int32_t decode_wave(const frk_device *device, const frk_cache_group &group, int32_t rows) {
-    return (takes_slim_blocks(device, group, rows) ? 2 : 1) * decode_blocks_per_processor *
-           device->properties.multiProcessorCount;
+    return wave_of(device, takes_slim_blocks(device, group, rows));
 }
 
 void launch_decode(pass &p, const frk_cache_group &group, attention_arguments a, int32_t items) {
     const variant &chosen = variants[size_class(a.head_size)];
     decode_function for_twins =
         p.data.kind == shadowed_step ? kernel_for_twins(p.device, group, p.rows()) : nullptr;
-    int32_t rows = for_twins ? 1 : items == any_decode_items ? p.rows() : std::min(items, p.rows());
-    bool slim = takes_slim_blocks(p.device, group, rows);
+    int32_t rows = items == any_decode_items ? p.rows() : std::min(items, p.rows());
+    bool slim = !for_twins && takes_slim_blocks(p.device, group, rows);
     int warps = slim ? chosen.warps / 2 : chosen.warps;
-    a.wave = decode_wave(p.device, group, rows);
+    a.wave = wave_of(p.device, slim);
     // The blocks share out however many items the device finds. An idle block is not free: it
     // queues for a place behind the busy ones, and the next kernel cannot start before it has.
     int32_t tasks = a.heads / a.heads_per_task;

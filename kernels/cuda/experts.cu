@@ -8,10 +8,10 @@ namespace {
 constexpr int threads = 256;
 constexpr int warps = threads / 32;
 constexpr int32_t least_part_rows = 64;
-constexpr int32_t most_part_rows = 8192;
+constexpr int32_t most_part_rows = 16384;
 constexpr int32_t choices_per_sorter = 1024;
 constexpr int32_t most_sorters = 32;
-constexpr size_t most_part_bytes = size_t{512} << 20;
+constexpr size_t most_part_bytes = size_t{1} << 30;
 
 // The rows of a step that go through the experts at once.
 struct expert_part {

@@ -71,7 +71,12 @@ __device__ __forceinline__ void compute_job(const expert_product &a, const exper
         return ring.skip(steps, 1);
     }
     float sums[Tiling::half] = {};
-    ring.multiply<false, true>(sums, sums, warpgroup, steps, 1);
+    if (second < a.out.width) {
+        ring.multiply<false, true>(sums, sums, warpgroup, steps, 1);
+    } else {
+        auto &first_half = reinterpret_cast<float(&)[Tiling::half / 2]>(sums);
+        ring.multiply<false, true>(first_half, first_half, warpgroup, steps, 1);
+    }
     int32_t row = threadIdx.x / 32 * warp_rows;
     auto start = [&](int32_t feature) {
         feature += Tiling::quad_offset();

@@ -318,12 +318,14 @@ bool ends_as_bfloat16(const linear_arguments &a) {
     });
 }
 
-// Calls run(arguments) for as many of the rows at a time as have room for their partial sums.
+// Calls run(arguments) for about equal parts of the rows, each with room for its partial sums.
 template <typename Run>
 fr_status for_each_launch(const pass &p, linear_arguments a, Run run) {
-    size_t tiles = p.device->workspace.partial_bytes / partial_bytes_per_row(a) / tile_rows;
+    int32_t tiles = divide_up(a.row_count, tile_rows);
+    size_t room = p.device->workspace.partial_bytes / partial_bytes_per_row(a) / tile_rows;
+    int32_t parts = divide_up(tiles, (int32_t)std::min<size_t>(room, tiles));
     for (int32_t end = a.first_row + a.row_count; a.first_row < end; a.first_row += a.row_count) {
-        a.row_count = (int32_t)std::min<size_t>(end - a.first_row, tiles * tile_rows);
+        a.row_count = std::min(end - a.first_row, divide_up(tiles, parts) * tile_rows);
         FR_TRY(run(a));
     }
     return FR_OK;

@@ -2,7 +2,7 @@
 //
 // The norm is split in two. Its gain goes onto the input, and its scale, one number a row, onto the
 // result. So the product before can hand over both from its own epilogue, and no kernel is spent on
-// it. The columns are cut into splits by the matrix's shape alone, and their partial
+// it. In exact mode the columns are cut into splits by the matrix's shape alone, and their partial
 // sums are added in order, so a row's bits do not depend on how many rows there are.
 #ifndef FERRULE_CUDA_LINEAR_CUH
 #define FERRULE_CUDA_LINEAR_CUH

@@ -329,7 +329,7 @@ __device__ void finish_features(const linear_arguments &a, const work_unit &unit
     }
 }
 
-// With `gathered`, the sums are already in shared memory, and the unit is one tile. `loaded` may
+// With `gathered`, the sums are already in shared memory. `loaded` may
 // bring the inputs of a unit of few rows, and `plan` its deltas.
 template <int together, int splits_together>
 __device__ void finish_unit(const linear_arguments &a, work_unit unit, float *sums,
@@ -366,7 +366,7 @@ __device__ void finish_unit(const linear_arguments &a, work_unit unit, float *su
         }
         unit.first_row += rows_at_once;
         facts += rows_at_once;
-        sums += gathered ? rows_at_once * (tile_features + sum_padding) : 0;
+        sums += gathered ? rows_at_once * (a.unit_features + sum_padding) : 0;
     }
 }
 

@@ -53,10 +53,10 @@ struct stage_ring : slot_ring<Tiling::stages> {
 
     // Sums one or more steps into `early` and `late`, which take the two halves of each step's
     // columns and are usually the same array. `gathered` inputs came through copy_async.
-    template <bool apart, bool gathered>
-    __device__ __forceinline__ void multiply(float (&early)[Tiling::half],
-                                             float (&late)[Tiling::half], int warpgroup,
-                                             int32_t steps, int cluster_blocks) {
+    // Shorter arrays take only the first features.
+    template <bool apart, bool gathered, int count>
+    __device__ __forceinline__ void multiply(float (&early)[count], float (&late)[count],
+                                             int warpgroup, int32_t steps, int cluster_blocks) {
         shared_barrier previous = {};
 #pragma unroll 1
         for (int32_t step = 0; step < steps; step++) {

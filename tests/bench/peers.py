@@ -1,6 +1,6 @@
 """Tokens a second in stock vLLM, in Ferrule under vLLM and in Ferrule's engine, on the same work.
 
-    python tests/bench/peers.py MODEL [--engines ...] [--work ...] [--quantize fp8] [--same-weights]
+    python tests/bench/peers.py MODEL [--engines ...] [--work ...] [--quantize fp8 | --same-weights]
 
 MODEL is a folder, which may hold only a config. Each engine runs in turn, in a process of its own,
 in bfloat16, with greedy sampling and no prefix cache. Decode is the difference between a long and a
@@ -39,6 +39,7 @@ WORK = {
     "saturated": (256, 512, 256),
 }
 MAX_CONTEXT, MAX_SEQUENCES = 17000, 256
+STEP_TOKENS = 16384  # vLLM's default on an H100 or H200
 PER_LAYER_KEYS = ("global_head_dim", "num_global_key_value_heads")
 
 
@@ -70,6 +71,7 @@ def copy_for_stock_vllm(options):
 
 def start_ferrule(options):
     limits = {"max_context": MAX_CONTEXT, "max_sequences": MAX_SEQUENCES, "prefix_cache": False}
+    limits["max_batch_tokens"] = STEP_TOKENS
     weights = {"quantize": options.quantize, "dummy_weights": not has_weights(options.model)}
     model = ferrule.load(options.model, options.device, "bfloat16", **limits, **weights)
     if options.same_weights:
@@ -96,6 +98,7 @@ def start_vllm(options, with_ferrule):
         "enable_prefix_caching": False,
         "max_model_len": MAX_CONTEXT,
         "max_num_seqs": MAX_SEQUENCES,
+        "max_num_batched_tokens": STEP_TOKENS,
     }
     if options.same_weights:
         arguments["worker_extension_cls"] = "seeded_vllm.Extension"
@@ -205,7 +208,8 @@ def print_table(figures, limits, work):
 
 
 def print_agreement(figures):
-    """Evidence of the same weights. Rounding changes some choices, as random logits lie close."""
+    """Evidence of the same weights in a dense model. In a deep one with random routers, rounding
+    changes nearly every token, even between transformers' own float32 and bfloat16."""
     (first, baseline), *others = figures.items()
     for engine, each in others:
         same = sum(a == b for a, b in zip(each["tokens"], baseline["tokens"], strict=True))
@@ -248,4 +252,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--stock-arguments", type=json.loads, default={}, help="JSON, for stock vLLM's LLM(...)"
     )
-    main(parser.parse_args())
+    given = parser.parse_args()
+    if given.same_weights and given.quantize:
+        parser.error("--same-weights does not go with --quantize")
+    main(given)

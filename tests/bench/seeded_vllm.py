@@ -3,6 +3,8 @@
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+import math
+
 import seeded_weights
 
 
@@ -12,7 +14,11 @@ class Loader(DummyModelLoader):
 
     def load_weights(self, model, model_config):
         device = next(model.parameters()).device
+        for parameter in model.parameters():
+            parameter.data.fill_(math.nan)
         model.load_weights(seeded_weights.tensors(model_config.model, device))
+        missing = [name for name, each in model.named_parameters() if each.isnan().any()]
+        assert not missing, f"no weights for {missing}"
 
 
 class Extension:

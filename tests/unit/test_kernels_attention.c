@@ -164,7 +164,8 @@ static void prompts_that_fill_a_gpu(void **state) {
         skip();
     }
     const int32_t cases[][4] = {{64, 24, 0, 16},   {128, 7, 300, 48}, {96, 2, 0, 16},
-                                {256, 2, 170, 32}, {512, 1, 0, 16},   {128, 3, 200, 24}};
+                                {256, 2, 170, 32}, {512, 1, 0, 16},   {128, 3, 200, 24},
+                                {192, 1, 0, 16}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         kernel_rig *rig = rig_start(state, (rig_limits){400, 2, 900});
         frk_cache_group group = geometry(cases[i][0], cases[i][1], 1);

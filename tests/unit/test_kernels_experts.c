@@ -218,7 +218,7 @@ static void an_expert_that_no_row_chose_is_not_read(void **state) {
 }
 
 static void more_rows_than_go_at_once(void **state) {
-    enum { ROWS = 8300 };
+    enum { ROWS = 16500 };
     kernel_rig *rig = rig_start(state, (rig_limits){ROWS, 2, ROWS});
     frk_experts experts = make_routed_experts(rig, (expert_shape){16, 8, 5, 2, FR_BFLOAT16});
     add_experts(rig, FRK_ALL_ROWS, experts);

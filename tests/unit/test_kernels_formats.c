@@ -57,8 +57,8 @@ static void inputs_that_need_no_rounding_give_float32_accuracy(void **state) {
         int32_t inputs;
         int32_t outputs;
         int32_t rows;
-    } shapes[] = {{1, 1, 5},     {33, 17, 11},  {200, 70, 6},
-                  {1300, 19, 2}, {2800, 3, 49}, {32, 530, 2}};
+    } shapes[] = {{1, 1, 5},     {33, 17, 11}, {200, 70, 6},  {1300, 19, 2},
+                  {2800, 3, 49}, {32, 530, 2}, {16384, 18, 1}};
     for (size_t s = 0; s < COUNT_OF(shapes); s++) {
         for (frk_format format = FR_BFLOAT16; format < FRK_FORMAT_COUNT; format++) {
             kernel_rig *rig = start(state, shapes[s].rows, format);
@@ -71,6 +71,18 @@ static void inputs_that_need_no_rounding_give_float32_accuracy(void **state) {
             check_rows(rig, 0, shapes[s].rows);
         }
     }
+}
+
+/* On a GPU, such heads leave each block of a lone row's product thousands of columns. */
+static void a_long_row_makes_the_largest_heads(void **state) {
+    kernel_rig *rig = start(state, 1, FRK_Q4_K);
+    frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 1, 1, FRK_MAX_HEAD_SIZE, 0, 64, 1};
+    frk_cache_layer cache = {rig_group(rig, geometry), 1};
+    frk_linear linear = make_projections(rig, exact_input(rig, 4864), cache, FRK_Q4_K);
+    linear.norm = (frk_norm){0};
+    add_linear(rig, FRK_ALL_ROWS, linear);
+    rig_prepare(rig);
+    check_rows(rig, 0, 1);
 }
 
 /* Beside each outlier, 8 bits would round every other input of its unit to zero. */
@@ -372,6 +384,7 @@ static void nothing_past_the_last_row_is_read(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(inputs_that_need_no_rounding_give_float32_accuracy),
+        rig_test(a_long_row_makes_the_largest_heads),
         rig_test(outliers_do_not_drown_their_neighbours),
         rig_test(the_largest_codes_meet_the_largest_inputs),
         rig_test(from_one_row_to_hundreds),

@@ -205,8 +205,11 @@ static void few_tiles_of_long_inputs(void **state) {
     if (!rig_has_newest_gpu_kernels(*state)) {
         skip();
     }
-    const int32_t cases[][3] = {
-        {3, 4104, 136}, {11, 1032, 5000}, {29, 1032, 264}, {61, 200, 9000}, {130, 2056, 264}};
+    const int32_t cases[][4] = {{3, 4104, 136, 128},
+                                {11, 1032, 5000, 512},
+                                {29, 1032, 264, 96},
+                                {61, 200, 9000, 256},
+                                {130, 2056, 264, 128}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         int32_t outputs = cases[i][2];
         kernel_rig *rig = rig_start(state, (rig_limits){cases[i][0], 1, cases[i][0]});
@@ -214,7 +217,7 @@ static void few_tiles_of_long_inputs(void **state) {
         frk_view stream =
             add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_RESIDUAL, in, outputs, FR_BFLOAT16));
         add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_GATED, stream, 72, FR_BFLOAT16));
-        frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 2, 1, 128, 0, 64, 2};
+        frk_cache_group geometry = {NULL, 0, 16, FR_BFLOAT16, 2, 1, cases[i][3], 0, 64, 2};
         frk_cache_layer cache = {rig_group(rig, geometry), 1};
         add_linear(rig, FRK_ALL_ROWS, make_projections(rig, in, cache, FR_BFLOAT16));
         rig_prepare(rig);

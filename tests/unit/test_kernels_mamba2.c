@@ -119,7 +119,8 @@ static void padding_touches_no_state(void **state) {
 /* With so many, a GPU gives each group of each run a block. */
 static void dozens_of_runs(void **state) {
     enum { SEQUENCES = 67 };
-    const mamba2_shape grouped[] = {{6, 80, 128, 2, 4, 2}, {18, 16, 48, 3, 3, 3}};
+    const mamba2_shape grouped[] = {
+        {6, 80, 128, 2, 4, 2}, {18, 16, 48, 3, 3, 3}, {18, 64, 16, 2, 4, 2}};
     for (size_t i = 0; i < 2 * COUNT_OF(grouped); i++) {
         rig_chunk chunks[SEQUENCES];
         for (int32_t s = 0; s < SEQUENCES; s++) {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-static void copies_and_zeroes_stay_in_their_range(void **state) {
+static void copies_stay_in_their_range(void **state) {
     enum { BYTES = 10000 };
     kernel_rig *rig = rig_start(state, (rig_limits){0});
     char *data = rig_allocate(rig, BYTES);
@@ -73,7 +73,7 @@ static void bandwidth_is_measured(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        rig_test(copies_and_zeroes_stay_in_their_range),
+        rig_test(copies_stay_in_their_range),
         rig_test(random_weights_follow_their_formula),
         rig_test(an_impossible_allocation_is_refused),
         rig_test(the_device_describes_itself),
