@@ -12,6 +12,7 @@
 
 enum {
     ANY_FP8 = FRK_FP8_ROW, /* the two formats share their templates */
+    BAND_TILES = 16,
     TILE_ROWS = 3,
     TILE_OUTPUTS = REGISTERS / 4,
     MAX_TILE_OUTPUTS = 8, /* for a single row, which leaves registers to spare */
@@ -134,30 +135,44 @@ INLINE int32_t multiply_next_rows(const cpu_product *product, const weight_tile 
     return rows;
 }
 
+/* The passes share the prefetching of the next tile, `to_next` bytes on, so memory never rests. */
+INLINE void pass_over_stored(const cpu_product *product, weight_tile tile, ptrdiff_t to_next,
+                             frk_format type) {
+    size_t passes = (size_t)cpu_divide_up(product->rows, TILE_ROWS);
+    size_t share = 0;
+    if (product->weights.ahead == 0 && passes > 1) {
+        tile.ahead = to_next;
+        tile.step = (LINE_BYTES + passes - 1) / passes;
+        share = tile.length * element_bytes(type) / passes;
+    }
+    for (int32_t row = 0; row < product->rows; tile.ahead += (ptrdiff_t)share) {
+        row += multiply_next_rows(product, &tile, NULL, row, type);
+    }
+}
+
 /* For few rows, where memory sets the pace. A tile's rows lie far apart, so that each reads on
  * along a stream of its own: a core keeps more reads in flight that way than along a single stream.
- */
+ * With several passes, a band of tiles shares each chunk of the inputs, which would otherwise come
+ * back to the first-level cache behind the weights' reads. */
 INLINE void multiply_stored(const cpu_product *product, bool one_row, frk_format type) {
     int outputs = one_row ? MAX_TILE_OUTPUTS : TILE_OUTPUTS;
     int32_t spacing = cpu_divide_up(product->weights.count, outputs);
-    size_t passes = (size_t)cpu_divide_up(product->rows, TILE_ROWS);
-    for (int32_t first = 0; first < spacing; first++) {
-        for (int32_t column = 0; column < product->weights.width; column += product->chunk) {
-            weight_tile tile = find_tile(product, first, spacing, column, outputs, type);
-            if (one_row) {
-                multiply_tile(product, &tile, NULL, 0, 1, outputs, type);
-            }
-            /* Several passes share the prefetching of the next chunk, so that memory never rests.
-             */
-            size_t share = 0;
-            if (product->weights.ahead == 0 && passes > 1) {
-                size_t bytes = tile.length * element_bytes(type);
-                tile.ahead = (ptrdiff_t)bytes;
-                tile.step = (LINE_BYTES + passes - 1) / passes;
-                share = bytes / passes;
-            }
-            for (int32_t row = 0; row < product->rows && !one_row; tile.ahead += (ptrdiff_t)share) {
-                row += multiply_next_rows(product, &tile, NULL, row, type);
+    int32_t width = product->weights.width;
+    int32_t band =
+        !one_row && product->rows > TILE_ROWS && product->weights.ahead == 0 ? BAND_TILES : 1;
+    ptrdiff_t stride = (ptrdiff_t)product->weights.stride;
+    for (int32_t top = 0; top < spacing; top += band) {
+        int32_t last = cpu_min(top + band, spacing) - 1;
+        for (int32_t column = 0; column < width; column += product->chunk) {
+            ptrdiff_t to_top = column + product->chunk < width ? (top - last) * stride : 0;
+            for (int32_t first = top; first <= last; first++) {
+                weight_tile tile = find_tile(product, first, spacing, column, outputs, type);
+                ptrdiff_t bytes = (ptrdiff_t)(tile.length * element_bytes(type));
+                if (one_row) {
+                    multiply_tile(product, &tile, NULL, 0, 1, outputs, type);
+                } else {
+                    pass_over_stored(product, tile, first < last ? stride : to_top + bytes, type);
+                }
             }
         }
     }
