@@ -4,6 +4,7 @@ python tests/bench/peers_chart.py RECORD.json CHART.svg
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def draw_model(axes, name, speeds):
     width = 0.8 / len(LABELS)
     for index, engine in enumerate(engines):
         places = [place + (index - (len(engines) - 1) / 2) * width for place in range(len(work))]
-        ratios = [speeds[engine][each] / speeds["vllm"][each] for each in work]
+        ratios = [speeds[engine].get(each, math.nan) / speeds["vllm"][each] for each in work]
         colour = f"C{list(LABELS).index(engine)}"
         bars = axes.bar(places, ratios, width, label=LABELS[engine], color=colour)
         axes.bar_label(bars, fmt="%.2f")
@@ -36,8 +37,8 @@ def main(record, chart):
     for axes, (name, speeds) in zip(panels, models.items(), strict=True):
         draw_model(axes, name, speeds)
     figure.supylabel("Speed, over vLLM's", fontsize=9)
-    handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=2, frameon=False)
+    bars = {each.get_label(): each for axes in panels for each in axes.containers}
+    figure.legend(bars.values(), bars.keys(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(chart, metadata=dict.fromkeys(["Date", "Creator"]))
 
 

@@ -1,9 +1,9 @@
 """Gives seeded_weights to vLLM. Its worker imports this, when told to use `Extension`."""
 
+import math
+
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-import math
 
 import seeded_weights
 
