@@ -85,6 +85,9 @@ static attention_settings read_attention(fr_graph *g) {
     if (2 * fr_width(g, rope.desc.frequencies) != s.rotary_size) {
         fr_refuse(g, FR_UNSUPPORTED, "config.json: partial_rotary_factor is not supported");
     }
+    if (!fr_config_bool_or(g, "is_causal", true)) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: is_causal is false, which is not supported");
+    }
     fr_set_context(g, rope.context);
     s.desc.frequencies = rope.desc.frequencies;
     s.desc.magnitude = rope.desc.magnitude;

@@ -68,6 +68,9 @@ static fr_kit_attention read_attention(fr_graph *g, family_kind kind, int32_t hi
             fr_refuse(g, FR_UNSUPPORTED, "config.json: Granite has no partial_rotary_factor");
         }
     }
+    if (!fr_config_bool_or(g, "is_causal", true)) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: is_causal is false, which is not supported");
+    }
     fr_set_context(g, rope.context);
     return (fr_kit_attention){
         .desc = {.head_size = head_size, .scale = multiplier(g, "attention_multiplier")},

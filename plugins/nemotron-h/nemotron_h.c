@@ -82,6 +82,9 @@ static fr_value attention(fr_graph *g, fr_value x) {
     if (fr_config_has(g, "sliding_window")) {
         fr_refuse(g, FR_UNSUPPORTED, "config.json: sliding_window is not supported");
     }
+    if (!fr_config_bool_or(g, "is_causal", true)) {
+        fr_refuse(g, FR_UNSUPPORTED, "config.json: is_causal is false, which is not supported");
+    }
     const char *kv_key = "num_key_value_heads";
     int32_t heads = fr_config_size_or(g, "num_attention_heads", 32);
     bool biased = fr_config_bool_or(g, "attention_bias", false);

@@ -35,7 +35,7 @@ static void refuse_placeholder(fr_graph *g, const char *key, int32_t when_absent
 }
 
 static void refuse_other_designs(fr_graph *g) {
-    static const char *const always_on[] = {"attn_output_gate", "norm_topk_prob"};
+    static const char *const always_on[] = {"attn_output_gate", "norm_topk_prob", "is_causal"};
     for (size_t i = 0; i < COUNT_OF(always_on); i++) {
         if (!fr_config_bool_or(g, always_on[i], true)) {
             fr_refuse(g, FR_UNSUPPORTED, "config.json: %s must be true", always_on[i]);

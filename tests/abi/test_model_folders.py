@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import ferrule
 import small_files as small
 import small_models
+from ferrule import _side_files
 from small_files import LINKED_PLACES, move_and_link
 
 TEMPLATE = {"chat_template": "{{ bos_token }}{{ messages[0].content }}", "bos_token": "<s>"}
@@ -90,6 +91,34 @@ def test_a_bare_infinity_is_no_limit(originals, copy):
         config = small.DECODERS["nemotron_h"] | {"time_step_limit": [0, limit]}
         small.write(folder, {"config.json": config})
         assert (results(folder) == results(originals / "hybrid")) == is_same
+
+
+def test_the_hosts_shims_read_a_bare_infinity_too(originals):
+    config = _side_files.read_map(bytes(originals / "hybrid"), "config.json")
+    assert config["time_step_limit"] == [0, float("inf")]
+
+
+@pytest.mark.parametrize("kind", small.DECODERS)
+def test_a_decoder_marked_bidirectional_is_never_run_as_causal(folder_with, kind):
+    ferrule.inspect(folder_with(**small.DECODERS[kind], is_causal=True))
+    for task in ("generate", "embed"):
+        with pytest.raises(ferrule.Error, match=r"config\.json: .*is_causal"):
+            ferrule.inspect(folder_with(**small.DECODERS[kind], is_causal=False), task=task)
+
+
+DIVISORS = ["hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "n_heads"]
+DIVISORS += ["n_groups", "n_group", "mamba_n_heads", "mamba_num_heads", "linear_num_key_heads"]
+UNREAD = {"deepseek_v3": ["head_dim"], "distilbert": ["hidden_size", "num_attention_heads"]}
+
+
+@pytest.mark.parametrize("kind", small.DECODERS | small.ENCODERS)
+def test_a_divisor_of_zero_is_named(folder_with, kind):
+    config = (small.DECODERS | small.ENCODERS)[kind]
+    keys = [key for key in DIVISORS if key in config and key not in UNREAD.get(kind, [])]
+    assert keys
+    for key in keys:
+        with pytest.raises(ferrule.Error, match=key):
+            ferrule.inspect(folder_with(**config | {key: 0}))
 
 
 def test_both_names_of_an_attention_layer(tmp_path):
