@@ -136,6 +136,18 @@ def test_an_unused_tensor_is_reported(copy):
     assert warning.endswith("does not use these tensors of the checkpoint: model.norm.bias")
 
 
+def test_warnings_and_errors_go_to_the_caller_and_not_to_the_console(copy, capfd):
+    change_tensors(copy, {"spare": torch.ones(2)})
+    capfd.readouterr()
+    with pytest.warns(UserWarning, match="spare"):
+        model = ferrule.load(copy, device="cpu")
+    with model, pytest.raises(ferrule.Error, match="context"):
+        model.generate([1] * (CONTEXT + 1))
+    (copy / "config.json").write_text("{")
+    refused(copy, r"config\.json")
+    assert capfd.readouterr() == ("", "")
+
+
 @pytest.mark.parametrize(
     ("shard", "message"),
     [("absent.safetensors", "cannot read .*absent"), ("../good/x", "not the name of a file")],

@@ -405,6 +405,14 @@ def test_older_and_hand_edited_files_are_read(compose, root, template):
     assert_same_prompts(ours, usual, CHATS[:1])
 
 
+def test_a_config_may_have_a_bare_infinity(compose, root):
+    usual = compose(root / "base", root / "plain", name="usual")
+    edit_json(root / "base" / "config.json", time_step_limit=[0.0, float("inf")])
+    ours = compose(root / "base", root / "plain")
+    assert_same_tensors(ours, usual)
+    assert ferrule.inspect(ours)["adapters"] == ferrule.inspect(usual)["adapters"]
+
+
 def test_an_integer_may_be_written_as_a_real(compose, root, dense):
     dense.adapter(root / "late", invocation="<check>", rank_pattern={"q_proj": 2})
     edit_json(root / "shadow" / CONFIG, last_context_token_id=SPECIAL_IDS["<|end_of_role|>"])

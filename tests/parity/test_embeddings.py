@@ -96,6 +96,17 @@ def test_a_text_has_the_same_bits_alone_and_in_any_batch(saved, model_type, devi
             assert np.array_equal(model.embed([TEXTS[i] for i in order]), alone[order])
 
 
+@pytest.mark.parametrize("model_type", ["bert", "gemma3_text", "qwen3"])
+def test_texts_of_one_length_do_not_see_each_other(saved, model_type, device):
+    """A batch that needs no padding still needs its masks, the window's among them."""
+    texts = [f"{TEXTS[8]}{digit}" for digit in "123"]
+    with ferrule.load(saved(model_type), device, "float32", exact=True) as model:
+        assert len({len(model.tokenize(text)) for text in texts}) == 1
+        together = model.embed(texts)
+        assert np.array_equal(together, [model.embed(text) for text in texts])
+    assert_same_vectors(together, reference(saved(model_type), texts))
+
+
 @pytest.mark.parametrize("include_prompt", [True, False])
 def test_every_pooling_mode(tmp_path, include_prompt, device):
     pooling = modules.Pooling(WIDTH, MODES[::-1], include_prompt)

@@ -209,6 +209,15 @@ def test_the_three_stop_lists_are_joined_and_each_id_ends_a_reply(copy_of):
         assert (reply.token_ids, reply.finish_reason) == ([stop], "stop")
 
 
+def test_a_requests_own_stop_ids_leave_the_published_ones(copy_of):
+    folder = copy_of("e2b")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 106, 50]}))
+    with load(folder) as model:
+        for stop in (1, 106, 50, 9):
+            reply = model.generate(IDS[:9], 3, stop_token_ids=[9], logit_bias={stop: 100})
+            assert (reply.token_ids, reply.finish_reason) == ([stop], "stop")
+
+
 def test_unused_key_and_value_weights_of_shared_layers_change_nothing(saved, copy_of):
     def add_copies(weights):
         assert "model.layers.11.self_attn.k_proj.weight" not in weights

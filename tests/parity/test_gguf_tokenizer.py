@@ -68,6 +68,16 @@ def test_a_named_pipeline_is_that_of_the_original(name, keys, tmp_path):
     check_pair(pair)
 
 
+def test_gemma_4_merges_runs_of_newlines(tmp_path):
+    contents = tokenizer_files.gemma() | {"added_tokens": tokenizer_files.specials("<unk>", "<s>")}
+    original = tokenizer_files.write(contents, tmp_path)
+    pair = Pair(original)
+    pair.ours = ferrule.Tokenizer(write(tmp_path, keys_of(original) | {"model": "gemma4"}))
+    texts = [f"the{run * count}word" for run in ("\n", " \n") for count in range(1, 40)]
+    id_lists = pair.check_encode(texts)
+    assert any("\n\n" in pair.oracle.id_to_token(each) for ids in id_lists for each in ids)
+
+
 def train_sentencepiece(**options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -151,6 +161,7 @@ def test_the_keys_that_frame_a_text(tmp_path):
         ({"model": "gpt2", "pre": "novel"}, 'whose pre is "novel". The known .* qwen2'),
         ({"model": "gpt2"}, 'whose pre is "default"'),
         ({"model": "t5"}, 'whose model is "t5"'),
+        ({"model": "bert"}, 'whose model is "bert"'),  # WordPiece
         ({"model": None}, "holds no tokenizer"),
         ({"model": 3}, "model must be a text"),
         ({"model": "gpt2", "pre": "qwen2"}, "no tokenizer.ggml.merges"),

@@ -165,6 +165,21 @@ def outcome(result):
     return result.token_ids, result.logprobs
 
 
+@pytest.mark.parametrize("chunk", [1, 2, 13, 19, 64])
+def test_an_activated_adapter_starts_in_one_place_however_the_prompt_is_cut(
+    base, adapters, device, chunk
+):
+    """Chunks of 19 end just before the last invocation, and those of 13 within it."""
+    reference, folder = base("llama")
+    start = len(IDS) - 6
+    options = {"exact": True, "cache_tokens": 512, "max_batch_tokens": chunk, "max_sequences": 1}
+    with ferrule.load(folder, device, **options) as ours:
+        ours.load_adapter("late", adapters["late"])
+        plain, adapted = ours.logits(IDS), ours.logits(IDS, "late")
+    assert (adapted != plain).any(axis=1).tolist() == [i >= start for i in range(len(IDS))]
+    oracle.assert_float32_parity(adapted, peft_logits(reference, folder, adapters["late"]))
+
+
 def test_adapters_mix_in_a_batch(model):
     names = ["one", None, "late", "two", "one", "also late", None]
     alone = []

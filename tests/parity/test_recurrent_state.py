@@ -166,6 +166,9 @@ def test_branching_conversations_in_a_tight_cache(load, options):
         assert outcomes(results) == outcomes(plain.generate(prompts, lengths, **SEEDED))
         texts += [prompt + each.token_ids for prompt, each in zip(prompts, results, strict=True)]
         assert_nothing_is_held(model)
+    # A single state is the running sequence's, which leaves none for a snapshot.
+    keeps_snapshots = options.get("prefix_cache", True) and options["cache_states"] > 1
+    assert (model.statistics()["cached_tokens"] > 0) == keeps_snapshots
     if "cache_tokens" in options and model.description["cache_groups"][-1]["kind"] == "full":
         assert model.statistics()["preemptions"] > 0
 
