@@ -202,19 +202,61 @@ __global__ __launch_bounds__(threads) void arrange_kernel(const __grid_constant_
     }
 }
 
-// Both of those for a lone row, whose choices need no sorting: each is a tile.
-__global__
-__launch_bounds__(threads) void route_and_arrange_kernel(const __grid_constant__ route_arguments a,
-                                                         const __grid_constant__ expert_part part,
-                                                         view in, frk_norm norm) {
-    let_next_kernel_start();
-    if (blockIdx.x > 0) {
-        prefetch_to_l2(threadIdx.x == 0 ? norm.gain : nullptr, norm.size * sizeof(float));
-        wait_for_earlier_kernels();
-        return stage_row(part, in, norm, 0);
-    }
+// A thread takes one choice. Places go in order of arrival, which changes no sum.
+__device__ void group_few_choices(const expert_part &part) {
+    __shared__ int32_t counts[FRK_MAX_EXPERTS], first_places[FRK_MAX_EXPERTS];
+    __shared__ int32_t places_taken, tiles_taken;
     int32_t choice = threadIdx.x;
-    if (int32_t expert = route_row<threads>(a); expert >= 0) {
+    int32_t row = choice / part.chosen;
+    bool exists = row < part.rows;
+    float id = exists ? part.routing_of(row)[choice % part.chosen] : 0;
+    int32_t expert = exists && !part.is_padding(row) ? frk_expert_named(id, part.experts) : -1;
+    if (expert >= 0) {
+        counts[expert] = 0;
+    }
+    if (choice == 0) {
+        places_taken = tiles_taken = 0;
+    }
+    __syncthreads();
+    int32_t turn = expert >= 0 ? atomicAdd(&counts[expert], 1) : -1;
+    __syncthreads();
+    if (turn == 0) {
+        first_places[expert] = atomicAdd(&places_taken, counts[expert]);
+    }
+    int32_t tile = turn % part.tile_rows == 0 ? atomicAdd(&tiles_taken, 1) : -1;
+    __syncthreads();
+    int32_t place = expert >= 0 ? first_places[expert] + turn : -1;
+    if (tile >= 0) {
+        part.tiles[tile] = {expert, place, min(part.tile_rows, counts[expert] - turn)};
+    }
+    if (choice >= tiles_taken && choice < part.tile_count) {
+        part.tiles[choice] = {};
+    }
+    if (exists) {
+        part.places[choice] = place;
+    }
+    if (expert >= 0) {
+        part.sources[place] = row;
+    }
+}
+
+// Both of those for a few rows. The last block to have routed groups all the choices.
+__global__ __launch_bounds__(threads) void route_and_arrange_kernel(
+    const __grid_constant__ route_arguments a, const __grid_constant__ expert_part part, view in,
+    frk_norm norm, uint32_t *routed_rows) {
+    let_next_kernel_start();
+    if (blockIdx.x >= part.rows) {
+        bool is_first = blockIdx.x == part.rows && threadIdx.x == 0;
+        prefetch_to_l2(is_first ? norm.gain : nullptr, norm.size * sizeof(float));
+        wait_for_earlier_kernels();
+        return stage_row(part, in, norm, blockIdx.x - part.rows);
+    }
+    int32_t expert = route_row<threads>(a);
+    if (part.rows > 1) {
+        if (arrives_last(routed_rows, 1, part.rows)) {
+            group_few_choices(part);
+        }
+    } else if (int32_t choice = threadIdx.x; expert >= 0) { // each is a tile
         part.tiles[choice] = {expert, choice, 1};
         part.places[choice] = choice;
         part.sources[choice] = 0;
@@ -342,12 +384,13 @@ void launch_products(pass &p, const frk_experts &op, const expert_part &part) {
 // Whether the operation is a route that the experts after it do for themselves.
 bool is_routed_by_experts(const pass &p, int32_t index) {
     const frk_program &program = *p.device->program;
-    if (p.rows() != 1 || index < 0 || index + 1 >= program.op_count) {
+    if (p.rows() > least_part_rows || index < 0 || index + 1 >= program.op_count) {
         return false;
     }
     const frk_op &route = program.ops[index];
     const frk_op &next = program.ops[index + 1];
     return route.kind == FRK_OP_ROUTE && next.kind == FRK_OP_EXPERTS && route.rows == next.rows &&
+           p.rows() * route.route.out.width / 2 <= threads &&
            next.experts.routing.data == route.route.out.data &&
            next.experts.routing.width == route.route.out.width &&
            next.experts.count == route.route.scores.width &&
@@ -374,6 +417,7 @@ void add_expert_needs(const frk_device *device, const frk_program &program,
         if (op.kind == FRK_OP_EXPERTS) {
             int32_t rows = std::min(program.max_rows[op.rows], rows_at_once(device, op.experts));
             raise_to(needs.partial_bytes, part_bytes(device, op.experts, rows));
+            raise_to(needs.counters, 1);
         }
     }
 }
@@ -389,8 +433,9 @@ void enqueue_experts(pass &p, int32_t op_index) {
         part.routing = p.resolve(op.routing);
         part.positions = p.positions();
         if (is_routed_by_experts(p, op_index - 1)) {
-            p.launch(route_and_arrange_kernel, 2, threads, 0, resolve_route(p, op_index - 1), part,
-                     p.resolve(op.in), op.norm);
+            p.launch(route_and_arrange_kernel, 2 * part.rows, threads, 0,
+                     resolve_route(p, op_index - 1), part, p.resolve(op.in), op.norm,
+                     p.device->workspace.counters);
         } else {
             p.launch(arrange_kernel, part.sorters + part.rows, threads, 0, part, p.resolve(op.in),
                      op.norm);

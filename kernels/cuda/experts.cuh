@@ -1,8 +1,9 @@
 // A mixture of experts, in four kernels: sorting and staging, two products, and the weighted sum.
 //
-// Each choice of each row gets a place, in order of expert, and an expert's places are cut into
-// tiles. A block of a product takes one tile and some of the features, through all the columns in
-// order. No sum is shared between warps, so the bits do not depend on the tiles or the batch.
+// Each choice of each row gets a place, beside the others of its expert, and an expert's places are
+// cut into tiles. A block of a product takes one tile and some of the features, through all the
+// columns in order. No sum is shared between warps, so the bits do not depend on the tiles or the
+// batch.
 #ifndef FERRULE_CUDA_EXPERTS_CUH
 #define FERRULE_CUDA_EXPERTS_CUH
 
