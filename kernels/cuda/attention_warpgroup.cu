@@ -385,9 +385,7 @@ __global__ __launch_bounds__(specialised_threads, 1) void warpgroup_attention_ke
             between.ring.initialise(warpgroup_threads,
                                     boxes.cluster_blocks * computing_threads / 32);
         }
-        __syncthreads();
-        arrive_in_cluster();
-        await_cluster();
+        await_barriers_of_cluster();
         wait_for_earlier_kernels();
         int warpgroup = warpgroup_index();
         if (warpgroup == 2) {

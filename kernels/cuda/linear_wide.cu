@@ -139,9 +139,7 @@ __global__ __launch_bounds__(specialised_threads,
         if (threadIdx.x == 0) {
             ring.initialise(1, plan.cluster_blocks * computing_threads / 32);
         }
-        __syncthreads();
-        arrive_in_cluster();
-        await_cluster();
+        await_barriers_of_cluster();
         wait_for_earlier_kernels();
         int warpgroup = warpgroup_index();
         if (warpgroup == 2) {

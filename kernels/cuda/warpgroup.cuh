@@ -101,6 +101,13 @@ __device__ inline void arrive_in_cluster() {
 
 __device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// By whole blocks, after one thread of each has initialised its barriers.
+__device__ inline void await_barriers_of_cluster() {
+    __syncthreads();
+    arrive_in_cluster();
+    await_cluster();
+}
+
 // One side's place in a ring of slots, each with a barrier for "filled" and one for "emptied".
 template <int slots>
 class slot_ring {
