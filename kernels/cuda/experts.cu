@@ -1,4 +1,5 @@
 // What comes before and after the experts' products, and the workspace that they share.
+#include "packed.cuh"
 #include "route.cuh"
 
 #include <type_traits>
@@ -240,11 +241,30 @@ __device__ void group_few_choices(const expert_part &part) {
     }
 }
 
-// Both of those for a few rows. The last block to have routed groups all the choices.
+// The start of the weights that the operation after the experts reads.
+struct coming_weights {
+    static constexpr int32_t blocks = 64, piece_bytes = 4096, most_pieces = 6144;
+    const char *start;
+    int32_t pieces;
+
+    __device__ void prefetch(int32_t block) const {
+        for (int32_t i = block * 32 + threadIdx.x; threadIdx.x < 32 && i < pieces;
+             i += blocks * 32) {
+            prefetch_to_l2(start + i * piece_bytes, piece_bytes);
+        }
+    }
+};
+
+// Both of those for a few rows. The last block to have routed groups all the choices. Memory would
+// idle meanwhile, so any further blocks prefetch, which also has the L2 cache write back its lines.
 __global__ __launch_bounds__(threads) void route_and_arrange_kernel(
     const __grid_constant__ route_arguments a, const __grid_constant__ expert_part part, view in,
-    frk_norm norm, uint32_t *routed_rows) {
+    frk_norm norm, uint32_t *routed_rows, coming_weights coming) {
     let_next_kernel_start();
+    if (blockIdx.x >= 2 * part.rows) {
+        wait_for_earlier_kernels();
+        return coming.prefetch(blockIdx.x - 2 * part.rows);
+    }
     if (blockIdx.x >= part.rows) {
         bool is_first = blockIdx.x == part.rows && threadIdx.x == 0;
         prefetch_to_l2(is_first ? norm.gain : nullptr, norm.size * sizeof(float));
@@ -397,6 +417,19 @@ bool is_routed_by_experts(const pass &p, int32_t index) {
            next.experts.in.data != route.route.out.data;
 }
 
+coming_weights weights_after(const pass &p, int32_t index) {
+    const frk_program &program = *p.device->program;
+    if (p.rows() == 1 || index + 1 == program.op_count ||
+        program.ops[index + 1].kind != FRK_OP_LINEAR) {
+        return {};
+    }
+    const frk_matrix &matrix = program.ops[index + 1].linear.segments[0].weight;
+    size_t pieces =
+        matrix.rows * device_row_bytes(matrix.type, matrix.columns) / coming_weights::piece_bytes;
+    return {static_cast<const char *>(matrix.data),
+            (int32_t)std::min<size_t>(pieces, coming_weights::most_pieces)};
+}
+
 route_arguments resolve_route(const pass &p, int32_t index) {
     const frk_route &op = p.device->program->ops[index].route;
     return {p.resolve(op.scores), p.resolve(op.out), op};
@@ -433,9 +466,10 @@ void enqueue_experts(pass &p, int32_t op_index) {
         part.routing = p.resolve(op.routing);
         part.positions = p.positions();
         if (is_routed_by_experts(p, op_index - 1)) {
-            p.launch(route_and_arrange_kernel, 2 * part.rows, threads, 0,
-                     resolve_route(p, op_index - 1), part, p.resolve(op.in), op.norm,
-                     p.device->workspace.counters);
+            coming_weights coming = weights_after(p, op_index);
+            p.launch(route_and_arrange_kernel, 2 * part.rows + (coming.pieces ? coming.blocks : 0),
+                     threads, 0, resolve_route(p, op_index - 1), part, p.resolve(op.in), op.norm,
+                     p.device->workspace.counters, coming);
         } else {
             p.launch(arrange_kernel, part.sorters + part.rows, threads, 0, part, p.resolve(op.in),
                      op.norm);
