@@ -3,7 +3,8 @@
 
 #include <ferrule/kit/error.h>
 
-enum { DEFAULT_BLOCK_SIZE = 16, DEFAULT_SPLIT_TOKENS = 256 };
+/* With shorter splits, a small batch in exact mode soon needs two waves of a GPU's blocks. */
+enum { DEFAULT_BLOCK_SIZE = 16, DEFAULT_SPLIT_TOKENS = 384 };
 
 static cache_group derive_group(const graph *g, const node *attention, fr_dtype compute) {
     int32_t stored_width = graph_node(g, attention->inputs[1])->width;
