@@ -9,7 +9,7 @@ int32_t frk_usable_cores(void) { return cpu_usable_cores(""); }
 static fr_status open_device(const frk_settings *settings, frk_device **device, fr_error *error) {
     frk_device opened = {.threads = settings->threads > 0 ? settings->threads : frk_usable_cores()};
     opened.rounds_inputs = settings->compute == FR_BFLOAT16;
-    FR_TRY(cpu_choose_isa(settings->cpu_isa, &opened.isa, error));
+    FR_TRY(cpu_choose_isa(settings->cpu_isa, settings->compute, &opened.isa, error));
     FR_TRY(cpu_pool_create(opened.threads, &opened.pool, error));
     frk_device *kept = malloc(sizeof *kept);
     if (!kept) {

@@ -79,6 +79,28 @@ typedef struct cpu_pair_kernels {
     void (*multiply)(const cpu_product *product);
 } cpu_pair_kernels;
 
+/* Of a matrix unit's tile: its rows, and the pairs of bfloat16 in each. */
+#define CPU_TILE_SIDE 16
+
+/* How many rows' pairs lie side by side. */
+static inline size_t cpu_tile_lanes(int32_t rows) {
+    return rows < CPU_TILE_SIDE ? (size_t)rows : CPU_TILE_SIDE;
+}
+
+/* A product of bfloat16 weights, with the same promise as cpu_product. Their width is a multiple of
+ * 2 * CPU_TILE_SIDE. */
+typedef struct cpu_tile_product {
+    cpu_stored weights;
+    const float *inputs; /* [row / lanes][pair][row % lanes]; a line more is read, to no effect */
+    cpu_rows sums;
+    int32_t rows;
+} cpu_tile_product;
+
+typedef struct cpu_tile_kernels {
+    void (*round)(float *out, size_t lanes, const float *in, size_t pairs); /* of one row */
+    void (*multiply)(const cpu_tile_product *product);
+} cpu_tile_kernels;
+
 /* sums[r][i] = queries[r] . keys[i], with the same promise as cpu_product. The keys are plain and
  * adjacent, and their width is a head's. */
 typedef struct cpu_scores {
@@ -115,7 +137,8 @@ typedef struct cpu_isa {
     const char *name;
     int32_t max_chunk;
     const cpu_byte_kernels *bytes;
-    const cpu_pair_kernels *pairs; /* may be NULL */
+    const cpu_pair_kernels *pairs; /* these two may be NULL */
+    const cpu_tile_kernels *tiles;
     void (*multiply)(const cpu_product *product);
     void (*score)(const cpu_scores *scores);
     void (*blend)(const cpu_blend *blend);
@@ -140,11 +163,13 @@ extern const cpu_isa cpu_isa_avx2;
 extern const cpu_isa cpu_isa_avx512;
 extern const cpu_isa cpu_isa_avx512_vnni;
 extern const cpu_isa cpu_isa_avx512_bf16;
+extern const cpu_isa cpu_isa_amx;
 extern const cpu_byte_kernels cpu_vnni_kernels;
 extern const cpu_pair_kernels cpu_bf16_kernels;
+extern const cpu_tile_kernels cpu_amx_kernels;
 
 /* "auto" takes the fastest that this processor has. */
-fr_status cpu_choose_isa(const char *name, const cpu_isa **isa, fr_error *error);
+fr_status cpu_choose_isa(const char *name, fr_dtype compute, const cpu_isa **isa, fr_error *error);
 
 static inline int32_t cpu_min(int32_t a, int32_t b) { return a < b ? a : b; }
 static inline int32_t cpu_max(int32_t a, int32_t b) { return a > b ? a : b; }

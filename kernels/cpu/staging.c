@@ -2,7 +2,7 @@
 
 #include <stdalign.h>
 
-typedef enum input_form { FLOATS, PAIRS, BYTES } input_form;
+typedef enum input_form { FLOATS, PAIRS, TILES, BYTES } input_form;
 
 /* It depends on the weights and never on the rows, so neither do a row's bits. */
 static input_form form_for(const frk_device *device, frk_format format, int32_t width) {
@@ -11,6 +11,9 @@ static input_form form_for(const frk_device *device, frk_format format, int32_t 
     }
     if (format == FR_BFLOAT16 && device->isa->pairs && width % 2 == 0) {
         return PAIRS;
+    }
+    if (format == FR_BFLOAT16 && device->isa->tiles && width % (2 * CPU_TILE_SIDE) == 0) {
+        return TILES;
     }
     return frk_is_in_blocks(format) ? BYTES : FLOATS;
 }
@@ -66,6 +69,16 @@ static void stage_bytes(const cpu_staged *staged, int32_t r, int32_t column, con
     }
 }
 
+/* Pairs take half the room of floats, which leaves enough to fill the last tile of rows. */
+static void stage_tiles(const cpu_staged *staged, int32_t r, int32_t column, const float *in,
+                        int32_t count) {
+    size_t lanes = cpu_tile_lanes(staged->rows);
+    size_t lane = (size_t)r % lanes;
+    size_t pairs = (size_t)staged->linear->in.width / 2;
+    float *out = staged->data + ((size_t)r - lane) * pairs + (size_t)column / 2 * lanes + lane;
+    staged->run->device->isa->tiles->round(out, lanes, in, (size_t)count / 2);
+}
+
 float cpu_norm_factor(const cpu_run *run, const frk_linear *linear, int32_t row) {
     const float *in = cpu_view_row(run, &linear->in, row);
     return cpu_inverse_rms(in, linear->in.width, 0.0F, linear->norm.epsilon);
@@ -92,6 +105,8 @@ void cpu_stage_piece(const cpu_staged *staged, const float *factors, int32_t pie
         }
         if (form == BYTES) {
             stage_bytes(staged, r, column, in, count);
+        } else if (form == TILES) {
+            stage_tiles(staged, r, column, in, count);
         } else if (form == PAIRS) {
             float *out = cpu_row(rows, r) + column / 2;
             isa->pairs->round(out, in, (size_t)count / 2);
@@ -127,11 +142,14 @@ void cpu_multiply_staged(const cpu_staged *staged, const frk_matrix *weight, int
     size_t stride = frk_row_bytes(weight->type, weight->columns);
     cpu_stored weights = {(const char *)weight->data + (size_t)first * stride, stride, outputs,
                           weight->columns, weight->type};
-    if (form_of(staged) != BYTES) {
+    const cpu_isa *isa = staged->run->device->isa;
+    if (form_of(staged) == TILES) {
+        isa->tiles->multiply(&(cpu_tile_product){weights, staged->data, sums, staged->rows});
+    } else if (form_of(staged) == BYTES) {
+        staged_bytes bytes = bytes_in(staged);
+        isa->bytes->multiply(&(cpu_byte_product){weights, bytes.inputs, bytes.remainders,
+                                                 bytes.refined_rows, sums, staged->rows});
+    } else {
         multiply_in_spans(staged, weights, sums);
-        return;
     }
-    staged_bytes bytes = bytes_in(staged);
-    staged->run->device->isa->bytes->multiply(&(cpu_byte_product){
-        weights, bytes.inputs, bytes.remainders, bytes.refined_rows, sums, staged->rows});
 }

@@ -50,10 +50,10 @@ static int run_group(const char *name, const struct CMUnitTest *tests, size_t co
 }
 
 static int run_on_cpu(const struct CMUnitTest *tests, size_t count, fr_dtype compute) {
-    const char *const instruction_sets[] = {"portable", "avx2", "avx512", "avx512_vnni",
-                                            "avx512_bf16"};
-    /* In float32, the last two are the same as avx512. */
-    size_t distinct = COUNT_OF(instruction_sets) - (compute == FR_FLOAT32 ? 2 : 0);
+    const char *const instruction_sets[] = {"portable",    "avx2",        "avx512",
+                                            "avx512_vnni", "avx512_bf16", "amx"};
+    /* In float32, the last three are the same as avx512. */
+    size_t distinct = COUNT_OF(instruction_sets) - (compute == FR_FLOAT32 ? 3 : 0);
     current_backend = frk_cpu_backend();
     int failed = 0;
     for (size_t i = 0; i < distinct; i++) {

@@ -300,5 +300,5 @@ int main(void) {
         rig_test(adapted_rows_have_the_same_bits_in_any_batch),
         rig_test(graphs_serve_adapters_that_are_made_later),
     };
-    return rig_run_tests(tests, COUNT_OF(tests));
+    return rig_run_product_tests(tests, COUNT_OF(tests));
 }

@@ -320,5 +320,5 @@ int main(void) {
         rig_test(products_around_experts_share_their_input),
         rig_test(post_norms_feed_products),
     };
-    return rig_run_tests(tests, COUNT_OF(tests));
+    return rig_run_product_tests(tests, COUNT_OF(tests));
 }

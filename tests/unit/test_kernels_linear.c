@@ -35,6 +35,23 @@ static void odd_shapes_in_every_type_and_epilogue(void **state) {
     }
 }
 
+/* Every way to end a matrix unit's tiles, of 16 outputs by 16 rows and taken two by two. */
+static void ragged_outputs_and_rows(void **state) {
+    const int32_t outputs[] = {1, 16, 23, 32, 49, 70};
+    const int32_t rows[] = {1, 3, 4, 15, 16, 17, 32, 33, 49, 100};
+    kernel_rig *rig = rig_start(state, (rig_limits){100, 1, 100});
+    rig->misaligned = true;
+    frk_view in = rig_input(rig, 544, FR_FLOAT32);
+    for (size_t i = 0; i < COUNT_OF(outputs); i++) {
+        add_linear(rig, FRK_ALL_ROWS,
+                   make_linear(rig, simple_epilogues[i % 3], in, outputs[i], FR_BFLOAT16));
+    }
+    rig_prepare(rig);
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        check_rows(rig, 0, rows[i]);
+    }
+}
+
 static void long_inputs(void **state) {
     kernel_rig *rig = rig_start(state, (rig_limits){200, 1, 200});
     frk_view in = rig_input(rig, 4096, rig_narrow_type(rig));
@@ -255,6 +272,7 @@ static void products_that_fill_a_gpu(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(odd_shapes_in_every_type_and_epilogue),
+        rig_test(ragged_outputs_and_rows),
         rig_test(long_inputs),
         rig_test(long_inputs_with_a_norm),
         rig_test(many_outputs),
@@ -269,5 +287,5 @@ int main(void) {
         rig_test(few_tiles_of_long_inputs),
         rig_test(products_that_fill_a_gpu),
     };
-    return rig_run_tests(tests, COUNT_OF(tests));
+    return rig_run_product_tests(tests, COUNT_OF(tests));
 }

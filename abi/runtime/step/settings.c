@@ -30,7 +30,7 @@ fr_status settings_read(const fr_buffer *options, model_settings *settings, fr_e
     static const char *const format_names[] = {"none", "fp8", "q8_0", "q4_0", NULL};
     static const frk_format formats[] = {0, FRK_FP8_ROW, FRK_Q8_0, FRK_Q4_0};
     static const char *const instruction_sets[] = {"auto",        "portable",    "avx2", "avx512",
-                                                   "avx512_vnni", "avx512_bf16", NULL};
+                                                   "avx512_vnni", "avx512_bf16", "amx",  NULL};
     static const char *const cuda_sets[] = {"auto", "portable", NULL};
     static const char *const tasks[] = {"auto", "generate", "embed", NULL};
     options_reader r;

@@ -81,4 +81,4 @@ INLINE vec_ints vec_add_neighbours(vec_shorts values) {
 
 #include "kernels.h"
 
-const cpu_isa cpu_isa_avx2 = KERNELS_NAMED("avx2", &byte_kernels, NULL);
+const cpu_isa cpu_isa_avx2 = KERNELS_NAMED("avx2", &byte_kernels, NULL, NULL);

@@ -41,10 +41,10 @@ static float stream(const float *data, size_t bytes) {
     return vec_sum(sums[0]);
 }
 
-#define KERNELS_NAMED(name, bytes, pairs)                                                          \
+#define KERNELS_NAMED(name, bytes, pairs, tiles)                                                   \
     {                                                                                              \
-        name, MAX_CHUNK, bytes, pairs, multiply, score, blend, recur, maximum, exponentiate,       \
-            scale, add, apply, stream                                                              \
+        name, MAX_CHUNK, bytes, pairs, tiles, multiply, score, blend, recur, maximum,              \
+            exponentiate, scale, add, apply, stream                                                \
     }
 
 #endif

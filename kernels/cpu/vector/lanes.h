@@ -35,6 +35,12 @@ typedef struct lane_rows {
     size_t three_strides;
 } lane_rows;
 
+INLINE lane_rows rows_from(const char *first, size_t stride) {
+    lane_rows rows = {.stride = stride, .three_strides = 3 * stride};
+    UNROLL for (size_t i = 0; i < LANES / 4; i++) { rows.fourths[i] = first + 4 * i * stride; }
+    return rows;
+}
+
 INLINE const void *lane_row(const lane_rows *rows, int lane, size_t offset) {
     size_t within = lane % 4 == 3 ? rows->three_strides : (size_t)(lane % 4) * rows->stride;
     return rows->fourths[lane / 4] + within + offset;

@@ -107,4 +107,4 @@ INLINE vec_ints vec_add_neighbours(vec_shorts values) {
 
 #include "kernels.h"
 
-const cpu_isa cpu_isa_portable = KERNELS_NAMED("portable", &byte_kernels, NULL);
+const cpu_isa cpu_isa_portable = KERNELS_NAMED("portable", &byte_kernels, NULL, NULL);

@@ -50,12 +50,6 @@ INLINE int units_per_block(frk_format format) {
 }
 
 /* A stride of 0 gives every lane the same row. */
-INLINE lane_rows rows_from(const char *first, size_t stride) {
-    lane_rows rows = {.stride = stride, .three_strides = 3 * stride};
-    UNROLL for (size_t i = 0; i < LANES / 4; i++) { rows.fourths[i] = first + 4 * i * stride; }
-    return rows;
-}
-
 /* The compiler is kept from seeing through it, or it would keep a pointer to every row. */
 INLINE void move_along(lane_rows *rows, size_t bytes) {
     UNROLL for (size_t i = 0; i < LANES / 4; i++) {
