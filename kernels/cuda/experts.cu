@@ -350,6 +350,17 @@ view take_rows(carver &block, size_t rows, int32_t width, fr_dtype type) {
     return {block.take<char>(rows * stride), stride, nullptr, width, type};
 }
 
+// Most experts should need only one tile, and short tiles read the weights fastest.
+int32_t tile_rows_for(const frk_experts &op, int32_t rows, int32_t choices) {
+    if (rows <= least_part_rows || choices <= op.count * (short_tile_rows / 2)) {
+        return short_tile_rows;
+    }
+    if (frk_is_packed(op.up.first.type) || frk_is_packed(op.down.first.type)) {
+        return tall_packed_tile_rows;
+    }
+    return choices <= op.count * (middle_tile_rows / 2) ? middle_tile_rows : tall_tile_rows;
+}
+
 // Fewer rows never take more room.
 expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_t rows,
                          carver &block) {
@@ -357,10 +368,7 @@ expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_
     fr_dtype input_type = on_tensor_cores ? FR_BFLOAT16 : FR_FLOAT32;
     expert_part part = {0, rows, op.count, op.routing.width / 2};
     int32_t choices = rows * part.chosen;
-    bool crowded = rows > least_part_rows && choices > op.count * (short_tile_rows / 2);
-    bool is_packed = frk_is_packed(op.up.first.type) || frk_is_packed(op.down.first.type);
-    int32_t tall_rows = is_packed ? tall_packed_tile_rows : tall_tile_rows;
-    part.tile_rows = on_tensor_cores && crowded ? tall_rows : short_tile_rows;
+    part.tile_rows = on_tensor_cores ? tile_rows_for(op, rows, choices) : short_tile_rows;
     part.tile_count = most_tiles(choices, op.count, part.tile_rows);
     part.sorters = std::min(divide_up(choices, choices_per_sorter), most_sorters);
     part.tiles = block.take<expert_tile>(most_tiles(choices, op.count, short_tile_rows));

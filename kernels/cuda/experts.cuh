@@ -10,7 +10,8 @@
 #include "pass.cuh"
 
 constexpr int short_tile_rows = 16;
-constexpr int tall_tile_rows = 128;       // on tensor cores only
+constexpr int middle_tile_rows = 32; // these two on tensor cores only
+constexpr int tall_tile_rows = 128;
 constexpr int tall_packed_tile_rows = 64; // if any matrix is packed
 
 // A launch has as many as its rows could need. Those left over have no places.

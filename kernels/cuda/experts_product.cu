@@ -74,6 +74,7 @@ struct block_shape {
 // Small blocks, so that a single row's experts reach every multiprocessor.
 using short_shape = block_shape<short_tile_rows, 1, 1, 6, 3>;
 using deep_shape = block_shape<short_tile_rows, 1, 1, 11, 2>; // if those would leave room
+using middle_shape = block_shape<middle_tile_rows, 1, 1, 6, 3>;
 using tall_shape = block_shape<tall_tile_rows, 2, 2, 3, 2>;
 
 // A thread copies one chunk of every rows_per_sweep-th row.
@@ -372,13 +373,14 @@ constexpr tensor_variant variant_of(void (*kernel)(expert_product)) {
     return {kernel, Shape::weight_rows, Shape::threads, Shape::shared_bytes};
 }
 
-// Short and tall, plain and then packed; and the deep one.
+// Short and tall, plain and then packed; then the deep one and the middle one.
 const tensor_variant tensor_variants[] = {
     variant_of<short_shape>(tensor_experts_kernel<short_shape>),
     variant_of<tall_shape>(tensor_experts_kernel<tall_shape>),
     variant_of<short_packed_shape>(packed_experts_kernel<short_packed_shape>),
     variant_of<tall_packed_shape>(packed_experts_kernel<tall_packed_shape>),
     variant_of<deep_shape>(tensor_experts_kernel<deep_shape>),
+    variant_of<middle_shape>(tensor_experts_kernel<middle_shape>),
 };
 
 } // namespace
@@ -403,6 +405,7 @@ void launch_expert_product(pass &p, const expert_product &a, int32_t experts) {
         return launch_wide_experts(p, a, experts);
     }
     int index = 2 * frk_is_packed(a.first.first.type) + (a.tile_rows > short_tile_rows);
+    index = a.tile_rows == middle_tile_rows ? 5 : index;
     int32_t blocks = grid_for(a, deep_shape::weight_rows).x * a.tile_count;
     bool has_room =
         blocks <= deep_shape::resident_blocks * p.device->properties.multiProcessorCount &&

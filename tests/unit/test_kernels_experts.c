@@ -124,7 +124,7 @@ static void aligned_experts(void **state) {
     } cases[] = {
         {{2816, 704, 2, 2, FR_BFLOAT16}, 1}, {{704, 72, 3, 2, FR_BFLOAT16}, 17},
         {{136, 40, 4, 2, FR_BFLOAT16}, 200}, {{64, 32, 128, 8, FR_BFLOAT16}, 65},
-        {{8, 8, 600, 32, FR_BFLOAT16}, 9},
+        {{8, 8, 600, 32, FR_BFLOAT16}, 9},   {{200, 72, 26, 2, FR_BFLOAT16}, 200},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         kernel_rig *rig = rig_start(state, (rig_limits){cases[i].rows, 1, cases[i].rows});
