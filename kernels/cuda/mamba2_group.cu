@@ -142,17 +142,22 @@ __launch_bounds__(threads, 2) void mamba2_group_kernel(const __grid_constant__ m
     if (threadIdx.x < run.row_count) {
         targets[threadIdx.x] = a.states.targets[run.first_row + threadIdx.x];
     }
+    auto prefetch_rows = [&](int32_t first) {
+        int32_t start = a.op.state.offset + (blockIdx.x * at.rows + first) * a.op.state_size;
+        int32_t rows = min(at.rows - first, passes * rows_per_pass);
+        prefetch_to_l2(threadIdx.x == 0 ? offset_or_null(run.source, start) : nullptr,
+                       rows * a.op.state_size * (int32_t)sizeof(float));
+    };
     if (threadIdx.x == 0) {
         prefetch_to_l2(a.op.norm.gain + blockIdx.x * at.rows, at.rows * sizeof(float));
-        prefetch_to_l2(
-            offset_or_null(run.source, a.op.state.offset + blockIdx.x * at.rows * a.op.state_size),
-            min(at.rows, passes * rows_per_pass) * a.op.state_size * sizeof(float));
     }
+    prefetch_rows(0);
     wait_for_earlier_kernels();
     stage_tokens<Input>(a, run, at, staged_tokens);
     __syncthreads();
 #pragma unroll 1
     for (int32_t first = 0; first < at.rows; first += passes * rows_per_pass) {
+        prefetch_rows(first + passes * rows_per_pass);
         advance_rows(a, run, at, first + threadIdx.x / row_lanes, targets, staged_tokens);
     }
     __syncthreads();
