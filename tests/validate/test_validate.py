@@ -285,7 +285,7 @@ def test_a_sound_layer_with_state_passes(validate, toy, device, flags, config):
         (
             "starts_from_target",
             "leftovers",
-            ["rollback", "sleep"],
+            ["batching", "sleep"],
             "states in used blocks",
             "source is NULL",
         ),
@@ -297,7 +297,13 @@ def test_a_sound_layer_with_state_passes(validate, toy, device, flags, config):
             "Zero times",
         ),
         ("updates_source", "prefix", ["rollback"], "a hit of 96", "writes to a source"),
-        ("writes_before_reading", "batching", ["rollback"], "chunked with", "before reading"),
+        (
+            "writes_before_reading",
+            "batching",
+            ["rollback", "sleep"],
+            "chunked with",
+            "before reading",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
 )
