@@ -52,6 +52,25 @@ static void ragged_outputs_and_rows(void **state) {
     }
 }
 
+static void the_callers_tile_configuration_is_kept(void **state) {
+    kernel_rig *rig = rig_start(state, (rig_limits){1, 1, 1});
+    if (strcmp(rig->settings.cpu_isa, "amx") != 0) {
+        skip();
+    }
+#ifdef __x86_64__
+    /* So little work stays on the calling thread. */
+    frk_view in = rig_input(rig, 32, FR_FLOAT32);
+    add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_PLAIN, in, 16, FR_BFLOAT16));
+    rig_prepare(rig);
+    const uint8_t three_rows_of_8_bytes[64] = {[0] = 1, [16] = 8, [48] = 3};
+    uint8_t after[64];
+    __asm__ volatile("ldtilecfg %0" : : "m"(three_rows_of_8_bytes) : "memory");
+    check_rows(rig, 0, 1);
+    __asm__ volatile("sttilecfg %0; tilerelease" : "=m"(after) : : "memory");
+    assert_memory_equal(after, three_rows_of_8_bytes, sizeof after);
+#endif
+}
+
 static void long_inputs(void **state) {
     kernel_rig *rig = rig_start(state, (rig_limits){200, 1, 200});
     frk_view in = rig_input(rig, 4096, rig_narrow_type(rig));
@@ -273,6 +292,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         rig_test(odd_shapes_in_every_type_and_epilogue),
         rig_test(ragged_outputs_and_rows),
+        rig_test(the_callers_tile_configuration_is_kept),
         rig_test(long_inputs),
         rig_test(long_inputs_with_a_norm),
         rig_test(many_outputs),

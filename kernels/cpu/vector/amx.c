@@ -8,19 +8,32 @@
 
 enum { SIDE = CPU_TILE_SIDE, TILE_REGISTERS = 8, FIRST_INPUT_REGISTER = 6, WEIGHTS_AHEAD = 256 };
 
+typedef struct tile_configuration {
+    uint8_t palette; /* 0 while the registers are not in use */
+    uint8_t first_row, reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+} tile_configuration;
+
+/* GCC 12's intrinsics for these two tell the compiler of only the first 8 bytes. */
+static void load_configuration(const tile_configuration *configuration) {
+    __asm__ volatile("ldtilecfg %0" : : "m"(*configuration) : "memory");
+}
+
+static tile_configuration current_configuration(void) {
+    tile_configuration configuration;
+    __asm__ volatile("sttilecfg %0" : "=m"(configuration));
+    return configuration;
+}
+
 /* With fewer outputs than a side, no weights past the last are read. */
 static void configure_tiles(int32_t outputs) {
-    struct {
-        uint8_t palette, first_row, reserved[14];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } configuration = {.palette = 1};
+    tile_configuration configuration = {.palette = 1};
     for (int i = 0; i < TILE_REGISTERS; i++) {
         configuration.row_bytes[i] = LINE_BYTES;
         configuration.rows[i] = (uint8_t)(i < FIRST_INPUT_REGISTER ? outputs : SIDE);
     }
-    /* GCC 12's intrinsic tells the compiler of only the first 8 bytes. */
-    __asm__ volatile("ldtilecfg %0" : : "m"(configuration) : "memory");
+    load_configuration(&configuration);
 }
 
 static void store_on_side(const cpu_tile_product *product, const float *tile, int32_t first_row,
@@ -90,7 +103,9 @@ INLINE void multiply_square(const cpu_tile_product *product, int32_t first_row, 
     }
 }
 
+/* A host may configure its thread's registers once, and count on that ever after. */
 static void multiply(const cpu_tile_product *product) {
+    tile_configuration of_host = current_configuration();
     int32_t count = product->weights.count;
     int32_t configured = 0;
     for (int32_t first = 0, outputs = 0; first < count; first += outputs) {
@@ -104,7 +119,11 @@ static void multiply(const cpu_tile_product *product) {
             multiply_square(product, row, first, has_two_tiles);
         }
     }
-    _tile_release(); /* or every switch of threads would save the registers */
+    if (of_host.palette) {
+        load_configuration(&of_host);
+    } else {
+        _tile_release(); /* or every switch of threads would save the registers */
+    }
 }
 
 static void round_on_side(float *out, size_t lanes, const float *in, size_t pairs) {

@@ -35,6 +35,7 @@ typedef struct lane_rows {
     size_t three_strides;
 } lane_rows;
 
+/* A stride of 0 gives every lane the same row. */
 INLINE lane_rows rows_from(const char *first, size_t stride) {
     lane_rows rows = {.stride = stride, .three_strides = 3 * stride};
     UNROLL for (size_t i = 0; i < LANES / 4; i++) { rows.fourths[i] = first + 4 * i * stride; }

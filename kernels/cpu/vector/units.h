@@ -49,7 +49,6 @@ INLINE int units_per_block(frk_format format) {
     return cpu_max(frk_packing_of(format).block_columns / FRK_UNIT, 1);
 }
 
-/* A stride of 0 gives every lane the same row. */
 /* The compiler is kept from seeing through it, or it would keep a pointer to every row. */
 INLINE void move_along(lane_rows *rows, size_t bytes) {
     UNROLL for (size_t i = 0; i < LANES / 4; i++) {
