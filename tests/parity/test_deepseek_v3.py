@@ -16,7 +16,7 @@ from edits import edit_json
 from granite_models import save_adapter
 
 MOONLIGHT = Path(__file__).parent.parent / "bench" / "shapes" / "moonlight-16b-a3b"
-LENGTH = 300  # over one split of the keys
+LENGTH = 420  # over one split of the keys
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 64}
 STRETCHED = {"max_position_embeddings": 2560}
 VARIANTS = {
@@ -65,7 +65,7 @@ def folder(reference, tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_whole_chunked_and_batched_runs_give_the_same_bits(folder, device, dtype):
-    prompts = [oracle.random_ids(n, deepseek_models.VOCABULARY) for n in (LENGTH, 5, 251)]
+    prompts = [oracle.random_ids(n, deepseek_models.VOCABULARY) for n in (LENGTH, 5, 379)]
     greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 5, "prompt_logprobs": 1}
 
     def outcomes(results):

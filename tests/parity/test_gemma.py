@@ -15,7 +15,7 @@ import gemma_models
 import oracle
 from edits import edit_config
 
-IDS = oracle.random_ids(290, gemma_models.VOCABULARY - 11)  # many windows, two attention splits
+IDS = oracle.random_ids(410, gemma_models.VOCABULARY - 11)  # many windows, two attention splits
 TOWERS = ["vision_tower", "multi_modal_projector", "audio_tower", "embed_audio", "vision_embedder"]
 VARIANTS = list(gemma_models.VARIANTS)
 

@@ -18,12 +18,12 @@ TINY = {
     "n_embd": 96,
     "n_layer": 3,
     "n_head": 4,
-    "n_positions": 320,
+    "n_positions": 420,
     "layer_norm_epsilon": 0.01,
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-IDS = oracle.random_ids(320, VOCABULARY)  # every position, and more than one attention split
+IDS = oracle.random_ids(420, VOCABULARY)  # every position, and more than one attention split
 VARIANTS = {
     "plain": {},
     "untied": {"tie_word_embeddings": False, "n_inner": 200, "activation_function": "relu"},
@@ -132,7 +132,7 @@ def test_names_without_the_prefix_and_stored_masks(tiny, logits, plugins):
 
 def test_the_usual_keys_win_as_they_do_in_transformers(tiny, logits):
     edit_config(tiny, num_attention_heads=6, num_hidden_layers=3, n_layer=2)
-    edit_config(tiny, hidden_size=96, n_embd=48, max_position_embeddings=320, n_positions=64)
+    edit_config(tiny, hidden_size=96, n_embd=48, max_position_embeddings=420, n_positions=64)
     (expected,) = oracle.reference_logits(tiny, [IDS], torch.float32)
     oracle.assert_float32_parity(logits(tiny, device="cpu"), expected)
 

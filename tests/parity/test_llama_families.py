@@ -27,7 +27,7 @@ TINY = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
-IDS = oracle.random_ids(300, VOCABULARY)  # several windows, and more than one attention split
+IDS = oracle.random_ids(420, VOCABULARY)  # several windows, and more than one attention split
 WINDOWS = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
 
 
@@ -71,7 +71,7 @@ FAMILIES = {
         rope("yarn", factor=4.0, original_max_position_embeddings=128) | {"head_dim": 64},
     ),
     "phi3": ("phi3", {"sliding_window": 50}),
-    "phi3-short": ("phi3", longrope(6, 320, partial_rotary_factor=0.75)),
+    "phi3-short": ("phi3", longrope(6, 440, partial_rotary_factor=0.75)),
     "phi3-long": ("phi3", longrope(8, 64)),
 }
 OPTIONS = {"phi3-long": {"max_context": 512}}
