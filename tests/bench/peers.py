@@ -136,7 +136,8 @@ def time_engine(engine, options, vocabulary):
             prompt[0] = control
         return prompts
 
-    figures["tokens"] = [output[0] for output in generate(make_prompts(32, 16), 1)]
+    # Singly, since the engines would batch them differently, and so round differently.
+    figures["tokens"] = [generate([prompt], 1)[0][0] for prompt in make_prompts(32, 16)]
 
     def seconds(requests, length, count):
         times = []
@@ -210,8 +211,7 @@ def print_table(figures, limits, work):
 def print_agreement(figures):
     """Evidence of the same weights in a dense model. In a deep one with random routers, rounding
     changes nearly every token, even between transformers' own float32 and bfloat16."""
-    (first, baseline), *others = figures.items()
-    for engine, each in others:
+    for (first, baseline), (engine, each) in itertools.combinations(figures.items(), 2):
         same = sum(a == b for a, b in zip(each["tokens"], baseline["tokens"], strict=True))
         print(f"{engine} chose {first}'s token after {same} of {len(each['tokens'])} prompts")
 
