@@ -222,13 +222,14 @@ __device__ __forceinline__ void weigh_faithfully(float (&scores)[8], pair_states
 // does not see change none of its bits.
 template <int warps>
 struct tile_walk {
-    int32_t piece, split, end, warp, tile;
+    int32_t piece, split, warp, tile;
 
-    __device__ tile_walk(int32_t begin, int32_t end, int32_t split)
-        : piece(begin / split * split), split(split), end(end), warp(0), tile(piece) {}
+    __device__ tile_walk(int32_t begin, int32_t split)
+        : piece(begin / split * split), split(split), warp(0), tile(piece) {}
 
     __device__ bool starts_warp() const { return tile < piece + 16 * warps; }
-    __device__ bool ends_warp() const { return tile + 16 * warps >= min(piece + split, end); }
+    __device__ bool ends_warp() const { return tile + 16 * warps >= piece + split; }
+    __device__ bool starts_piece() const { return tile == piece; }
 
     // Returns the tile that it leaves.
     __device__ int32_t advance() {
@@ -244,7 +245,7 @@ struct tile_walk {
     }
 };
 
-template <typename Tiling, bool trims>
+template <typename Tiling>
 __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
     const __grid_constant__ attention_arguments a) {
     extern __shared__ __align__(128) char shared[];
@@ -252,9 +253,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
     wait_for_earlier_kernels();
     prefill_job job(a, blockIdx.x, prefill_tile_pairs);
     uint32_t base = shared_address(shared);
-    tile_walk<decode_warps(Tiling::size)> walk(job.begin, trims ? job.end : INT32_MAX,
-                                               a.split_tokens),
-        ahead = walk;
+    tile_walk<decode_warps(Tiling::size)> walk(job.begin, a.split_tokens), ahead = walk;
     auto find = [&] { return find_key<Tiling>(job, [&](int) { return ahead.advance(); }); };
     const char *found = find();
     bool has_more = true;
@@ -270,7 +269,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
     causal_mask mask(job, first_index);
     pair_states<Tiling::value_size / 2> of_warp, of_piece;
     static_assert(16 * decode_warps(Tiling::size) % Tiling::tile_keys == 0,
-                  "pieces are whole stages, but for the last");
+                  "pieces are whole stages");
     pair_states<Tiling::value_size / 2> total;
     for (int stage = 0; walk.piece < job.end; stage ^= 1) {
         await_copies<0>();
@@ -278,7 +277,6 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
         if (has_more) {
             fetch(stage ^ 1);
         }
-        int32_t piece = walk.piece;
         float of_stage[Tiling::tile_keys / 16][8] = {};
         score_faithfully<Tiling>(of_stage, shared + first_index * Tiling::key_row,
                                  shared + Tiling::keys_in(stage));
@@ -300,7 +298,7 @@ __global__ __launch_bounds__(threads) void faithful_prefill_kernel(
                 fold(of_piece, of_warp);
             }
         }
-        if (walk.piece != piece) {
+        if (walk.starts_piece()) {
             fold(total, of_piece);
         }
     }
@@ -317,11 +315,11 @@ struct variant {
     size_t shared_bytes;
 };
 
-template <int size, int tile_keys, bool faithful, bool trims = false,
+template <int size, int tile_keys, bool faithful,
           typename Tiling = tiling<size, tile_keys, faithful>>
 constexpr variant make_variant() {
     if constexpr (faithful) {
-        return {faithful_prefill_kernel<Tiling, trims>, Tiling::value_size, Tiling::shared_bytes};
+        return {faithful_prefill_kernel<Tiling>, Tiling::value_size, Tiling::shared_bytes};
     } else {
         return {prefill_kernel<Tiling>, Tiling::value_size, Tiling::shared_bytes};
     }
@@ -330,9 +328,6 @@ constexpr variant make_variant() {
 template <bool faithful>
 const variant variants[] = {make_variant<64, 64, faithful>(), make_variant<128, 64, faithful>(),
                             make_variant<256, 32, faithful>(), make_variant<512, 32, faithful>()};
-
-const variant trimmed[] = {make_variant<64, 64, true, true>(), make_variant<128, 64, true, true>(),
-                           make_variant<128, 32, true, true>()};
 
 const variant &variant_for(int32_t head_size, bool faithful) {
     return (faithful ? variants<true> : variants<false>)[size_class(head_size)];
@@ -355,16 +350,11 @@ cudaError_t configure_prefill_kernels(const frk_device *device) {
             }
         }
     }
-    for (const variant &each : trimmed) {
-        result = result == cudaSuccess ? allow_shared(each.kernel, each.shared_bytes) : result;
-    }
     return result;
 }
 
 void launch_prefill(pass &p, const attention_arguments &a, int32_t items, bool faithful) {
-    int trim = faithful && a.head_size <= 128 ? std::clamp(knob("TRIM", 0), 0, 2) : 0;
-    const variant &chosen =
-        trim ? trimmed[a.head_size <= 64 ? 0 : trim] : variant_for(a.head_size, faithful);
+    const variant &chosen = variant_for(a.head_size, faithful);
     dim3 grid(items * (a.heads / a.group_heads), divide_up(a.head_size, chosen.value_size));
     p.launch(chosen.kernel, grid, threads, chosen.shared_bytes, a);
 }

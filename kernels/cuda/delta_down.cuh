@@ -84,33 +84,13 @@ __device__ inline void claim_job(const delta_arguments &d, down_job &job) {
     __syncthreads();
 }
 
-// Adds the warps' sums of the ranks from `first` on, in order.
-__device__ inline void store_lowered(const delta_arguments &d, const down_job &job, int32_t first,
-                                     int32_t end, const float (&c)[4], float *scratch) {
-    constexpr int results = delta_tile_rows * ranks_together;
-    float *mine = scratch + threadIdx.x / 32 * results + threadIdx.x % 32 * 2;
-    *reinterpret_cast<float2 *>(mine) = {c[0], c[1]};
-    *reinterpret_cast<float2 *>(mine + 8 * ranks_together) = {c[2], c[3]};
-    __syncthreads();
-    int r = threadIdx.x / ranks_together;
-    int32_t rank = first + threadIdx.x % ranks_together;
-    if (r < delta_tile_rows && job.inputs[r] && rank < end) {
-        float sum = 0;
-#pragma unroll
-        for (int w = 0; w < delta_warps; w++) {
-            sum += scratch[w * results + threadIdx.x];
-        }
-        frk_store(d.lowered, d.lowered_type, job.results[r] + rank, sum * job.scale);
-    }
-    __syncthreads();
-}
-
-// The warps take turns at 32 columns, with `together` turns in flight.
+// The warps take turns at 32 columns, with `together` turns in flight, and are added in order.
 // A tile of up to eight rows has one half.
 template <typename Input, int together, int halves>
 __device__ void lower_on_tensor_cores(const delta_arguments &d, const down_job &job, int32_t first,
                                       float *scratch) {
     constexpr int turn = 32 * delta_warps;
+    constexpr int results = delta_tile_rows * ranks_together;
     int warp = threadIdx.x / 32;
     int g = threadIdx.x % 32 / 4;
     int t = threadIdx.x % 4;
@@ -134,7 +114,21 @@ __device__ void lower_on_tensor_cores(const delta_arguments &d, const down_job &
             multiply_chunks(c, chunks[i][0], chunks[i][1], chunks[i][2]);
         }
     }
-    store_lowered(d, job, first, job.end, c, scratch);
+    float *mine = scratch + warp * results + g * ranks_together + 2 * t;
+    *reinterpret_cast<float2 *>(mine) = {c[0], c[1]};
+    *reinterpret_cast<float2 *>(mine + 8 * ranks_together) = {c[2], c[3]};
+    __syncthreads();
+    int r = threadIdx.x / ranks_together;
+    int32_t rank = first + threadIdx.x % ranks_together;
+    if (r < delta_tile_rows && job.inputs[r] && rank < job.end) {
+        float sum = 0;
+#pragma unroll
+        for (int w = 0; w < delta_warps; w++) {
+            sum += scratch[w * results + threadIdx.x];
+        }
+        frk_store(d.lowered, d.lowered_type, job.results[r] + rank, sum * job.scale);
+    }
+    __syncthreads();
 }
 
 // In float32, for any types and alignment. A warp takes one row of `down`.

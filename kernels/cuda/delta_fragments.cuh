@@ -35,7 +35,7 @@ __device__ inline requested_adapter adapter_to_request(const delta_arguments &d,
     return {d.adapters[index], d.adapter_of_row[index]};
 }
 
-// The entries travel as a group of copies.
+// The entries travel with the thread's next group of copies.
 __device__ inline void request_adapters(const delta_arguments &d, requested_adapter mine,
                                         int32_t jobs, window_adapters &window) {
     int32_t index = threadIdx.x % delta_window;
@@ -54,7 +54,6 @@ __device__ inline void request_adapters(const delta_arguments &d, requested_adap
             copy_eight_async(to + at, from + at);
         }
     }
-    commit_copies();
     if (threadIdx.x == 0) {
         window.job_count = jobs;
     }

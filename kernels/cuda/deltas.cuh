@@ -15,10 +15,6 @@
 constexpr int delta_threads = 256;
 constexpr int delta_warps = delta_threads / 32;
 
-// Where `down x` runs. A product beside its jobs starts once its input is ready, and waits for
-// earlier kernels only before it applies `up`.
-enum job_timing { jobs_inside, jobs_before, jobs_beside };
-
 struct delta_arguments {
     const delta_tile *tiles;
     const int32_t *first_tiles;
@@ -30,8 +26,6 @@ struct delta_arguments {
     int32_t spare_blocks;
     int32_t rank_parts; // jobs for each tile and segment
     bool exact;
-    job_timing jobs_run;
-    int32_t up_step; // tuning
 
     view in;
     const float *gain;    // still to be applied to `in`
@@ -54,7 +48,7 @@ struct delta_arguments {
     __device__ int32_t job_count() const { return *tile_count * segment_count * rank_parts; }
 
     __device__ void await_jobs(int32_t jobs) const {
-        while (jobs > 0 && load_acquiring(&progress->done) < jobs) {
+        while (load_acquiring(&progress->done) < jobs) {
         }
     }
 
@@ -88,10 +82,6 @@ inline delta_arguments deltas_of(const pass &p, int32_t op_index, view in, int32
 inline size_t lowered_bytes(const frk_device *device, int32_t rows, int32_t segment_count) {
     return (size_t)rows * segment_count * FRK_MAX_RANK * frk_type_size(device->settings.compute);
 }
-
-cudaError_t configure_delta_kernels();
-// Launches the jobs, if a kernel of their own suits them, and says so in `jobs_run`.
-void try_delta_kernel(pass &p, delta_arguments &d);
 
 // Eight elements as bfloat16, or zeroes.
 __device__ inline uint4 load_chunk(const uint16_t *from, bool exists) {

@@ -98,7 +98,6 @@ struct frk_device {
     char *staging[FRK_ALL_SLOTS]; // pinned; a step's data on its way to workspace.step_data
     captured_graph graphs[max_graphs];
     int graph_count;
-    int knob_epoch;
     uint64_t graph_uses;
 };
 

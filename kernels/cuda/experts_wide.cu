@@ -10,17 +10,11 @@ static_assert(tall_tile_rows == wide_rows);
 
 struct weight_maps {
     CUtensorMap halves[2];
-    CUtensorMap wide_halves[2];
-    int32_t prefetched_columns; // at a time; 0 for none
-    int32_t lead;
-    bool streams, rotates, starts_early;
 };
 
 // An expert's tiles run at about the same time, so its weights come from memory once.
-// The last features of a tile may be few, so each tile starts at others, and all blocks get some.
 template <typename Visit>
-__device__ __forceinline__ void for_each_job(const expert_product &a, const weight_maps &maps,
-                                             Visit visit) {
+__device__ __forceinline__ void for_each_job(const expert_product &a, Visit visit) {
     int32_t features = a.features_per_block(Tiling::features);
     int32_t per_tile = divide_up(a.out.width, features);
 #pragma unroll 1
@@ -30,7 +24,7 @@ __device__ __forceinline__ void for_each_job(const expert_product &a, const weig
         if (tile.places == 0) {
             return;
         }
-        int32_t first = (job + (maps.rotates ? job / per_tile : 0)) % per_tile * features;
+        int32_t first = job % per_tile * features;
         visit(tile, first, a.second.first.data ? first : first + Tiling::half);
     }
 }
@@ -51,22 +45,8 @@ __device__ void fetch_job(const expert_product &a, const weight_maps &maps, cons
         ring.await_emptied();
         if (threadIdx.x == computing_threads) {
             ring.filled().arrive_expecting(2 * Tiling::half_bytes);
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                int32_t feature = half ? second : first;
-                if (maps.streams) {
-                    stream_box(ring.weights(half), maps.halves[half], column, feature, tile.expert,
-                               ring.filled());
-                } else {
-                    copy_box(ring.weights(half), maps.halves[half], column, feature, tile.expert,
-                             ring.filled());
-                }
-                int32_t ahead = column + maps.lead;
-                if (maps.prefetched_columns && (ahead & (maps.prefetched_columns - 1)) == 0 &&
-                    ahead < a.in.width) {
-                    prefetch_box(maps.wide_halves[half], ahead, feature, tile.expert);
-                }
-            }
+            copy_box(ring.weights(0), maps.halves[0], column, first, tile.expert, ring.filled());
+            copy_box(ring.weights(1), maps.halves[1], column, second, tile.expert, ring.filled());
         }
 #pragma unroll
         for (int sweep = 0; sweep < wide_rows / rows_per_sweep; sweep++) {
@@ -109,18 +89,6 @@ __device__ __forceinline__ void compute_job(const expert_product &a, const exper
     finish_in_passes<Tiling>(shared, sums, {1, 1}, min(warp_rows, tile.places - row), epilogue);
 }
 
-// While the first product's last blocks end.
-__device__ void prefetch_first_job(const expert_product &a, const weight_maps &maps) {
-    int32_t per_tile = divide_up(a.out.width, Tiling::features);
-    int32_t index = blockIdx.x / per_tile;
-    int4 tile =
-        index < a.tile_count ? __ldcg(reinterpret_cast<const int4 *>(a.tiles + index)) : int4{};
-    int32_t first = (blockIdx.x + (maps.rotates ? index : 0)) % per_tile * Tiling::features;
-    for (int i = 0; tile.z > 0 && i < 2 * Tiling::stages; i++) {
-        prefetch_box(maps.halves[0], i / 2 * panel_columns, first + i % 2 * Tiling::half, tile.x);
-    }
-}
-
 __global__ __launch_bounds__(specialised_threads,
                              1) void wide_experts_kernel(const __grid_constant__ expert_product a,
                                                          const __grid_constant__ weight_maps maps) {
@@ -133,21 +101,18 @@ __global__ __launch_bounds__(specialised_threads,
     if (threadIdx.x == 0) {
         ring.initialise(warpgroup_threads + 1, computing_threads / 32);
     }
-    if (threadIdx.x == computing_threads && a.is_second && maps.starts_early) {
-        prefetch_first_job(a, maps);
-    }
     __syncthreads();
     wait_for_earlier_kernels();
     int warpgroup = warpgroup_index();
     if (warpgroup == 2) {
         wide_registers::take_for_fetching();
-        for_each_job(a, maps, [&](const expert_tile &tile, int32_t first, int32_t second) {
+        for_each_job(a, [&](const expert_tile &tile, int32_t first, int32_t second) {
             fetch_job(a, maps, tile, first, second, ring);
         });
         ring.await_all_emptied();
     } else {
         wide_registers::take_for_computing();
-        for_each_job(a, maps, [&](const expert_tile &tile, int32_t first, int32_t second) {
+        for_each_job(a, [&](const expert_tile &tile, int32_t first, int32_t second) {
             compute_job(a, tile, first, second, ring, warpgroup, panels);
         });
     }
@@ -160,20 +125,11 @@ cudaError_t configure_wide_experts() {
 }
 
 void launch_wide_experts(pass &p, const expert_product &a, int32_t experts) {
-    auto map_of = [&](const frk_stack &stack, int columns) {
+    auto map_of = [&](const frk_stack &stack) {
         return map_matrices(p, stack.first, stack.first.columns * sizeof(uint16_t), experts,
-                            stack.stride, Tiling::half, columns);
+                            stack.stride, Tiling::half);
     };
-    const frk_stack &second = a.second.first.data ? a.second : a.first;
-    weight_maps maps = {{map_of(a.first, panel_columns), map_of(second, panel_columns)}};
-    if ((maps.prefetched_columns = knob("EPF", 0))) {
-        maps.wide_halves[0] = map_of(a.first, maps.prefetched_columns);
-        maps.wide_halves[1] = map_of(second, maps.prefetched_columns);
-    }
-    maps.lead = knob("ELEAD", 1) * panel_columns;
-    maps.streams = knob("ESTREAM", 0);
-    maps.rotates = knob("EROT", 0);
-    maps.starts_early = knob("EEARLY", 0);
+    weight_maps maps = {{map_of(a.first), map_of(a.second.first.data ? a.second : a.first)}};
     p.launch_in_clusters(1, wide_experts_kernel, p.device->properties.multiProcessorCount,
                          specialised_threads, Tiling::shared_bytes, a, maps);
 }

@@ -87,10 +87,6 @@ int32_t padded_rows(int32_t rows, int32_t limit) {
 }
 
 cudaGraphExec_t find_graph(frk_device *device, int32_t slot, const step_shape &shape) {
-    if (device->knob_epoch != knob("EPOCH", 0)) {
-        device->knob_epoch = knob("EPOCH", 0);
-        forget_graphs(device);
-    }
     captured_graph *end = device->graphs + device->graph_count;
     captured_graph *entry = std::find_if(device->graphs, end, [&](const captured_graph &each) {
         return each.slot == slot && each.shape.kind == shape.kind &&

@@ -411,7 +411,6 @@ cudaError_t configure_linear_kernels(const frk_device *device) {
     cudaError_t result = configure_plain_products(device);
     result = result == cudaSuccess ? configure_packed_products(device) : result;
     if (device->has_warpgroups) {
-        result = result == cudaSuccess ? configure_delta_kernels() : result;
         result = result == cudaSuccess ? configure_narrow_products(device) : result;
         result = result == cudaSuccess ? configure_wide_products() : result;
     }
@@ -468,8 +467,6 @@ fr_status enqueue_linear(pass &p, int32_t op_index, fr_error *error) {
     bind_input(p, op_index, whole);
     bind_epilogue(p, op_index, whole);
     bind_deltas(p, op_index, whole);
-    try_delta_kernel(p, whole.deltas);
-    whole.deltas.up_step = std::max(knob("UPSTEP", 0), 0);
     whole.partials = p.device->workspace.partials;
     whole.counters = p.device->workspace.counters;
     whole.row_count = p.rows();

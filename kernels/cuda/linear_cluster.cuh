@@ -37,13 +37,12 @@ __device__ void send_rows(const linear_arguments &a, const float *sums, const fl
     }
 }
 
-template <template <int> class Steps, int row_groups, bool adapted>
+template <template <int> class Steps, int row_groups>
 __global__ __launch_bounds__(linear_threads, blocks_per_processor) void cluster_product_kernel(
     const __grid_constant__ linear_arguments a, int stages) {
     if constexpr (compiled_for_warpgroups) {
         extern __shared__ __align__(128) char shared[];
         __shared__ row_facts facts[tile_rows];
-        __shared__ window_adapters window;
         __shared__ uint64_t barrier;
         shared_barrier arrived = {shared_address(&barrier)};
         float *inbox = reinterpret_cast<float *>(shared);
@@ -60,23 +59,21 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void cluster_
             publish_barriers();
         }
         arrive_in_cluster();
-        if (adapted) {
-            request_adapters(a.deltas, adapter_to_request(a.deltas, 0), 0, window);
-        }
         find_row_places(a, mine, facts);
 
         int32_t tile = blockIdx.x / a.splits;
         int32_t skipped = blockIdx.x % a.splits * a.steps_per_block;
         int32_t steps = min(a.steps_per_block, a.steps_per_tile - skipped);
         Steps<row_groups> operands(a, tile * a.steps_per_tile + skipped, steps, ring, stages);
-        start_fetching(a, all_rows, operands, steps, stages,
-                       adapted && a.deltas.jobs_run == jobs_beside);
+        start_fetching(a, all_rows, operands, steps, stages);
         compute_row_scales(a, mine, facts);
 
         warp_products<row_groups> products;
-        int stage = 0;
-        take_stretch<adapted>(a, all_rows, operands, tile * a.steps_per_tile + skipped, steps,
-                              stage, stages, window, blockIdx.x % a.splits, a.splits, products);
+        operands.begin_tile(a, tile, tile * a.steps_per_tile + skipped);
+        for (int step = 0, stage = 0; step < steps; step++) {
+            take_step(a, all_rows, operands, stage, stages, products);
+        }
+        operands.end_tile(products);
         epilogue_inputs<divide_up(row_groups, 2)> ahead;
         ahead.load(a, mine);
         float *sums = reinterpret_cast<float *>(ring);
@@ -93,20 +90,16 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void cluster_
 }
 
 template <template <int> class Steps>
-void (*const cluster_kernels[][2])(linear_arguments, int) = { // without deltas, and with
-    {cluster_product_kernel<Steps, 1, false>, cluster_product_kernel<Steps, 1, true>},
-    {cluster_product_kernel<Steps, 2, false>, cluster_product_kernel<Steps, 2, true>},
-    {cluster_product_kernel<Steps, 4, false>, cluster_product_kernel<Steps, 4, true>},
-    {cluster_product_kernel<Steps, 8, false>, cluster_product_kernel<Steps, 8, true>}};
+void (*const cluster_kernels[])(linear_arguments, int) = {
+    cluster_product_kernel<Steps, 1>, cluster_product_kernel<Steps, 2>,
+    cluster_product_kernel<Steps, 4>, cluster_product_kernel<Steps, 8>};
 
 template <template <int> class Steps>
 cudaError_t configure_products(const frk_device *device) {
     cudaError_t result = configure_tensor_kernels<Steps>(device);
-    for (auto kernels : cluster_kernels<Steps>) {
-        for (bool adapted : {false, true}) {
-            if (result == cudaSuccess && device->has_warpgroups) {
-                result = allow_shared(kernels[adapted], shared_allowance<Steps>(device, adapted));
-            }
+    for (auto kernel : cluster_kernels<Steps>) {
+        if (result == cudaSuccess && device->has_warpgroups) {
+            result = allow_shared(kernel, shared_allowance<Steps>(device, false));
         }
     }
     return result;
@@ -114,16 +107,14 @@ cudaError_t configure_products(const frk_device *device) {
 
 template <template <int> class Steps>
 bool try_cluster_product(pass &p, linear_arguments a) {
-    bool adapted = a.deltas.progress != nullptr;
-    if (!p.device->has_warpgroups || p.device->settings.exact || a.row_count > tile_rows ||
-        (adapted && (a.deltas.jobs_run == jobs_inside || !knob("DCLUSTER", 1)))) {
+    if (!p.device->has_warpgroups || p.device->settings.exact || a.deltas.progress ||
+        a.row_count > tile_rows) {
         return false;
     }
     int32_t unit_tiles = a.unit_features / tile_features;
     int32_t tiles = a.units * unit_tiles;
     // A cluster must fit in one part of the GPU, so a fuller launch would need a second wave.
     int32_t blocks = p.device->properties.multiProcessorCount * blocks_per_processor * 3 / 4;
-    blocks = adapted ? knob("DBLOCKS", blocks) : blocks;
     int32_t splits = std::min(blocks / tiles, most_cluster_blocks / unit_tiles);
     a.steps_per_block = divide_up(a.steps_per_tile, std::max(splits, 1));
     a.splits = divide_up(a.steps_per_tile, a.steps_per_block);
@@ -134,16 +125,15 @@ bool try_cluster_product(pass &p, linear_arguments a) {
     int index = variant_index(a.row_count);
     const variant &chosen = variants<Steps>[index];
     int32_t stage = chosen.stage_bytes(a);
-    int32_t room = (int32_t)shared_allowance<Steps>(p.device, adapted) - inbox_bytes(a);
+    int32_t room = (int32_t)shared_allowance<Steps>(p.device, false) - inbox_bytes(a);
     int stages = std::min({max_stages, room / stage, a.steps_per_block + 1});
-    stages = adapted ? std::min(stages, knob("DSTAGES", 9)) : stages;
     int32_t ring_bytes = std::max<int32_t>(
         stages * stage, chosen.rows * (tile_features + sum_padding) * sizeof(float));
     if (stages < 2 || ring_bytes > room) {
         return false;
     }
-    p.launch_in_clusters(cluster_blocks_of(a), cluster_kernels<Steps>[index][adapted],
-                         tiles * a.splits, linear_threads, inbox_bytes(a) + ring_bytes, a, stages);
+    p.launch_in_clusters(cluster_blocks_of(a), cluster_kernels<Steps>[index], tiles * a.splits,
+                         linear_threads, inbox_bytes(a) + ring_bytes, a, stages);
     return true;
 }
 

@@ -93,7 +93,7 @@ class row_scale {
 #pragma unroll
         for (int i = 0; i < together; i++) {
             int32_t index = 4 * i + threadIdx.x % 4;
-            first[i] = sums && index < a.sums_per_row ? __ldcg(sums + index) : 0;
+            first[i] = sums && index < a.sums_per_row ? sums[index] : 0;
         }
     }
 
@@ -106,7 +106,7 @@ class row_scale {
         }
 #pragma unroll 4
         for (int32_t i = 4 * together + threadIdx.x % 4; sums && i < a.sums_per_row; i += 4) {
-            squares += __ldcg(sums + i);
+            squares += sums[i];
         }
         squares = warp_reduce<4>(squares, add());
         return sums ? rsqrtf(squares / a.in.width + a.epsilon) : 1;

@@ -97,18 +97,15 @@ __device__ void publish_tile(const linear_arguments &a, const tile_place &place,
 // Fills all the stages but one, and waits for earlier kernels between the weights and the inputs.
 template <typename Operands>
 __device__ __forceinline__ void start_fetching(const linear_arguments &a, const work_unit &rows,
-                                               Operands &operands, int32_t steps, int stages,
-                                               bool has_input) {
+                                               Operands &operands, int32_t steps, int stages) {
     for (int i = 0; i < min(stages - 1, steps); i++) {
-        if (i > 0 && !has_input) {
+        if (i > 0) {
             pause_between_fetches();
         }
         operands.fetch_weights(a);
     }
     prefetch_vectors(a, blockIdx.x == 0);
-    if (!has_input) {
-        wait_for_earlier_kernels();
-    }
+    wait_for_earlier_kernels();
     for (int i = 0; i < stages - 1; i++) {
         operands.fetch_inputs(a, rows);
     }
@@ -124,55 +121,6 @@ __device__ __forceinline__ void take_step(const linear_arguments &a, const work_
     operands.fetch_inputs(a, rows);
     operands.add_step(stage, products);
     stage = stage + 1 == stages ? 0 : stage + 1;
-}
-
-// How many of a stretch's steps come before its deltas. Their trips to memory should overlap those
-// of the steps, but not wait for the jobs.
-__device__ int32_t steps_before_deltas(const delta_arguments &d, int32_t steps) {
-    if (d.jobs_run == jobs_before) {
-        return min(d.up_step, steps);
-    }
-    if (d.jobs_run == jobs_beside && d.up_step > 0) {
-        return min(d.up_step, steps);
-    }
-    return steps > early_delta_steps ? steps - 3 : steps;
-}
-
-// A block's steps in one tile, from `first` on, and its share of that tile's deltas.
-template <bool adapted, typename Operands, int row_groups>
-__device__ __forceinline__ void
-take_stretch(const linear_arguments &a, const work_unit &rows, Operands &operands, int32_t first,
-             int32_t steps, int &stage, int stages, const window_adapters &window, int32_t split,
-             int32_t splits, warp_products<row_groups> &products) {
-    int32_t tile = first / a.steps_per_tile;
-    auto add_deltas = [&] {
-        tile_place place = find_tile(a, tile);
-        int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
-        up_fragments<row_groups> ups = {a.deltas, window, a.first_row + rows.first_row,
-                                        place_in_unit(a, place.unit, offset)};
-        if (a.deltas.jobs_run == jobs_beside) {
-            wait_for_earlier_kernels();
-        }
-        ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
-    };
-    constexpr bool early = adapted && Operands::keeps_sums_in_place;
-    int32_t deltas_at = early ? steps_before_deltas(a.deltas, steps) : -1;
-    if (deltas_at == 0) { // the window's entries are a group of copies ahead of the stages'
-        await_all_copies_but<max_stages - 1>(stages - 1);
-        __syncthreads();
-    }
-    operands.begin_tile(a, tile, first);
-    for (int32_t i = 0; i < steps + early; i++) {
-        if (early && i == deltas_at) {
-            add_deltas();
-        } else {
-            take_step(a, rows, operands, stage, stages, products);
-        }
-    }
-    operands.end_tile(products);
-    if (adapted && !early) {
-        add_deltas();
-    }
 }
 
 template <template <int> class Steps, int row_groups, bool adapted>
@@ -196,7 +144,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
 
     // A load waits behind those that the multiprocessor has made before it, so these come first.
     auto adapter = adapted ? adapter_to_request(a.deltas, first_row) : requested_adapter{};
-    int32_t jobs = adapted && a.deltas.jobs_run == jobs_inside ? a.deltas.job_count() : 0;
+    int32_t jobs = adapted ? a.deltas.job_count() : 0;
     bool takes_jobs = blockIdx.y == 0 && (int32_t)blockIdx.x < jobs;
     if (takes_jobs) {
         claim_job(a.deltas, job);
@@ -209,8 +157,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
     find_row_places(a, rows, facts);
 
     Steps<row_groups> operands(a, step, end - step, ring, stages);
-    start_fetching(a, rows, operands, end - step, stages,
-                   adapted && a.deltas.jobs_run == jobs_beside);
+    start_fetching(a, rows, operands, end - step, stages);
     if (takes_jobs) {
         run_jobs<uint16_t, turns_together, short_turns_together>(
             a.deltas, job, sums,
@@ -225,8 +172,29 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         int32_t tile = step / a.steps_per_tile;
         int32_t steps = min(end, (tile + 1) * a.steps_per_tile) - step;
         warp_products<row_groups> products;
-        take_stretch<adapted>(a, rows, operands, step, steps, stage, stages, window,
-                              block - first_block_of(a, tile), splits_of(a, tile), products);
+        auto add_deltas = [&] {
+            tile_place place = find_tile(a, tile);
+            int32_t split = block - first_block_of(a, tile);
+            int32_t offset = place.offset + threadIdx.x / 32 % 4 * 32;
+            up_fragments<row_groups> ups = {a.deltas, window, first_row,
+                                            place_in_unit(a, place.unit, offset)};
+            int32_t splits = splits_of(a, tile);
+            ups.add_share(products.values, threadIdx.x / 128 * splits + split, 2 * splits);
+        };
+        // In a long stretch, the deltas' trips to memory overlap those of the last steps.
+        constexpr bool early = Steps<row_groups>::keeps_sums_in_place;
+        int32_t deltas_after = steps > early_delta_steps ? steps - 4 : steps - 1;
+        operands.begin_tile(a, tile, step);
+        for (int32_t i = 0; i < steps; i++) {
+            take_step(a, rows, operands, stage, stages, products);
+            if (adapted && early && i == deltas_after) {
+                add_deltas();
+            }
+        }
+        operands.end_tile(products);
+        if (adapted && !early) {
+            add_deltas();
+        }
         step += steps;
         products.store(sums);
 
@@ -309,7 +277,6 @@ void launch_tensor_product(pass &p, linear_arguments a) {
     bool adapted = a.deltas.progress != nullptr;
     int stages =
         std::min<int>(max_stages, (shared_allowance<Steps>(p.device, adapted) - sums) / stage);
-    stages = adapted ? std::min(stages, std::max(knob("DSTAGES", 9), 2)) : stages;
     dim3 grid(divide_up(total_steps(a), a.steps_per_block), divide_up(a.row_count, tile_rows));
     // A spare block that pushed another out of the wave would cost more than it saves.
     int32_t wave = p.device->properties.multiProcessorCount * blocks_per_processor;

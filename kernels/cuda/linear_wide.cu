@@ -11,18 +11,13 @@ constexpr int32_t band_rows = 2048; // whose inputs stay in the L2 cache while t
 struct wide_plan {
     CUtensorMap inputs, weights[FRK_MAX_SEGMENTS];
     int32_t cluster_blocks;
-    int32_t cluster_rows; // tiles; a cluster of four has two of rows by two of features
-    int32_t band_rows, lag;
     int32_t row_groups; // each has a tile's rows for every block of a cluster
     int32_t feature_tiles;
     int32_t first_tiles[FRK_MAX_SEGMENTS];
     int32_t splits;
     bool leaves_partials; // for finish_kernel
 
-    __host__ __device__ int32_t jobs() const { return row_groups * feature_groups() * splits; }
-    __host__ __device__ int32_t feature_groups() const {
-        return cluster_blocks == 4 ? feature_tiles / 2 : feature_tiles;
-    }
+    __host__ __device__ int32_t jobs() const { return row_groups * feature_tiles * splits; }
 };
 
 template <typename Tiling>
@@ -30,13 +25,13 @@ __device__ wide_job find_job(const linear_arguments &a, const wide_plan &plan, i
     wide_job job;
     job.split = index % plan.splits;
     index /= plan.splits;
-    int32_t band_groups = plan.band_rows / wide_rows / plan.cluster_rows;
-    int32_t first_group = index / (band_groups * plan.feature_groups()) * band_groups;
+    int32_t band_groups = band_rows / wide_rows / plan.cluster_blocks;
+    int32_t first_group = index / (band_groups * plan.feature_tiles) * band_groups;
     int32_t groups = min(band_groups, plan.row_groups - first_group);
-    index -= first_group * plan.feature_groups();
-    job.tile = plan.cluster_blocks == 4 ? index / groups * 2 + blockIdx.x / 2 % 2 : index / groups;
+    index -= first_group * plan.feature_tiles;
+    job.tile = index / groups;
     job.first_row =
-        ((first_group + index % groups) * plan.cluster_rows + blockIdx.x % plan.cluster_rows) *
+        ((first_group + index % groups) * plan.cluster_blocks + blockIdx.x % plan.cluster_blocks) *
         wide_rows;
     job.first_step = a.steps_per_tile * job.split / plan.splits;
     job.steps = a.steps_per_tile * (job.split + 1) / plan.splits - job.first_step;
@@ -75,8 +70,7 @@ __device__ void fetch_job(const wide_plan &plan, const wide_job &job, stage_ring
         ring.filled().arrive_expecting(Tiling::stage_bytes);
         if (plan.cluster_blocks > 1) {
             copy_box_to_pair(ring.weights(rank), plan.weights[shared.segment], column,
-                             shared.feature, 0, ring.filled(),
-                             3 << (blockIdx.x & (plan.cluster_blocks - 2)));
+                             shared.feature, 0, ring.filled());
         } else {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
@@ -84,13 +78,7 @@ __device__ void fetch_job(const wide_plan &plan, const wide_job &job, stage_ring
                          job.halves[half].feature, 0, ring.filled());
             }
         }
-        if (plan.cluster_blocks == 4) {
-            int32_t row = blockIdx.x / 2 % 2 * warpgroup_rows;
-            copy_box_to_pair(ring.inputs() + row * panel_row_bytes, plan.inputs, column,
-                             job.first_row + row, 0, ring.filled(), 5 << rank);
-        } else {
-            copy_box(ring.inputs(), plan.inputs, column, job.first_row, 0, ring.filled());
-        }
+        copy_box(ring.inputs(), plan.inputs, column, job.first_row, 0, ring.filled());
         ring.advance();
     }
 }
@@ -163,12 +151,6 @@ __global__ __launch_bounds__(specialised_threads,
             }
         } else {
             wide_registers::take_for_computing();
-            // Out of step, one warpgroup multiplies while the other ends a split or a tile.
-            if (warpgroup == 1 && plan.lag > 0) {
-                ring.await_filled();
-                for (long long start = clock64(); clock64() - start < plan.lag;) {
-                }
-            }
             for_each_job<Tiling>(a, plan, [&](const wide_job &job) {
                 compute_job<Tiling, Epilogue, exact>(a, plan, job, ring, warpgroup, panels);
             });
@@ -207,9 +189,6 @@ wide_plan divide_tiles(const linear_arguments &a, int features, int32_t splits, 
     wide_plan plan = {};
     int32_t row_tiles = divide_up(a.row_count, wide_rows);
     plan.cluster_blocks = row_tiles % 2 == 0 || row_tiles > 16 ? 2 : 1;
-    plan.cluster_rows = plan.cluster_blocks;
-    plan.band_rows = std::max(knob("BAND", band_rows), 2 * wide_rows);
-    plan.lag = knob("LAG", 0);
     plan.row_groups = divide_up(row_tiles, plan.cluster_blocks);
     for (int32_t s = 0; s < a.segment_count; s++) {
         int32_t rows = a.segments[s].weight.rows;
@@ -234,20 +213,6 @@ float estimated_time(const frk_device *device, const linear_arguments &a, const 
     float partials = (float)plan.jobs() * plan.cluster_blocks / processors * features / 128;
     return waves * step * (divide_up(a.steps_per_tile, plan.splits) + 4) +
            (plan.leaves_partials ? 12 + 8 * partials : 0);
-}
-
-// A cluster must fit in one part of the GPU.
-int32_t clusters_of_four(pass &p, const variant &chosen) {
-    static int clusters = 0;
-    if (clusters == 0) {
-        cudaLaunchAttribute shape = {cudaLaunchAttributeClusterDimension};
-        shape.val.clusterDim = {4, 1, 1};
-        cudaLaunchConfig_t config = {
-            dim3(4), dim3(specialised_threads), chosen.shared_bytes, nullptr, &shape, 1};
-        cudaError_t result = cudaOccupancyMaxActiveClusters(&clusters, chosen.kernels[0], &config);
-        p.failure = p.failure == cudaSuccess ? result : p.failure;
-    }
-    return std::max(clusters, 1);
 }
 
 } // namespace
@@ -278,15 +243,8 @@ bool launch_wide_product(pass &p, linear_arguments &a) {
             chosen = &other;
         }
     }
-    int32_t clusters = std::max(p.device->properties.multiProcessorCount / plan.cluster_blocks, 1);
-    if (knob("QUADS", 0) && plan.cluster_blocks == 2 && plan.feature_tiles % 2 == 0 &&
-        plan.jobs() > clusters) {
-        plan.cluster_blocks = 4;
-        clusters = clusters_of_four(p, *chosen);
-    }
     frk_matrix inputs = {a.in.data + a.first_row * a.in.stride, a.row_count, a.in.width};
-    plan.inputs = map_matrices(p, inputs, a.in.stride, 1, 0,
-                               plan.cluster_blocks == 4 ? warpgroup_rows : wide_rows);
+    plan.inputs = map_matrices(p, inputs, a.in.stride, 1, 0, wide_rows);
     for (int32_t s = 0; s < a.segment_count; s++) {
         plan.weights[s] = map_matrices(p, a.segments[s].weight, a.in.width * sizeof(uint16_t), 1, 0,
                                        chosen->features / 2);
@@ -295,6 +253,7 @@ bool launch_wide_product(pass &p, linear_arguments &a) {
                    : a.epilogue == FRK_RESIDUAL ? 1
                    : a.epilogue == FRK_HEADS    ? 2
                                                 : 0;
+    int32_t clusters = std::max(p.device->properties.multiProcessorCount / plan.cluster_blocks, 1);
     a.partial_type = plan.splits > 1 ? FR_FLOAT32 : a.partial_type;
     p.launch_in_clusters(plan.cluster_blocks, chosen->kernels[epilogue],
                          std::min(plan.jobs(), clusters) * plan.cluster_blocks, specialised_threads,

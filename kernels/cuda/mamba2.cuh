@@ -23,7 +23,6 @@ struct mamba2_arguments {
     uint16_t *mixed;    // [row][channels]: x, B and C after the convolution, for the scan
     float *steps;       // [row][head], likewise
     uint32_t *counters;
-    int32_t tuning; // 1: decays by the last warp; 2: M by idle warps; 4: windows beside the scan
 
     __device__ bool is_scanned(const fr_run &run) const {
         return scans_long_runs && run.row_count > max_decode_run;

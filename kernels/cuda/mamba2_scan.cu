@@ -97,11 +97,8 @@ __launch_bounds__(threads) void convolve_kernel(const __grid_constant__ mamba2_a
 __global__
 __launch_bounds__(threads) void save_windows_kernel(const __grid_constant__ mamba2_arguments a) {
     constexpr int together = 8;
-    if (!(a.tuning & 4)) {
-        let_next_kernel_start();
-    }
-    wait_for_earlier_kernels();
     let_next_kernel_start();
+    wait_for_earlier_kernels();
     int32_t channel = blockIdx.x * threads + threadIdx.x;
     bool exists = channel < a.channels;
     for_my_runs(a, [&](const fr_run &run) {
@@ -203,7 +200,7 @@ __device__ chunk fetch_chunk(const mamba2_arguments &a, int32_t first, unsigned 
     to.c.fetch(b + op.groups * op.state_size, a.channels, op.state_size, tokens);
     commit_copies();
     auto step = [&](int t) {
-        return t < tokens ? __ldcg(a.steps + (size_t)(first + t) * op.heads + head) : 0;
+        return t < tokens ? a.steps[(size_t)(first + t) * op.heads + head] : 0;
     };
     return {first, tokens, {step(first_of_pair()), step(first_of_pair() + 1)}};
 }
@@ -214,7 +211,7 @@ __device__ void accumulate_decays(const chunk &now, float rate, scan_memory &mem
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
         float earlier = __shfl_up_sync(whole_warp, second, distance);
-        second += (int)threadIdx.x % 32 >= distance ? earlier : 0;
+        second += (int)threadIdx.x >= distance ? earlier : 0;
     }
     float before = __shfl_up_sync(whole_warp, second, 1);
     float last = __shfl_sync(whole_warp, second, 31);
@@ -224,16 +221,15 @@ __device__ void accumulate_decays(const chunk &now, float rate, scan_memory &mem
         memory.decays[t] = expf(log);
         memory.shares[t] = expf(fminf(last - log, 0)) * step;
     };
-    keep(first_of_pair(), fmaf(now.steps.x, rate, threadIdx.x % 32 ? before : 0), now.steps.x);
+    keep(first_of_pair(), fmaf(now.steps.x, rate, threadIdx.x ? before : 0), now.steps.x);
     keep(first_of_pair() + 1, second, now.steps.y);
 }
 
 // The tiles of M on and below the diagonal. The last warps, which may hold no state, go first.
-__device__ void compute_mixing(const chunk_inputs &inputs, float skip, int warps,
-                               scan_memory &memory) {
+__device__ void compute_mixing(const chunk_inputs &inputs, float skip, scan_memory &memory) {
+    constexpr int warps = threads / 32;
     int lane = threadIdx.x % 32;
-    int rank = threads / 32 - 1 - threadIdx.x / 32;
-    for (int tile = rank; rank < warps && tile < chunk_tiles * (chunk_tiles + 1) / 2;
+    for (int tile = warps - 1 - threadIdx.x / 32; tile < chunk_tiles * (chunk_tiles + 1) / 2;
          tile += warps) {
         int down = 0, across = tile;
         while (across > down) {
@@ -377,7 +373,7 @@ __device__ void scan_run(const mamba2_arguments &a, const fr_run &run, scan_memo
         chunk now = next;
         const chunk_inputs &inputs = memory.inputs[turn];
         float *target = a.states.targets[now.first + now.tokens - 1];
-        if (threadIdx.x / 32 == (a.tuning & 1 ? threads / 32 - 1 : 0)) {
+        if (threadIdx.x < 32) {
             accumulate_decays(now, rate, memory);
         }
         await_copies<0>();
@@ -387,7 +383,7 @@ __device__ void scan_run(const mamba2_arguments &a, const fr_run &run, scan_memo
             next = fetch_chunk(a, now.first + now.tokens, ends, memory.inputs[!turn]);
             ends = load_ends(a, next.first + next.tokens, end);
         }
-        compute_mixing(inputs, skip, a.tuning & 2 && a.op.head_size <= 64 ? 4 : 8, memory);
+        compute_mixing(inputs, skip, memory);
         if (holds_state) {
             state.read_out(inputs, memory);
             state.advance(inputs, memory);
@@ -407,12 +403,9 @@ __device__ void scan_run(const mamba2_arguments &a, const fr_run &run, scan_memo
 __global__ __launch_bounds__(threads) void scan_kernel(const __grid_constant__ mamba2_arguments a) {
     extern __shared__ __align__(128) char shared[];
     let_next_kernel_start();
-    if (!(a.tuning & 4)) {
-        wait_for_earlier_kernels();
-    }
+    wait_for_earlier_kernels();
     for_my_runs(
         a, [&](const fr_run &run) { scan_run(a, run, *reinterpret_cast<scan_memory *>(shared)); });
-    wait_for_earlier_kernels();
 }
 
 __global__
@@ -454,9 +447,7 @@ cudaError_t configure_scan_kernels(const frk_device *device) {
                         std::min(sizeof(scan_memory), device->properties.sharedMemPerBlockOptin));
 }
 
-void launch_scan(pass &p, const mamba2_arguments &given) {
-    mamba2_arguments a = given;
-    a.tuning = knob("SCAN", 0);
+void launch_scan(pass &p, const mamba2_arguments &a) {
     int32_t turns = std::min(a.run_count, runs_at_once);
     p.launch(convolve_kernel,
              dim3(divide_up(a.row_count, convolved_rows), divide_up(a.channels, 2 * threads)),

@@ -3,7 +3,6 @@
 #define FERRULE_CUDA_PASS_CUH
 
 #include "device.cuh"
-#include "knobs.cuh"
 #include "primitives.cuh"
 
 // One query row against the keys [begin, end), which it takes in pieces cut at multiples of split.

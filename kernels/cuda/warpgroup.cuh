@@ -163,47 +163,27 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap &map, int32_t col
                  : "memory");
 }
 
-// For a box that is read once.
-__device__ inline void stream_box(uint32_t to, const CUtensorMap &map, int32_t column, int32_t row,
-                                  int32_t matrix, shared_barrier landed) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(landed.address),
-                 "l"(streaming_policy())
-                 : "memory");
-}
-
-__device__ inline void prefetch_box(const CUtensorMap &map, int32_t column, int32_t row,
-                                    int32_t matrix) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-                 "r"(column), "r"(row), "r"(matrix)
-                 : "memory");
-}
-
-// To the same place in two blocks of a cluster, which have a bit each in `pair`.
+// To the same place in both blocks of a cluster.
 __device__ inline void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int32_t column,
-                                        int32_t row, int32_t matrix, shared_barrier landed,
-                                        uint16_t pair = 3) {
+                                        int32_t row, int32_t matrix, shared_barrier landed) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(landed.address), "h"(pair)
+                 "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(landed.address),
+                 "h"(uint16_t{3})
                  : "memory");
 }
 
-// For boxes of `box_rows` rows from a stack of `count` bfloat16 matrices. Those wider than a panel
-// can only be prefetched.
+// For boxes of `box_rows` rows from a stack of `count` bfloat16 matrices.
 inline CUtensorMap map_matrices(pass &p, const frk_matrix &first, size_t row_stride, int32_t count,
-                                size_t matrix_stride, int box_rows,
-                                int box_columns = panel_columns) {
+                                size_t matrix_stride, int box_rows) {
     CUtensorMap map = {};
     cuuint64_t sizes[] = {(cuuint64_t)first.columns, (cuuint64_t)first.rows, (cuuint64_t)count};
     cuuint64_t strides[] = {row_stride, count > 1 ? matrix_stride : row_stride * first.rows};
-    cuuint32_t box[] = {(cuuint32_t)box_columns, (cuuint32_t)box_rows, 1};
+    cuuint32_t box[] = {panel_columns, (cuuint32_t)box_rows, 1};
     cuuint32_t every_element[] = {1, 1, 1};
     CUresult result = p.device->driver.encode_tensor_map(
         &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void *>(first.data), sizes, strides,
-        box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        box_columns > panel_columns ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+        box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result != CUDA_SUCCESS && p.failure == cudaSuccess) {
         p.failure = cudaErrorInvalidValue;

@@ -88,15 +88,12 @@ static void deltas_come_before_the_heads(void **state) {
 }
 
 static void long_inputs_feed_a_norm(void **state) {
-    const int32_t widths[] = {2824, 8200}; /* a GPU cuts the second's ranks finer */
-    for (size_t i = 0; i < COUNT_OF(widths); i++) {
-        kernel_rig *rig = start(state, 65);
-        frk_view in = rig_input(rig, widths[i], rig_narrow_type(rig));
-        frk_view stream =
-            add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_RESIDUAL, in, 136, FR_BFLOAT16));
-        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_GATED, stream, 40, FR_BFLOAT16));
-        check_mixtures(rig, i == 0 ? "split columns and a hand-over" : "a longer input");
-    }
+    kernel_rig *rig = start(state, 65);
+    frk_view in = rig_input(rig, 2824, rig_narrow_type(rig));
+    frk_view stream =
+        add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_RESIDUAL, in, 136, FR_BFLOAT16));
+    add_linear(rig, FRK_ALL_ROWS, make_linear(rig, FRK_GATED, stream, 40, FR_BFLOAT16));
+    check_mixtures(rig, "split columns and a hand-over");
 }
 
 /* A GPU takes the rows before the first adapted one apart from the rest. */
