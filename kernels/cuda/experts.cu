@@ -25,10 +25,11 @@ struct expert_part {
 
     // In the workspace.
     expert_tile *tiles;
-    int32_t *places;  // for each choice of each row; -1 for padding, or if it names no expert
-    int32_t *sources; // for each place, its row of `staged`
-    view staged;      // the part's inputs after the norm
-    view hidden;      // these two have a row for each place
+    int32_t *claimed_jobs; // of each product
+    int32_t *places;       // for each choice of each row; -1 for padding, or if it names no expert
+    int32_t *sources;      // for each place, its row of `staged`
+    view staged;           // the part's inputs after the norm
+    view hidden;           // these two have a row for each place
     view results;
 
     __device__ const float *routing_of(int32_t row) const {
@@ -130,6 +131,9 @@ __device__ void sort_by_expert(const expert_part &part) {
     }
     for (int32_t tile = threadIdx.x; blockIdx.x == 0 && tile < part.tile_count; tile += threads) {
         part.tiles[tile] = {};
+    }
+    if (blockIdx.x == 0 && threadIdx.x < 2) {
+        part.claimed_jobs[threadIdx.x] = 0;
     }
     __syncthreads();
     int32_t choices = part.rows * part.chosen;
@@ -372,6 +376,7 @@ expert_part lay_out_part(const frk_device *device, const frk_experts &op, int32_
     part.tile_count = most_tiles(choices, op.count, part.tile_rows);
     part.sorters = std::min(divide_up(choices, choices_per_sorter), most_sorters);
     part.tiles = block.take<expert_tile>(most_tiles(choices, op.count, short_tile_rows));
+    part.claimed_jobs = block.take<int32_t>(2);
     part.places = block.take<int32_t>(choices);
     part.sources = block.take<int32_t>(choices);
     part.staged = take_rows(block, rows, op.in.width, input_type);
@@ -401,11 +406,12 @@ void launch_products(pass &p, const frk_experts &op, const expert_part &part) {
     inputs.gather = part.sources;
     launch_expert_product(p,
                           {part.tiles, part.tile_count, part.tile_rows, gated ? op.gate : op.up,
-                           gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden},
+                           gated ? op.up : frk_stack{}, op.activation, inputs, part.hidden,
+                           part.claimed_jobs},
                           op.count);
     launch_expert_product(p,
                           {part.tiles, part.tile_count, part.tile_rows, op.down, frk_stack{},
-                           FR_IDENTITY, part.hidden, part.results, true},
+                           FR_IDENTITY, part.hidden, part.results, part.claimed_jobs + 1, true},
                           op.count);
 }
 

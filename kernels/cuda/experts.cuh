@@ -26,7 +26,8 @@ struct expert_product {
     int32_t tile_rows;
     frk_stack first, second;
     fr_unary_function activation;
-    view in, out; // both by place
+    view in, out;          // both by place
+    int32_t *claimed_jobs; // for tall tiles, whose sorting zeroes it
     bool is_second;
 
     // The first product lets the next kernel start only once the arranging has ended. So the

@@ -1,5 +1,9 @@
-// The experts' bfloat16 products for tall tiles on sm_90. Each block works through its share of the
-// tiles' features. The copy engine brings the weights, and a warpgroup gathers the rows.
+// The experts' bfloat16 products for tall tiles on sm_90. The copy engine brings the weights, and a
+// warpgroup gathers the rows.
+//
+// A job is one tile and some of the features. Blocks claim jobs in order, each when it is ready for
+// one. So jobs that share weights or rows start within a few microseconds, while the L2 cache
+// still has those. With fixed turns the blocks would drift apart, and read them from memory again.
 #include "experts.cuh"
 #include "wide_product.cuh"
 
@@ -12,21 +16,37 @@ struct weight_maps {
     CUtensorMap halves[2];
 };
 
-// An expert's tiles run at about the same time, so its weights come from memory once.
-template <typename Visit>
-__device__ __forceinline__ void for_each_job(const expert_product &a, Visit visit) {
+struct expert_job {
+    expert_tile tile; // no places means that the jobs are over
+    int32_t first;    // feature
+};
+
+// The job that starts in each stage lies behind the ring.
+constexpr int jobs_start = (Tiling::shared_bytes + 15) / 16 * 16;
+constexpr int shared_bytes = jobs_start + Tiling::stages * sizeof(expert_job);
+
+__device__ expert_job find_job(const expert_product &a, int32_t index) {
     int32_t features = a.features_per_block(Tiling::features);
     int32_t per_tile = divide_up(a.out.width, features);
-#pragma unroll 1
-    for (int32_t job = blockIdx.x; job < a.tile_count * per_tile; job += gridDim.x) {
-        expert_tile tile = a.tiles[job / per_tile];
-        tile.places = __shfl_sync(whole_warp, tile.places, 0);
-        if (tile.places == 0) {
-            return;
-        }
-        int32_t first = job % per_tile * features;
-        visit(tile, first, a.second.first.data ? first : first + Tiling::half);
+    return {index / per_tile < a.tile_count ? a.tiles[index / per_tile] : expert_tile{},
+            index % per_tile * features};
+}
+
+// Calls visit(tile, first, second) with the first features of the halves, unless the jobs are over.
+template <typename Visit>
+__device__ __forceinline__ bool take_job(const expert_product &a, const expert_job &posted,
+                                         Visit visit) {
+    // One lane reads: the one that will release the stage. The shuffles also tell the compiler that
+    // the branches are the same in every lane.
+    expert_job job = threadIdx.x % 32 == 0 ? posted : expert_job{};
+    job.tile.expert = __shfl_sync(whole_warp, job.tile.expert, 0);
+    job.tile.first_place = __shfl_sync(whole_warp, job.tile.first_place, 0);
+    job.tile.places = __shfl_sync(whole_warp, job.tile.places, 0);
+    job.first = __shfl_sync(whole_warp, job.first, 0);
+    if (job.tile.places > 0) {
+        visit(job.tile, job.first, a.second.first.data ? job.first : job.first + Tiling::half);
     }
+    return job.tile.places > 0;
 }
 
 // Rows that the tile lacks keep what was there, which reaches only their own sums.
@@ -89,6 +109,27 @@ __device__ __forceinline__ void compute_job(const expert_product &a, const exper
     finish_in_passes<Tiling>(shared, sums, {1, 1}, min(warp_rows, tile.places - row), epilogue);
 }
 
+__device__ __forceinline__ void fetch_jobs(const expert_product &a, const weight_maps &maps,
+                                           stage_ring<Tiling> &ring, expert_job *jobs) {
+    auto fetch = [&](const expert_tile &tile, int32_t first, int32_t second) {
+        fetch_job(a, maps, tile, first, second, ring);
+    };
+    bool leads = threadIdx.x == computing_threads;
+    do {
+        if (leads) {
+            expert_job job = find_job(a, atomicAdd(a.claimed_jobs, 1));
+            ring.await_emptied();
+            jobs[ring.slot] = job;
+        }
+        __syncwarp();
+        asm volatile("bar.sync 1, %0;" ::"n"(warpgroup_threads) : "memory");
+    } while (take_job(a, jobs[ring.slot], fetch));
+    if (leads) { // for all the fetchers, to pass on the end
+        ring.filled().arrive_as(warpgroup_threads + 1);
+    }
+    ring.await_all_emptied();
+}
+
 __global__ __launch_bounds__(specialised_threads,
                              1) void wide_experts_kernel(const __grid_constant__ expert_product a,
                                                          const __grid_constant__ weight_maps maps) {
@@ -97,6 +138,7 @@ __global__ __launch_bounds__(specialised_threads,
     }
     extern __shared__ __align__(1024) char panels[];
     stage_ring<Tiling> ring(panels);
+    auto *jobs = reinterpret_cast<expert_job *>(panels + jobs_start);
     a.start();
     if (threadIdx.x == 0) {
         ring.initialise(warpgroup_threads + 1, computing_threads / 32);
@@ -106,23 +148,21 @@ __global__ __launch_bounds__(specialised_threads,
     int warpgroup = warpgroup_index();
     if (warpgroup == 2) {
         wide_registers::take_for_fetching();
-        for_each_job(a, [&](const expert_tile &tile, int32_t first, int32_t second) {
-            fetch_job(a, maps, tile, first, second, ring);
-        });
-        ring.await_all_emptied();
+        fetch_jobs(a, maps, ring, jobs);
     } else {
         wide_registers::take_for_computing();
-        for_each_job(a, [&](const expert_tile &tile, int32_t first, int32_t second) {
+        auto compute = [&](const expert_tile &tile, int32_t first, int32_t second) {
             compute_job(a, tile, first, second, ring, warpgroup, panels);
-        });
+        };
+        do {
+            ring.await_filled();
+        } while (take_job(a, jobs[ring.slot], compute));
     }
 }
 
 } // namespace
 
-cudaError_t configure_wide_experts() {
-    return allow_shared(wide_experts_kernel, Tiling::shared_bytes);
-}
+cudaError_t configure_wide_experts() { return allow_shared(wide_experts_kernel, shared_bytes); }
 
 void launch_wide_experts(pass &p, const expert_product &a, int32_t experts) {
     auto map_of = [&](const frk_stack &stack) {
@@ -131,5 +171,5 @@ void launch_wide_experts(pass &p, const expert_product &a, int32_t experts) {
     };
     weight_maps maps = {{map_of(a.first), map_of(a.second.first.data ? a.second : a.first)}};
     p.launch_in_clusters(1, wide_experts_kernel, p.device->properties.multiProcessorCount,
-                         specialised_threads, Tiling::shared_bytes, a, maps);
+                         specialised_threads, shared_bytes, a, maps);
 }
