@@ -9,13 +9,15 @@ int32_t shortest_piece(int32_t head_size) { return head_size <= 128 ? 256 : 64; 
 enum class prefill_kernel { none, faithful, portable, warpgroup };
 
 prefill_kernel choose_prefill(const frk_device *device, const frk_cache_group &group) {
-    bool fixed = has_fixed_split(device, group);
-    if (!runs_on_tensor_cores(device, group) || !prefill_fits(device, group.head_size, fixed)) {
+    if (!runs_on_tensor_cores(device, group)) {
         return prefill_kernel::none;
     }
-    if (fixed) {
-        bool has_whole_rounds = group.split_tokens % (16 * decode_warps(group.head_size)) == 0;
-        return has_whole_rounds ? prefill_kernel::faithful : prefill_kernel::none;
+    if (has_fixed_split(device, group)) {
+        return suits_faithful_prefill(device, group) ? prefill_kernel::faithful
+                                                     : prefill_kernel::none;
+    }
+    if (!prefill_fits(device, group.head_size)) {
+        return prefill_kernel::none;
     }
     return device->has_warpgroups ? prefill_kernel::warpgroup : prefill_kernel::portable;
 }
@@ -172,6 +174,7 @@ cudaError_t configure_attention_kernels(const frk_device *device) {
     if (result == cudaSuccess && device->has_warpgroups) {
         result = configure_warpgroup_attention();
     }
+    result = result == cudaSuccess ? configure_faithful_kernels(device) : result;
     return result == cudaSuccess ? configure_prefill_kernels(device) : result;
 }
 
@@ -201,7 +204,9 @@ void enqueue_attention(pass &p, const frk_attention &op) {
     prefill_kernel prefill = choose_prefill(p.device, group);
     if (load.prefill_items > 0 && prefill == prefill_kernel::warpgroup) {
         launch_warpgroup_attention(p, group, arguments, load.prefill_items);
+    } else if (load.prefill_items > 0 && prefill == prefill_kernel::faithful) {
+        launch_faithful_prefill(p, arguments, load.prefill_items);
     } else if (load.prefill_items > 0) {
-        launch_prefill(p, arguments, load.prefill_items, prefill == prefill_kernel::faithful);
+        launch_prefill(p, arguments, load.prefill_items);
     }
 }

@@ -168,8 +168,12 @@ void launch_decode(pass &p, const frk_cache_group &group, attention_arguments ar
                    int32_t items);
 
 cudaError_t configure_prefill_kernels(const frk_device *device);
-bool prefill_fits(const frk_device *device, int32_t head_size, bool faithful);
-void launch_prefill(pass &p, const attention_arguments &arguments, int32_t items, bool faithful);
+bool prefill_fits(const frk_device *device, int32_t head_size);
+void launch_prefill(pass &p, const attention_arguments &arguments, int32_t items);
+
+cudaError_t configure_faithful_kernels(const frk_device *device);
+bool suits_faithful_prefill(const frk_device *device, const frk_cache_group &group);
+void launch_faithful_prefill(pass &p, const attention_arguments &arguments, int32_t items);
 
 cudaError_t configure_warpgroup_attention();
 int32_t warpgroup_attention_pairs(const frk_cache_group &group); // in an item

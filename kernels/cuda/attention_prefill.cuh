@@ -4,6 +4,25 @@
 
 #include "attention.cuh"
 
+__device__ inline bool has_bfloat16_chunks(const view &v) {
+    return v.type == FR_BFLOAT16 && is_aligned(v.data, 16) && v.stride % 16 == 0;
+}
+
+// Lane t of each four gets word t of the four lanes.
+__device__ inline uint4 transpose_in_quad(uint4 words) {
+    auto exchange = [](uint32_t &low, uint32_t &high, int distance) {
+        bool is_high = threadIdx.x & distance;
+        uint32_t received = __shfl_xor_sync(whole_warp, is_high ? low : high, distance);
+        low = is_high ? received : low;
+        high = is_high ? high : received;
+    };
+    exchange(words.x, words.y, 1);
+    exchange(words.z, words.w, 1);
+    exchange(words.x, words.z, 2);
+    exchange(words.y, words.w, 2);
+    return words;
+}
+
 // One item for one key head. Pairs past the run's end repeat the last. Blocks that share an item
 // each take its pairs from their own first one.
 struct prefill_job {
@@ -51,11 +70,28 @@ struct prefill_job {
                    : uint4{};
     }
 
-    // Stores a lane's sums of the pair at `index`, which is its first or its second `half`.
+    // Stores a lane's sums of the pair at `index`, which is its first or its second `half`. By a
+    // whole warp.
     template <int count>
     __device__ __forceinline__ void store(const float (&sums)[count], int index, int half,
                                           int32_t first_element, float scale) const {
         int32_t pair = item.first_pair + index;
+        if (has_bfloat16_chunks(a.out)) {
+            char *to = a.out.row(row_of(pair_at(index))) + start_in_row(pair_at(index)) * 2;
+#pragma unroll
+            for (int i = 0; i < count / 16; i++) {
+                auto word = [&](int group) {
+                    const float *two = sums + (4 * i + group) * 4 + half * 2;
+                    return pack_bfloat16(two[0] * scale, two[1] * scale);
+                };
+                uint4 chunk = transpose_in_quad({word(0), word(1), word(2), word(3)});
+                int element = first_element + i * 32 + threadIdx.x % 4 * 8;
+                if (pair < pairs && element < a.head_size) {
+                    *reinterpret_cast<uint4 *>(to + element * 2) = chunk;
+                }
+            }
+            return;
+        }
         if (pair >= pairs) {
             return;
         }

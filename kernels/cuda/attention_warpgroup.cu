@@ -75,10 +75,6 @@ __device__ void for_each_job(const attention_arguments &a, int32_t jobs, int32_t
     }
 }
 
-__device__ bool has_bfloat16_chunks(const view &v) {
-    return v.type == FR_BFLOAT16 && is_aligned(v.data, 16) && v.stride % 16 == 0;
-}
-
 // Eight lanes fetch a row of a panel. A warp takes a quarter of the rows, whose starts its lanes
 // find together.
 template <typename Tiling>
@@ -217,21 +213,6 @@ __device__ void pass_turn(int warpgroup) {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(computing_threads) : "memory");
 }
 
-// Lane t of each four gets word t of the four lanes.
-__device__ uint4 transpose_in_quad(uint4 words) {
-    auto exchange = [](uint32_t &low, uint32_t &high, int distance) {
-        bool is_high = threadIdx.x & distance;
-        uint32_t received = __shfl_xor_sync(whole_warp, is_high ? low : high, distance);
-        low = is_high ? received : low;
-        high = is_high ? high : received;
-    };
-    exchange(words.x, words.y, 1);
-    exchange(words.z, words.w, 1);
-    exchange(words.x, words.z, 2);
-    exchange(words.y, words.w, 2);
-    return words;
-}
-
 template <typename Tiling>
 class job_computer {
   public:
@@ -337,27 +318,8 @@ class job_computer {
     __device__ __forceinline__ void store() {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float scale = softmax.final_scale(half);
-            int index = softmax.mask.index_of(half);
-            if (!has_bfloat16_chunks(a.out)) {
-                job.store(sums, index, half, first_element, scale);
-                continue;
-            }
-            int32_t pair = job.item.first_pair + index;
-            int32_t existing = min(pair, job.pairs - 1);
-            char *to = a.out.row(job.row_of(existing)) + job.start_in_row(existing) * 2;
-#pragma unroll
-            for (int i = 0; i < Tiling::value_size / 32; i++) {
-                auto word = [&](int group) {
-                    const float *two = sums + (4 * i + group) * 4 + half * 2;
-                    return pack_bfloat16(two[0] * scale, two[1] * scale);
-                };
-                uint4 chunk = transpose_in_quad({word(0), word(1), word(2), word(3)});
-                int element = first_element + i * 32 + threadIdx.x % 4 * 8;
-                if (pair < job.pairs && element < a.head_size) {
-                    *reinterpret_cast<uint4 *>(to + element * 2) = chunk;
-                }
-            }
+            job.store(sums, softmax.mask.index_of(half), half, first_element,
+                      softmax.final_scale(half));
         }
     }
 

@@ -1,6 +1,8 @@
 #include "kernel_programs.h"
 #include "kernel_reference.h"
 
+#include <stdlib.h>
+
 /* Two key heads, each with `group` query heads. */
 static frk_cache_group geometry(int32_t head_size, int32_t group, int32_t heads_per_task) {
     return (frk_cache_group){.block_size = 16,
@@ -86,10 +88,11 @@ static void sixteen_of_the_largest_heads_share_one_key_head(void **state) {
 }
 
 static void any_block_size_and_split(void **state) {
-    const int32_t cuts[][2] = {{1, 16}, {3, 48}, {7, 1024}, {32, 16}, {100, 32}, {256, 128}};
+    const int32_t cuts[][2] = {{1, 16},   {3, 48},    {7, 1024}, {32, 16},
+                               {100, 32}, {256, 128}, {16, 384}, {5, 384}};
     for (size_t i = 0; i < COUNT_OF(cuts); i++) {
         kernel_rig *rig = rig_start(state, usual_limits);
-        frk_cache_group group = geometry(64, 3, 3);
+        frk_cache_group group = geometry(i % 2 ? 80 : 64, 3, 3);
         group.block_size = cuts[i][0];
         group.split_tokens = cuts[i][1];
         group.split_is_fixed = true;
@@ -182,6 +185,57 @@ static void prompts_that_fill_a_gpu(void **state) {
     }
 }
 
+/* A GPU has other kernels for long runs than for short ones. */
+static void check_run_against_short_ones(kernel_rig *rig, rig_chunk run) {
+    enum { SHORT = 8 };
+    const frk_view *queries = &rig->ops[0].attention.queries;
+    const frk_view *out = &rig->program.logits;
+    float *together = rig_zeroes((size_t)run.count, out->stride);
+    float *alone = rig_zeroes(SHORT, out->stride);
+    rig_plan_step(rig, &run, 1);
+    set_visible(rig, 0, &run, false);
+    check_planned_step(rig);
+    rig_read(rig, out, run.count, together);
+    char *rows = rig_host(rig, queries->data);
+    for (int32_t first = 0; first < run.count; first += SHORT) {
+        for (size_t row = 0; row < SHORT; row++) {
+            memmove(rows + row * queries->stride, rows + ((size_t)first + row) * queries->stride,
+                    (size_t)queries->width * frk_type_size(queries->type));
+        }
+        rig_plan_step(rig, &(rig_chunk){run.id, run.start + first, SHORT, SHORT}, 1);
+        check_planned_step(rig);
+        rig_read(rig, out, SHORT, alone);
+        assert_memory_equal((char *)together + (size_t)first * out->stride, alone,
+                            SHORT * out->stride);
+    }
+    rig_plan_step(rig, &run, 1);
+    set_visible(rig, 0, &run, true);
+    free(together);
+    free(alone);
+}
+
+static void a_run_gives_the_same_bits_in_every_part_of_a_piece(void **state) {
+    if (!rig_promises_same_bits(*state)) {
+        skip();
+    }
+    const int32_t cases[][4] = {{128, 4, 0, 384}, {64, 1, 0, 384},  {80, 3, 300, 384},
+                                {40, 2, 37, 384}, {128, 2, 0, 512}, {256, 2, 200, 384}};
+    const int32_t starts[] = {0, 121, 250, 379, 500, 640, 790};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        kernel_rig *rig = rig_start(state, (rig_limits){40, 1, 830});
+        frk_cache_group group = geometry(cases[i][0], cases[i][1], cases[i][1]);
+        group.window = cases[i][2];
+        group.split_tokens = cases[i][3];
+        frk_attention *op = add_attention(rig, group);
+        op->soft_cap = i == 2 ? 1.5F : 0;
+        op->out = rig_logits(rig, op->queries.width);
+        rig_prepare(rig);
+        for (size_t j = 0; j < COUNT_OF(starts); j++) {
+            check_run_against_short_ones(rig, (rig_chunk){0, starts[j], 40, 40});
+        }
+    }
+}
+
 static void many_sequences(void **state) {
     enum { SEQUENCES = 65 };
     kernel_rig *rig = rig_start(state, (rig_limits){SEQUENCES, SEQUENCES, 150});
@@ -239,6 +293,7 @@ int main(void) {
         rig_test(gathered_queries),
         rig_test(long_prompts),
         rig_test(prompts_that_fill_a_gpu),
+        rig_test(a_run_gives_the_same_bits_in_every_part_of_a_piece),
         rig_test(many_sequences),
         rig_test(hundreds_of_sequences),
         rig_test(hundreds_of_splits),

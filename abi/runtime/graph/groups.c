@@ -4,6 +4,7 @@
 #include <ferrule/kit/error.h>
 
 /* With shorter splits, a small batch in exact mode soon needs two waves of a GPU's blocks. */
+/* CUDA's exact prefill has a faster kernel for just this split. */
 enum { DEFAULT_BLOCK_SIZE = 16, DEFAULT_SPLIT_TOKENS = 384 };
 
 static cache_group derive_group(const graph *g, const node *attention, fr_dtype compute) {
