@@ -122,7 +122,9 @@ __device__ __forceinline__ void compute_job(const linear_arguments &a, const wid
     row_scale upper(a, w.first_row + r, r < w.rows && !plan.leaves_partials);
     row_scale lower(a, w.first_row + r + 8, r + 8 < w.rows && !plan.leaves_partials);
     if constexpr (!exact) {
-        ring.template multiply<false, false>(sums, sums, warpgroup, job.steps, plan.cluster_blocks);
+        auto meanwhile = [&](int32_t steps_left) { Epilogue<Tiling>::during_step(w, steps_left); };
+        ring.template multiply<false, false>(sums, sums, warpgroup, job.steps, plan.cluster_blocks,
+                                             meanwhile);
     }
     finish_in_passes<Tiling>(shared, sums, {upper.value(a), lower.value(a)}, w.rows, epilogue);
 }

@@ -1,5 +1,6 @@
 // The epilogues of the sm_90 product of many rows. Each is made before its sums exist, which starts
-// its loads, and then finishes them pass by pass with the arithmetic of linear_epilogue.cuh.
+// its loads, and then finishes them pass by pass with the arithmetic of linear_epilogue.cuh. Its
+// during_step runs in each of the product's steps, outside exact mode.
 #ifndef FERRULE_CUDA_LINEAR_WIDE_EPILOGUE_CUH
 #define FERRULE_CUDA_LINEAR_WIDE_EPILOGUE_CUH
 
@@ -24,6 +25,8 @@ struct warp_job {
 
 template <typename Tiling>
 struct plain_epilogue : activation_epilogue<Tiling> {
+    __device__ static void during_step(const warp_job &, int32_t) {}
+
     __device__ explicit plain_epilogue(const warp_job &w) {
         const linear_arguments &a = w.a;
         bool raw = w.leaves_partials;
@@ -50,11 +53,13 @@ struct plain_epilogue : activation_epilogue<Tiling> {
 
 template <typename Tiling>
 class residual_epilogue {
+    static constexpr int warps = computing_threads / 32, turns = warp_rows / 4 * warps;
+
   public:
     __device__ explicit residual_epilogue(const warp_job &w)
         : a(w.a), first_row(w.first_row), width(a.segments[0].weight.rows),
           first_feature(w.job.halves[0].feature) {
-        if ((int32_t)threadIdx.x % 32 < w.rows) {
+        if (w.job.steps < turns && (int32_t)threadIdx.x % 32 < w.rows) { // too few for during_step
             prefetch_to_l2(a.residual.row(first_row + threadIdx.x % 32) + first_feature * 4,
                            min(Tiling::features, width - first_feature) * 4);
         }
@@ -66,6 +71,18 @@ class residual_epilogue {
             };
             biases[half] = vector(a.segments[0].bias, 0);
             gains[half] = vector(a.next.gain, 1);
+        }
+    }
+
+    // The warps take turns to prefetch four rows in each of the last steps. Earlier, the weights
+    // would push them out of the L2 cache again. Faster, they would hold up the weights.
+    __device__ __forceinline__ static void during_step(const warp_job &w, int32_t steps_left) {
+        uint32_t turn = turns - steps_left - threadIdx.x / 32;
+        bool is_due = turn < turns && turn % warps == 0;
+        int32_t r = turn / warps * 4 + threadIdx.x % 32 / 8;
+        int32_t offset = threadIdx.x % 8 * 32, feature = w.job.halves[0].feature + offset;
+        if (is_due && r < w.rows && offset < Tiling::features && feature < w.a.residual.width) {
+            prefetch_line(w.a.residual.row(w.first_row + r) + feature * sizeof(float));
         }
     }
 
@@ -142,6 +159,8 @@ class residual_epilogue {
 template <typename Tiling>
 class heads_epilogue {
   public:
+    __device__ static void during_step(const warp_job &, int32_t) {}
+
     __device__ explicit heads_epilogue(const warp_job &w)
         : segment(w.a.segments[w.job.halves[0].segment]),
           offset(2 * Tiling::quad_offset() & -segment.heads.head_size),

@@ -38,6 +38,10 @@ struct wide_tiling {
     }
 };
 
+struct do_nothing {
+    __device__ void operator()(int32_t) const {}
+};
+
 template <typename Tiling>
 struct stage_ring : slot_ring<Tiling::stages> {
     uint32_t first;
@@ -53,10 +57,12 @@ struct stage_ring : slot_ring<Tiling::stages> {
 
     // Sums one or more steps into `early` and `late`, which take the two halves of each step's
     // columns and are usually the same array. `gathered` inputs came through copy_async.
-    // Shorter arrays take only the first features.
-    template <bool apart, bool gathered, int count>
+    // Shorter arrays take only the first features. Each step calls `meanwhile` with the number
+    // of steps left, counting itself.
+    template <bool apart, bool gathered, int count, typename Meanwhile = do_nothing>
     __device__ __forceinline__ void multiply(float (&early)[count], float (&late)[count],
-                                             int warpgroup, int32_t steps, int cluster_blocks) {
+                                             int warpgroup, int32_t steps, int cluster_blocks,
+                                             Meanwhile meanwhile = {}) {
         shared_barrier previous = {};
 #pragma unroll 1
         for (int32_t step = 0; step < steps; step++) {
@@ -78,6 +84,7 @@ struct stage_ring : slot_ring<Tiling::stages> {
             }
             previous = this->emptied();
             this->advance();
+            meanwhile(steps - step);
         }
         await_products<0>();
         pin(early);
