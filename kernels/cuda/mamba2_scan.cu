@@ -180,19 +180,24 @@ struct chunk {
 
 __device__ int first_of_pair() { return threadIdx.x % 32 * 2; }
 
-// Bit i says that the lane's row i from `first` ends a chunk.
-__device__ unsigned load_ends(const mamba2_arguments &a, int32_t first, int32_t end) {
-    int32_t row = first + first_of_pair();
-    return (row + 1 >= end || a.states.targets[row]) | (row + 2 >= end || a.states.targets[row + 1])
-                                                           << 1;
-}
+// Of the lane's two rows from `first`. They are loaded a chunk ahead, and looked at only when it
+// begins: a warp would otherwise wait for them here.
+struct pair_targets {
+    const float *of[2];
 
-__device__ chunk fetch_chunk(const mamba2_arguments &a, int32_t first, unsigned ends,
-                             chunk_inputs &to) {
+    __device__ pair_targets(const mamba2_arguments &a, int32_t first, int32_t end)
+        : of{a.states.targets[min(first + first_of_pair(), end - 1)],
+             a.states.targets[min(first + first_of_pair() + 1, end - 1)]} {}
+};
+
+__device__ chunk fetch_chunk(const mamba2_arguments &a, int32_t first, int32_t end,
+                             const pair_targets &targets, chunk_inputs &to) {
     const frk_mamba2 &op = a.op;
     int32_t head = blockIdx.x;
-    int32_t tokens = ends ? first_of_pair() + __ffs(ends) : chunk_tokens;
-    tokens = __reduce_min_sync(whole_warp, tokens);
+    int32_t tokens = targets.of[0]   ? first_of_pair() + 1
+                     : targets.of[1] ? first_of_pair() + 2
+                                     : chunk_tokens;
+    tokens = min(__reduce_min_sync(whole_warp, tokens), end - first);
     const uint16_t *mixed = a.mixed + (size_t)first * a.channels;
     const uint16_t *b = mixed + a.first_of_group(head);
     to.x.fetch(mixed + head * op.head_size, a.channels, op.head_size, tokens);
@@ -211,7 +216,7 @@ __device__ void accumulate_decays(const chunk &now, float rate, scan_memory &mem
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
         float earlier = __shfl_up_sync(whole_warp, second, distance);
-        second += (int)threadIdx.x >= distance ? earlier : 0;
+        second += (int)threadIdx.x % 32 >= distance ? earlier : 0;
     }
     float before = __shfl_up_sync(whole_warp, second, 1);
     float last = __shfl_sync(whole_warp, second, 31);
@@ -221,7 +226,7 @@ __device__ void accumulate_decays(const chunk &now, float rate, scan_memory &mem
         memory.decays[t] = expf(log);
         memory.shares[t] = expf(fminf(last - log, 0)) * step;
     };
-    keep(first_of_pair(), fmaf(now.steps.x, rate, threadIdx.x ? before : 0), now.steps.x);
+    keep(first_of_pair(), fmaf(now.steps.x, rate, threadIdx.x % 32 ? before : 0), now.steps.x);
     keep(first_of_pair() + 1, second, now.steps.y);
 }
 
@@ -243,18 +248,22 @@ __device__ void compute_mixing(const chunk_inputs &inputs, float skip, scan_memo
             multiply_add(sums[0], c, b.x, b.y);
             multiply_add(sums[1], c, b.z, b.w);
         }
+        auto row = [&](int i) { return down * 16 + i % 2 * 8 + lane / 4; };
+        auto column = [&](int i) { return across * 16 + i / 2 * 8 + lane % 4 * 2; };
+        uint32_t words[4]; // stored together, so that no load waits behind a store
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int t = down * 16 + i % 2 * 8 + lane / 4;
-            int first = across * 16 + i / 2 * 8 + lane % 4 * 2;
             auto entry = [&](int e) {
-                int s = first + e;
+                int t = row(i), s = column(i) + e;
                 float decay = __expf(fminf(memory.logs[t] - memory.logs[s], 0));
                 float value = sums[i / 2][i % 2 * 2 + e] * decay * memory.steps[s];
                 return s > t ? 0 : s == t ? value + skip : value;
             };
-            *reinterpret_cast<uint32_t *>(&memory.m.rows[t][first]) =
-                pack_bfloat16(entry(0), entry(1));
+            words[i] = pack_bfloat16(entry(0), entry(1));
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            *reinterpret_cast<uint32_t *>(&memory.m.rows[row(i)][column(i)]) = words[i];
         }
     }
 }
@@ -367,21 +376,21 @@ __device__ void scan_run(const mamba2_arguments &a, const fr_run &run, scan_memo
         });
     }
     __syncthreads();
-    chunk next = fetch_chunk(a, run.first_row, load_ends(a, run.first_row, end), memory.inputs[0]);
-    unsigned ends = load_ends(a, next.first + next.tokens, end);
+    chunk next = fetch_chunk(a, run.first_row, end, {a, run.first_row, end}, memory.inputs[0]);
+    pair_targets targets(a, next.first + next.tokens, end);
     for (int turn = 0, more = true; more; turn ^= 1) {
         chunk now = next;
         const chunk_inputs &inputs = memory.inputs[turn];
         float *target = a.states.targets[now.first + now.tokens - 1];
-        if (threadIdx.x < 32) {
+        if (threadIdx.x >= threads - 32) { // the warp least likely to hold state
             accumulate_decays(now, rate, memory);
         }
         await_copies<0>();
         __syncthreads();
         more = now.first + now.tokens < end;
         if (more) {
-            next = fetch_chunk(a, now.first + now.tokens, ends, memory.inputs[!turn]);
-            ends = load_ends(a, next.first + next.tokens, end);
+            next = fetch_chunk(a, now.first + now.tokens, end, targets, memory.inputs[!turn]);
+            targets = {a, next.first + next.tokens, end};
         }
         compute_mixing(inputs, skip, memory);
         if (holds_state) {
