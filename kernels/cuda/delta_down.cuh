@@ -25,14 +25,15 @@ __device__ inline void prefetch_range(const void *data, size_t begin, size_t end
     }
 }
 
-// Also this job's part of `up`, unless that is mostly gaps, or would crowd the cache.
+// Also this job's part of `up`, unless that is mostly gaps, or would crowd the cache. Nor for a
+// matrix with no more outputs than inputs: its product is waiting for the jobs, which this delays.
 __device__ inline void prefetch_delta(const delta_arguments &d, const frk_delta &delta,
                                       int32_t outputs, int32_t part, int32_t begin, int32_t end) {
     size_t down_row = d.in.width * frk_type_size(delta.down_type);
     prefetch_range(delta.down, begin * down_row, end * down_row);
     size_t up_bytes =
         ((size_t)(outputs - 1) * delta.up_stride + delta.rank) * frk_type_size(delta.up_type);
-    if (delta.up_stride <= 2 * delta.rank && up_bytes <= 2 << 20) {
+    if (outputs > d.in.width && delta.up_stride <= 2 * delta.rank && up_bytes <= 2 << 20) {
         size_t share = frk_round_up(up_bytes / d.rank_parts + 1, 16);
         prefetch_range(delta.up, part * share, min(up_bytes, (part + 1) * share));
     }

@@ -18,7 +18,8 @@
 namespace {
 
 constexpr int max_stages = 6;
-constexpr int early_delta_steps = 16; // by when the jobs are done
+constexpr int long_stretch = 16;      // steps
+constexpr int steps_after_deltas = 7; // in a longer one; the jobs are done by then
 constexpr int turns_together = 5;     // in a delta's job
 constexpr int short_turns_together = 10;
 
@@ -183,7 +184,7 @@ __global__ __launch_bounds__(linear_threads, blocks_per_processor) void tensor_p
         };
         // In a long stretch, the deltas' trips to memory overlap those of the last steps.
         constexpr bool early = Steps<row_groups>::keeps_sums_in_place;
-        int32_t deltas_after = steps > early_delta_steps ? steps - 4 : steps - 1;
+        int32_t deltas_after = steps - 1 - (steps > long_stretch ? steps_after_deltas : 0);
         operands.begin_tile(a, tile, step);
         for (int32_t i = 0; i < steps; i++) {
             take_step(a, rows, operands, stage, stages, products);
