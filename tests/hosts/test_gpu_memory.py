@@ -37,6 +37,7 @@ def test_every_shortage_is_an_error_that_leaks_nothing(quantize):
             refusals.append(str(error))
         finally:
             del ballast
+            torch.cuda.empty_cache()  # or torch keeps the whole GPU from later tests
         assert free() >= before
         left += max(PAGE, left // 4)
     assert len(refusals) > 3

@@ -20,8 +20,8 @@ IDS = oracle.random_ids(600, 151936)
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    if torch.cuda.mem_get_info()[0] < NEEDED_BYTES:
-        pytest.skip("the float32 oracle needs a GPU with 60 GB free")
+    if torch.cuda.mem_get_info()[1] < NEEDED_BYTES:
+        pytest.skip("the float32 oracle needs a GPU of 60 GB")
     folder = tmp_path_factory.mktemp("full-size")
     settings = json.loads((SHAPE / "config.json").read_text())
     oracle.random_model(device="cuda", **settings).bfloat16().save_pretrained(folder)
