@@ -38,15 +38,21 @@ def pytest_runtest_setup(item):
         pytest.skip(why_no_cuda())
 
 
-def pytest_addoption(parser):
-    parser.addoption("--cuda-isa", help="that option, for each model that a test loads from Python")
+def set_cuda_isa(isa):
+    """For every model that this process opens."""
+    from ferrule import _library, _model, _steps
+
+    def open_model(folder, plugins, options, model):
+        _library.open_model(folder, plugins, {"cuda_isa": isa, **options}, model)
+
+    _model.open_model = _steps.open_model = open_model
 
 
-def pytest_configure(config):
-    if isa := config.getoption("cuda_isa"):
-        import ferrule
-
-        ferrule.load = functools.partial(ferrule.load, cuda_isa=isa)
+def pytest_configure():
+    if os.getenv("FERRULE_TEST_DEVICE") == "cuda" and why_no_cuda():
+        raise pytest.UsageError(f"FERRULE_TEST_DEVICE is cuda, but: {why_no_cuda()}")
+    if isa := os.getenv("FERRULE_TEST_CUDA_ISA"):
+        set_cuda_isa(isa)
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,16 @@
 
 Kernels overlap, so each is charged the time from the end of the one before it to its own end. With
 more than one output token the prompts are cached first, which leaves the decode steps.
+In a model with built-in adapters, the prompts take those in turn.
 """
 
+import itertools
+import json
 import random
 import re
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
@@ -57,6 +61,9 @@ def report_generation(model, prompts, output_tokens):
 
 def main(folder, batch, prompt_tokens, output_tokens):
     prompts = [random.Random(i).choices(range(1000, 30000), k=prompt_tokens) for i in range(batch)]
+    controls = json.loads(Path(folder, "config.json").read_text()).get("adapter_token_ids", ())
+    for prompt, control in zip(prompts, itertools.cycle(controls), strict=False):
+        prompt[0] = control
     options = {"max_context": prompt_tokens + output_tokens + 4, "max_sequences": batch}
     with ferrule.load(folder, "cuda", dummy_weights=True, **options) as model:
         report_generation(model, prompts, output_tokens)

@@ -44,10 +44,12 @@ static fr_status open_in_folder(const char *config, const char *options, const c
     (void)snprintf(path, sizeof path, "%s/config.json", folder);
     write_config(path, config);
 
+    const char *isa = getenv("FERRULE_TEST_CUDA_ISA");
     char json[1024];
-    (void)snprintf(json, sizeof json,
-                   "{\"dummy_weights\": true, \"exact\": true, \"device\": \"%s\"%s%s}",
-                   testing_on_cuda() ? "cuda" : "cpu", *options ? ", " : "", options);
+    (void)snprintf(
+        json, sizeof json,
+        "{\"dummy_weights\": true, \"exact\": true, \"device\": \"%s\", \"cuda_isa\": \"%s\"%s%s}",
+        testing_on_cuda() ? "cuda" : "cpu", isa ? isa : "auto", *options ? ", " : "", options);
     fr_buffer packed;
     fr_runtime *runtime;
     assert_ok(fr_msgpack_from_json(json, &packed, &error));
