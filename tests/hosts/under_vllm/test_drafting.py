@@ -6,7 +6,6 @@ import pytest
 
 import eagle3_heads
 import ferrule
-from vllm_run import expected_dialect
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
@@ -41,7 +40,7 @@ def test_preemption_chunks_and_a_second_turn(
     drafter = eagle3(folder_of(name), tmp_path) if method == "eagle3" else NGRAM
     r = run(name, device, speculative_config=drafter, num_gpu_blocks_override=blocks)
     r.generate([r.prompt(5 + 5 * i, seed=i) for i in range(16)], 70, **CORNERED)
-    assert r.dialects_of_resuming() == {expected_dialect()}
+    assert r.dialects_of_resuming() == {r.expected_dialect()}
     assert_some_accepted_and_some_not(r)
 
     trunk = r.prompt(140, seed=100)

@@ -8,7 +8,7 @@ import ferrule
 from test_drafting import CORNERED, NGRAM
 from vllm_adapters import save_adapter
 from vllm_models import described
-from vllm_run import GREEDY, expected_dialect
+from vllm_run import GREEDY
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
@@ -41,7 +41,7 @@ def test_mixed_batches_under_preemption(run, lora, device, drafter):
     prompts = [r.prompt(9 + 20 * i, i) + INVOCATION + [5] for i in range(6) for _ in kinds]
     results = r.generate(prompts, 40, kinds * 6, **CORNERED)
     assert len({each.outputs[0].cumulative_logprob for each in results}) == len(prompts)
-    assert r.dialects_of_resuming() == {expected_dialect()}
+    assert r.dialects_of_resuming() == {r.expected_dialect()}
     r.generate(prompts[-4:], 2, kinds, prompt_logprobs=1)
 
 

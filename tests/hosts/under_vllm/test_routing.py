@@ -3,7 +3,6 @@
 import pytest
 
 from test_drafting import NGRAM, assert_some_accepted_and_some_not
-from vllm_run import expected_dialect
 
 pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
@@ -24,7 +23,7 @@ def test_sampled_control_tokens(run, device, name, mode):
 
     results = r.generate([prompt(5 + 7 * i) for i in range(16)], 50, **settings)
     assert all({*controls} & {*each.outputs[0].token_ids} for each in results)
-    assert r.dialects_of_resuming() == {expected_dialect()}
+    assert r.dialects_of_resuming() == {r.expected_dialect()}
     if mode == "drafting":
         assert_some_accepted_and_some_not(r)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import vllm_models
-from vllm_run import GREEDY, expected_dialect
+from vllm_run import GREEDY
 
 vllm = pytest.importorskip("vllm", reason="needs vLLM: run scripts/test-vllm")
 
@@ -24,7 +24,7 @@ def test_concurrency_preemption_and_prefix_hits(run, name, device):
     r.generate([r.prompt(5 + i % 9, seed=i) for i in range(32)], max_tokens=44)
     assert max(len(step.num_scheduled_tokens) for step in r.scheduled) == 32
     assert r.preemptions() > 0
-    assert r.dialects_of_resuming() == {expected_dialect()}
+    assert r.dialects_of_resuming() == {r.expected_dialect()}
 
     # Longer than a step, so it is chunked.
     trunk = r.prompt(105, seed=100)
@@ -95,7 +95,7 @@ def test_a_reset_that_preempts_running_requests(run):
         outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in engine.step()}
         if (steps := steps + 1) in (5, 12):
             assert r.llm.reset_prefix_cache(reset_running_requests=True)
-    assert r.dialects_of_resuming() == {expected_dialect()}
+    assert r.dialects_of_resuming() == {r.expected_dialect()}
     expected = r.engine.generate(prompts, 30, **GREEDY)
     assert [outputs[str(i)] for i in range(4)] == [each.token_ids for each in expected]
 

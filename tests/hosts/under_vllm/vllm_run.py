@@ -68,6 +68,8 @@ class Run:
                 seen.add("as resumed")
         return seen
 
-
-def expected_dialect():
-    return "as resumed" if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0" else "as new"
+    def expected_dialect(self):
+        """Unless told which runner to use, vLLM chooses by the model and the method of drafting."""
+        told = os.environ.get("VLLM_USE_V2_MODEL_RUNNER")
+        is_v2 = told == "1" if told else self.llm.llm_engine.vllm_config.use_v2_model_runner
+        return "as new" if is_v2 else "as resumed"
