@@ -69,7 +69,8 @@ class Run:
         return seen
 
     def expected_dialect(self):
-        """Unless told which runner to use, vLLM chooses by the model and the method of drafting."""
+        """A release that has two runners chooses by the model and its drafts, unless it is told."""
+        chose_v2 = getattr(self.llm.llm_engine.vllm_config, "use_v2_model_runner", True)
         told = os.environ.get("VLLM_USE_V2_MODEL_RUNNER")
-        is_v2 = told == "1" if told else self.llm.llm_engine.vllm_config.use_v2_model_runner
+        is_v2 = told == "1" if told else chose_v2
         return "as new" if is_v2 else "as resumed"
